@@ -1,0 +1,13 @@
+"""Hadamard-rotated quantization of language models for MLX.
+
+The names in `__all__` are the whole public interface. Every submodule is private.
+"""
+
+from .convert.pipeline import convert
+from .errors import InputError
+from .evaluate.perplexity import perplexity
+from .models.loading import load
+from .rotate.hadamard import hadamard_transform
+from .version import __version__
+
+__all__ = ["InputError", "__version__", "convert", "hadamard_transform", "load", "perplexity"]

@@ -1,0 +1,1 @@
+"""Internal. The conversion pipeline. Start reading at `pipeline.py`."""

@@ -1,0 +1,80 @@
+"""The model card: where the model came from, its recipe, and how close it stayed."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import ModelCardData
+from huggingface_hub.repocard import metadata_load
+
+from ..version import __version__
+from .recipe import Recipe
+from .source import Source
+
+_INHERITED = ("license", "license_name", "license_link", "language")
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What `convert` made. `kl` is in nats, on text that calibration did not see."""
+
+    path: str
+    bytes: int
+    bits_per_weight: float
+    kl: float
+    top1_agreement: float
+    seconds: float
+    notes: tuple[str, ...]
+
+
+def _literal(text: str) -> str:
+    """`text` on one line, with nothing that Markdown or HTML would act on."""
+    return re.sub(r"[&<>\\`*_\[\]|~$!]", lambda m: f"&#{ord(m[0])};", " ".join(text.split()))
+
+
+def _inherited_metadata(folder: Path) -> dict[str, Any]:
+    try:
+        metadata = metadata_load(folder / "README.md") or {}
+    except Exception:  # no card, or one whose YAML is broken: there is nothing to carry over
+        return {}
+    return {key: metadata[key] for key in _INHERITED if key in metadata}
+
+
+def write_card(
+    folder: Path, source: Source, recipe: Recipe, calibration: str, result: Conversion, online: bool
+) -> None:
+    local = Path(source.name).expanduser()
+    name = local.resolve().name if local.exists() else source.name  # a local path is private
+    metadata = _inherited_metadata(source.checkpoint.folder)
+    if not local.exists():
+        metadata |= {"base_model": name, "base_model_relation": "quantized" if recipe.grid else None}
+    header = ModelCardData(
+        library_name="mlx", pipeline_tag="text-generation", tags=["mlx", "mlx-hadamard"], **metadata
+    )
+    grid = recipe.grid
+    rows = {
+        "Source": name,
+        "Weights": f"{grid.bits}-bit {grid.mode}, groups of {grid.group_size}" if grid else "unquantized",
+        "Rotation": recipe.rotation,
+        "Effort and seed": f"{recipe.effort}, {recipe.seed}",
+        "Calibration": calibration,
+        "Size": f"{result.bytes / 1e6:,.1f} MB, {result.bits_per_weight:.2f} bits per weight",
+        "KL from the source, on held-out text of that kind": f"{result.kl:.4f} nats",
+        "Same most likely token as the source": f"{result.top1_agreement:.1%}",
+    }
+    trust = " --trust-remote-code" if online else ""
+    lines = [
+        f"---\n{header.to_yaml()}\n---\n",
+        f"# {_literal(name)} for MLX\n",
+        f"Converted with mlx-hadamard {__version__}.\n",
+        "| Recipe | |\n|---|---|",
+        *(f"| {label} | {_literal(value)} |" for label, value in rows.items()),
+        "",
+        *(f"{_literal(note)}\n" for note in result.notes),
+        "## Run it\n",
+        "With mlx-hadamard or with mlx-lm, where MODEL is this folder or its hub name:\n",
+        '```sh\nmlx-hadamard generate MODEL --prompt "Hello"',
+        f'mlx_lm.generate --model MODEL --prompt "Hello"{trust}\n```\n',
+    ]
+    (folder / "README.md").write_text("\n".join(lines), encoding="utf-8")

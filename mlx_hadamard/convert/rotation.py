@@ -1,0 +1,112 @@
+"""Rotates the weights of one stage, and says how each layer's input now differs."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+
+from ..models.config import Config, text_config
+from ..models.families import Family, family_of
+from ..models.heads import head_counts
+from ..rotate.balance import Transform, balancing_scales, column_energy, seeded_signs
+from ..rotate.hadamard import block_for
+from ..rotate.values import fold_into_values, shared_by_key_head
+from .statistics import Statistics
+from .stream import Stage
+from .survey import ROTATABLE, TABLES
+
+
+@dataclass(frozen=True)
+class Group:
+    """Layers that read one input, and what calibration saw of it, if anything."""
+
+    paths: tuple[str, ...]
+    statistics: Statistics | None
+    to_new_basis: Callable[[mx.array], mx.array] = lambda hessian: hessian
+
+
+def groups_of(stage: Stage, paths: Collection[str]) -> list[Group]:
+    """`paths` by shared input, in the order of the forward pass. Unseen layers come last."""
+    groups = [
+        Group(tuple(path for path in members if path in paths), statistics)
+        for members, statistics in stage.inputs.items()
+    ]
+    seen = {path for group in groups for path in group.paths}
+    return [g for g in groups if g.paths] + [Group((p,), None) for p in paths if p not in seen]
+
+
+def _energies(stage: Stage, group: Group) -> tuple[mx.array, mx.array]:
+    """The mean square of each channel, in the weights and in the input."""
+    weights = [stage.weights[f"{path}.weight"] for path in group.paths]
+    in_weights = mx.stack([column_energy(weight) * weight.size for weight in weights]).sum(axis=0)
+    return in_weights, group.statistics.energy() if group.statistics else mx.ones_like(in_weights)
+
+
+def _apply(stage: Stage, group: Group, transform: Transform) -> Group:
+    for path in group.paths:
+        stage.weights[f"{path}.weight"] = transform.of_weight(stage.weights[f"{path}.weight"])
+    return Group(group.paths, group.statistics, transform.of_hessian)
+
+
+def value_output(stage: Stage, family: Family | None) -> str | None:
+    """The attention's output layer, if the value heads can take over its transform."""
+    if family is None or not stage.path or not family.attention.found_in(stage.modules[stage.path]):
+        return None
+    return f"{stage.path}.{family.attention.module}.{family.attention.output}"
+
+
+def rotate_values(stage: Stage, group: Group, config: Config, seed: int) -> Group:
+    """Transform the input of the attention's output layer inside the value weights."""
+    family = family_of(config)
+    assert family is not None
+    attention = f"{stage.path}.{family.attention.module}"
+    queries = text_config(config)[family.heads_key]
+    keys, size = head_counts(stage.modules[attention], family, queries)
+
+    scales = balancing_scales(*(shared_by_key_head(e, keys, size) for e in _energies(stage, group)))
+    per_key = Transform(seeded_signs(keys * size, seed, attention), scales, block_for(size, 128))
+    for name in ("weight", "bias"):
+        key = f"{attention}.{family.attention.inputs[-1]}.{name}"
+        if key in stage.weights:
+            rows = stage.weights[key]
+            stage.weights[key] = fold_into_values(rows, per_key, size, family.interleaved_heads)
+
+    def per_query(x: mx.array) -> mx.array:
+        return mx.repeat(x.reshape(keys, size), queries // keys, axis=0).flatten()
+
+    return _apply(stage, group, Transform(per_query(per_key.signs), per_query(scales), per_key.block))
+
+
+class OnlineRotation:
+    """Gives each group of layers a transform that runs on its input."""
+
+    def __init__(self, config: Config, seed: int) -> None:
+        self._config, self._seed = config, seed
+        self.manifest: list[dict[str, Any]] = []
+
+    def __call__(self, stage: Stage, groups: list[Group]) -> list[Group]:
+        folded = (value_output(stage, family_of(self._config)),)
+        # Values first: their new rows belong in the statistics of their own input's transform.
+        return [
+            rotate_values(stage, group, self._config, self._seed)
+            if group.paths == folded
+            else self._rotate(stage, group)
+            for group in sorted(groups, key=lambda group: group.paths != folded)
+        ]
+
+    def _rotate(self, stage: Stage, group: Group) -> Group:
+        owner = group.paths[0]
+        module = stage.modules[owner]
+        # A layer that is never called may have its weight read directly, which a transform breaks.
+        if not isinstance(module, TABLES if group.statistics is None else ROTATABLE):
+            return group
+        scales = balancing_scales(*_energies(stage, group))
+        width = len(scales)
+        transform = Transform(seeded_signs(width, self._seed, owner), scales, block_for(width))
+        stage.weights[f"{owner}.signs"] = transform.signs
+        stage.weights[f"{owner}.input_scales"] = scales
+        for path in group.paths:
+            shared = {} if path == owner else {"shares": owner}
+            self.manifest.append({"path": path, "block": transform.block, **shared})
+        return _apply(stage, group, transform)

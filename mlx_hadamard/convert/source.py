@@ -1,0 +1,72 @@
+"""Opens the model to convert, and refuses one that cannot give a sound result."""
+
+import re
+from dataclasses import dataclass
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+from .. import kernels
+from ..errors import InputError
+from ..kernels import Grid, Matrix
+from ..models.building import Weights, some
+from ..models.files import read_weights
+from ..models.loading import Checkpoint, PathLike, main_dtype
+from .notes import Notes
+
+_OTHER_PARTS = re.compile(r"vision|visual|audio|multi_modal|mm_projector|^mtp$")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    checkpoint: Checkpoint
+    tokenizer: TokenizerWrapper
+    dtype: mx.Dtype
+    parameters: int
+
+
+def dense_weights(model: nn.Module, dtype: mx.Dtype) -> Weights:
+    """Every tensor of a plain model by name, lazily, with any packed matrix unpacked."""
+    weights = dict(tree_flatten(model.parameters()))
+    for path, module in model.named_modules():
+        if "scales" in module and hasattr(module, "group_size"):
+            grid = Grid(module.bits, module.group_size, module.mode)
+            scales, biases = weights.pop(f"{path}.scales"), weights.pop(f"{path}.biases", None)
+            packed = Matrix(module.weight, None, grid, scales, biases)
+            weights[f"{path}.weight"] = kernels.dequantize(packed, dtype)
+    return weights
+
+
+def _refuse_non_finite(weights: Weights) -> None:
+    while weights:
+        name, tensor = weights.popitem()  # so that each is freed once it has been read
+        if mx.issubdtype(tensor.dtype, mx.floating) and not mx.isfinite(tensor).all():
+            raise InputError(f"The tensor {name} holds NaN or infinity. The source is damaged.")
+
+
+def _other_parts(names: Weights) -> set[str]:
+    parts = ([part for part in name.split(".") if _OTHER_PARTS.search(part)] for name in names)
+    return {found[0] for found in parts if found}
+
+
+def open_source(model: PathLike, revision: str | None, notes: Notes) -> Source:
+    checkpoint = Checkpoint.open(model, revision)
+    if "hadamard" in checkpoint.config["model_type"]:
+        raise InputError(f"{model} is rotated already. Convert the model that it was made from.")
+    if checkpoint.config.get("model_file"):
+        raise InputError(f"{model} needs its own code to run. Give an architecture of mlx-lm.")
+    plain = checkpoint.plain_model()
+    dtype = main_dtype(plain)
+    weights = dense_weights(plain, dtype)
+    if any("scales" in module for module in plain.modules()):
+        notes.add("The source is quantized already, so its error adds to this conversion's.")
+    if dropped := _other_parts(read_weights(checkpoint.folder)) - _other_parts(weights):
+        notes.add(f"Only the language model is converted. Dropped: {some(dropped, 8)}.")
+    parameters = sum(tensor.size for tensor in weights.values())
+    del plain
+    tokenizer = checkpoint.tokenizer()
+    _refuse_non_finite(weights)
+    return Source(str(model), checkpoint, tokenizer, dtype, parameters)

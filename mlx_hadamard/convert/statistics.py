@@ -1,0 +1,76 @@
+"""What calibration learns about the input of a layer."""
+
+import mlx.core as mx
+import numpy as np
+
+from .. import kernels
+
+# The covariances shrink toward zero as if this many tokens for each column had shown none.
+_PRIOR_TOKENS_PER_COLUMN = 0.5
+
+
+def _shrunk(total: mx.array, tokens: int, energy: mx.array) -> mx.array:
+    """A Hessian from few tokens is noisy and singular, and a solver would fit that noise."""
+    prior = _PRIOR_TOKENS_PER_COLUMN * len(energy)
+    return (total + mx.diag(prior * energy)) / (tokens + prior)
+
+
+class Moments:
+    """The running sum of x xᵀ."""
+
+    def __init__(self) -> None:
+        self._total = mx.array(0.0)
+        self._tokens = 0
+
+    def add(self, x: mx.array, *_: object, **__: object) -> None:
+        rows = x.reshape(-1, x.shape[-1])
+        for start in range(0, len(rows), 4096):
+            self._total = self._total + kernels.gram(rows[start : start + 4096])
+            mx.async_eval(self._total)
+        self._tokens += len(rows)
+
+    def energy(self) -> mx.array:
+        """The mean square of each channel."""
+        return mx.diagonal(self._total) / self._tokens
+
+    def hessian(self, expert: int = 0) -> mx.array | None:
+        return _shrunk(self._total, self._tokens, self.energy())
+
+
+class RoutedInputs:
+    """The tokens that each expert was given. They take less memory than a Hessian for each."""
+
+    def __init__(self) -> None:
+        self._rows: list[mx.array] = []
+        self._experts: list[np.ndarray] = []
+        self._energy: mx.array | None = None
+
+    def add(self, x: mx.array, indices: mx.array, *_: object, **__: object) -> None:
+        width = x.shape[-1]  # x is (..., 1, width), and its leading axes broadcast with indices
+        shape = mx.broadcast_shapes(x.shape[:-2], indices.shape)
+        self._rows.append(mx.broadcast_to(x.squeeze(-2), (*shape, width)).reshape(-1, width))
+        mx.eval(self._rows[-1])
+        self._experts.append(np.array(mx.broadcast_to(indices, shape)).ravel())
+        self._energy = None
+
+    def energy(self) -> mx.array:
+        """The mean square of each channel, over all experts."""
+        if self._energy is None:
+            sums = [mx.square(rows.astype(mx.float32)).sum(axis=0) for rows in self._rows]
+            self._energy = mx.stack(sums).sum(axis=0) / sum(map(len, self._rows))
+        return self._energy
+
+    def hessian(self, expert: int = 0) -> mx.array | None:
+        """None if the router never picked this expert."""
+        chosen = [
+            rows[mx.array(np.flatnonzero(experts == expert))]
+            for rows, experts in zip(self._rows, self._experts, strict=True)
+            if expert in experts
+        ]
+        if not chosen:
+            return None
+        x = mx.concatenate(chosen)
+        return _shrunk(kernels.gram(x), len(x), self.energy())
+
+
+Statistics = Moments | RoutedInputs

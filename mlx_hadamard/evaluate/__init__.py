@@ -1,0 +1,1 @@
+"""Internal. Perplexity and KL divergence, and the text that they are measured on."""

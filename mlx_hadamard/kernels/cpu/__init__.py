@@ -1,0 +1,183 @@
+"""The Linux CPU back end: vectorized, threaded C behind the reference's signatures.
+
+These kernels run at once instead of joining MLX's lazy graph, so they are off inside `mx.grad`,
+`mx.vmap` and `mx.compile`. Each returns None for input that it does not handle, malformed input
+included, which leaves the result or the error to the reference.
+"""
+
+import ctypes
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from ..operands import Activation, Grid, Heads, Mask, Matrix, Norm, Prologue, Rotation, output_width
+from . import library, structs
+from .buffers import Pins, output
+
+
+def usable() -> bool:
+    kernels = library.load()
+    return kernels is not None and not kernels.mh_tracing()
+
+
+def _native() -> Any:
+    return library.load()
+
+
+def _steps(x: mx.array, before: Prologue, rotation: Rotation | None) -> tuple[Any, Any, Any] | None:
+    """The norm, activation and rotation as C takes them, if they fit `x`."""
+    if x.size == 0 or x.dtype not in structs.DTYPES:
+        return None
+    width = output_width(x, before)
+    if rotation is not None and (rotation.multiplier.size != width or width % rotation.block):
+        return None
+    if isinstance(before, Activation):
+        fits = not before.gated or x.shape[-1] % 2 == 0
+        return (None, structs.activation(before), structs.rotation(rotation)) if fits else None
+    if isinstance(before, Norm) and before.gain.size != width:
+        return None
+    return structs.norm(before), None, structs.rotation(rotation)
+
+
+def transform(
+    x: mx.array, before: Prologue = None, rotation: Rotation | None = None, transposed: bool = False
+) -> mx.array | None:
+    if (steps := _steps(x, before, rotation)) is None:
+        return None
+    pin, width = Pins(), output_width(x, before)
+    y, out = output((*x.shape[:-1], width))
+    _native().mh_transform(pin(x), out, y.size // width, width, *steps, transposed)
+    return y.astype(x.dtype)
+
+
+def linear(
+    x: mx.array,
+    matrix: Matrix,
+    before: Prologue = None,
+    rotation: Rotation | None = None,
+    residual: mx.array | None = None,
+) -> mx.array | None:
+    steps, (outputs, inputs) = _steps(x, before, rotation), matrix.shape
+    shape = (*x.shape[:-1], outputs)
+    if steps is None or output_width(x, before) != inputs or outputs == 0:
+        return None
+    if matrix.grid is None and matrix.weight.dtype not in structs.DTYPES:
+        return None
+    if residual is not None and residual.shape != shape:
+        return None
+    pin = Pins()
+    y, out = output(shape)
+    _native().mh_linear(pin(x), out, y.size // outputs, structs.matrix(matrix), *steps, pin(residual))
+    return y.astype(x.dtype)
+
+
+def split_heads(
+    qkv: mx.array, heads: Heads, offset: int | mx.array = 0
+) -> tuple[mx.array, mx.array, mx.array] | None:
+    batch, length, width = qkv.shape
+    if heads.rope is not None and heads.frequencies is None:
+        return None
+    if qkv.dtype != mx.float32 or not qkv.size or width != (heads.queries + 2 * heads.keys) * heads.size:
+        return None
+    offsets = np.empty(batch, np.int32)
+    offsets[:] = offset if isinstance(offset, int) else offset.tolist()
+    (q, q_out), (k, k_out), (v, v_out) = (
+        output((batch, count, length, heads.size))
+        for count in (heads.queries, heads.keys, heads.keys)
+    )
+    pin = Pins()
+    _native().mh_split_heads(
+        pin(qkv), q_out, k_out, v_out, batch, length, structs.heads(heads), offsets.tobytes()
+    )
+    return q, k, v
+
+
+def attention(
+    q: mx.array, k: mx.array, v: mx.array, scale: float, mask: Mask = None, softcap: float = 0.0
+) -> mx.array | None:
+    (batch, queries, length, size), (_, keys, total, value_size) = q.shape, v.shape
+    if not q.dtype == k.dtype == v.dtype == mx.float32 or not q.size or total < length:
+        return None
+    if k.shape != (batch, keys, total, size) or v.shape[0] != batch or queries % keys:
+        return None
+    pin = Pins()
+    allowed: tuple[int, ...] = (0, 0, 0, 0)
+    if isinstance(mask, mx.array):
+        if mask.dtype != mx.bool_:
+            return None
+        allowed = pin.strided(mx.broadcast_to(mask, (batch, queries, length, total)))
+    mx.eval(k, v)
+    y, out = output((batch, length, queries * value_size))
+    job = structs.AttentionJob(
+        *(pin(q), 4 * queries * length * size, 4 * length * size, 4 * size),
+        *(*pin.strided(k), *pin.strided(v), *allowed, out),
+        *(batch, queries, keys, length, total, size, value_size),
+        *(scale, softcap, isinstance(mask, str)),
+    )
+    _native().mh_attention(ctypes.byref(job))
+    return y
+
+
+def cross_entropy(logits: mx.array, targets: mx.array) -> mx.array | None:
+    if not logits.size or targets.shape != logits.shape[:1]:
+        return None
+    pin = Pins()
+    y, out = output(targets.shape)
+    _native().mh_cross_entropy(pin(logits), pin(targets, mx.int32), out, *logits.shape)
+    return y
+
+
+def divergence(original: mx.array, other: mx.array) -> tuple[mx.array, mx.array] | None:
+    if not original.size or original.shape != other.shape:
+        return None
+    pin, rows = Pins(), original.shape[:1]
+    (kl, kl_out), (agree, agree_out) = output(rows), output(rows, mx.bool_)
+    _native().mh_divergence(pin(original), pin(other), kl_out, agree_out, *original.shape)
+    return kl, agree
+
+
+def sample(logits: mx.array, uniform: mx.array) -> mx.array | None:
+    if not logits.size or uniform.shape != logits.shape[:1]:
+        return None
+    pin = Pins()
+    y, out = output(uniform.shape, mx.int32)
+    _native().mh_sample(pin(logits), pin(uniform), out, *logits.shape)
+    return y
+
+
+def gram(x: mx.array) -> mx.array | None:
+    if not x.size:
+        return None
+    pin, (rows, width) = Pins(), x.shape
+    y, out = output((width, width))
+    _native().mh_gram(pin(x), out, rows, width)
+    return y
+
+
+def rounding_moments(
+    weight: mx.array, importance: mx.array, scales: mx.array, biases: mx.array, grid: Grid
+) -> mx.array:
+    pin = Pins()
+    y, out = output((5, *scales.shape))
+    inputs = map(pin, (weight, importance, scales, biases))
+    _native().mh_rounding_moments(*inputs, out, *weight.shape, structs.grid(grid))
+    return y
+
+
+def sweep(
+    weight: mx.array,
+    carried: mx.array,
+    feedback: mx.array,
+    groups: mx.array,
+    scales: mx.array,
+    biases: mx.array,
+    grid: Grid,
+) -> tuple[mx.array, mx.array]:
+    pin = Pins()
+    (levels, levels_out), (errors, errors_out) = output(weight.shape), output(weight.shape)
+    _native().mh_sweep(
+        *(pin(weight), pin(carried), pin(feedback), pin(groups, mx.int32), pin(scales)),
+        *(pin(biases), levels_out, errors_out, *weight.shape, structs.grid(grid)),
+    )
+    return levels, errors

@@ -1,0 +1,140 @@
+// Splitting q/k/v into heads with their norms and RoPE, and attention over a strided cache.
+#include <float.h>
+#include <math.h>
+
+#include "common.h"
+
+typedef struct {
+  const norm *query_norm, *key_norm;
+  const float *frequencies;
+  i64 pairs, queries, keys, size;
+  float magnitude;
+  bool interleaved;
+} heads;
+
+typedef struct {
+  const heads *h;
+  const float *qkv;
+  float *out[3];
+  const int32_t *offsets;
+  i64 length;
+} split_job;
+
+static void split_token(const void *job, i64 token) {
+  const split_job *s = job;
+  const heads *h = s->h;
+  i64 batch = token / s->length, at = token % s->length, size = h->size, pairs = h->pairs;
+  float *cosine = scratch(TASK_SLOT, 2 * pairs), *sine = cosine + pairs;
+  for (i64 i = 0; i < pairs; i++) {
+    float angle = (s->offsets[batch] + at) * h->frequencies[i];
+    cosine[i] = cosf(angle) * h->magnitude;
+    sine[i] = sinf(angle) * h->magnitude;
+  }
+  const float *row = s->qkv + token * (h->queries + 2 * h->keys) * size;
+  const norm *norms[3] = {h->query_norm, h->key_norm, NULL};
+  for (i64 part = 0, before = 0; part < 3; part++) {
+    i64 count = part == 0 ? h->queries : h->keys;
+    for (i64 head = 0; head < count; head++) {
+      const float *x = row + (h->interleaved ? 3 * head + part : before + head) * size;
+      float *y = s->out[part] + ((batch * count + head) * s->length + at) * size;
+      if (norms[part]) normalize(norms[part], x, y, size);
+      else memcpy(y, x, size * sizeof(float));
+      if (part == 2) continue;
+#pragma omp simd
+      for (i64 i = 0; i < pairs; i++) {
+        float a = y[i], b = y[i + pairs];
+        y[i] = a * cosine[i] - b * sine[i];
+        y[i + pairs] = a * sine[i] + b * cosine[i];
+      }
+    }
+    before += count;
+  }
+}
+
+EXPORT void mh_split_heads(const float *qkv, float *q, float *k, float *v, i64 batch, i64 length,
+                           const heads *h, const int32_t *offsets) {
+  split_job s = {h, qkv, {q, k, v}, offsets, length};
+  parallel(batch * length, split_token, &s);
+}
+
+// Four axes, the last contiguous. Strides are in bytes.
+typedef struct {
+  const char *data;
+  i64 batch, head, row;
+} view;
+
+typedef struct {
+  view q, k, v, mask;
+  float *y;
+  i64 batch, queries, keys, length, total, size, value_size;
+  float scale, softcap;
+  bool causal;
+} attention_job;
+
+#define QUERY_TILE 96
+
+INLINE const void *at(view v, i64 batch, i64 head, i64 row) {
+  return v.data + batch * v.batch + head * v.head + row * v.row;
+}
+
+INLINE i64 visible(const attention_job *a, i64 row) {
+  return a->causal ? a->total - a->length + row + 1 : a->total;
+}
+
+// Turns one query's scores into weights that are not yet normalized, and returns their sum.
+static float exponentiate(const attention_job *a, float *scores, i64 batch, i64 head, i64 row) {
+  i64 n = visible(a, row);
+  float cap = a->softcap, sum = 0;
+  if (cap)
+    for (i64 i = 0; i < n; i++) scores[i] = cap - 2 * cap / (1 + fast_exp(2 / cap * scores[i]));
+  if (a->mask.data) {
+    const uint8_t *allowed = at(a->mask, batch, head, row);
+    for (i64 i = 0; i < n; i++) scores[i] = allowed[i] ? scores[i] : -FLT_MAX;
+  }
+  float top = row_max(scores, n);
+#pragma omp simd reduction(+ : sum)
+  for (i64 i = 0; i < n; i++) sum += scores[i] = fast_exp(scores[i] - top);
+  return sum;
+}
+
+static void attend_tile(const void *job, i64 index) {
+  const attention_job *a = job;
+  i64 tiles = ceil_div(a->length, QUERY_TILE), head = index / tiles % a->queries;
+  i64 batch = index / tiles / a->queries, key_head = head / (a->queries / a->keys);
+  i64 first = (tiles - 1 - index % tiles) * QUERY_TILE, rows = MIN(QUERY_TILE, a->length - first);
+  i64 n = visible(a, first + rows - 1), stride = a->queries * a->value_size;
+  float *scores = scratch(TASK_SLOT, rows * n), sums[QUERY_TILE];
+  gemm(false, true, rows, n, a->size, a->scale, at(a->q, batch, head, first), a->q.row / 4,
+       at(a->k, batch, key_head, 0), a->k.row / 4, 0, scores, n);
+  for (i64 r = 0; r < rows; r++) {
+    i64 seen = visible(a, first + r);
+    sums[r] = exponentiate(a, scores + r * n, batch, head, first + r);
+    memset(scores + r * n + seen, 0, (n - seen) * sizeof(float));
+  }
+  float *y = a->y + (batch * a->length + first) * stride + head * a->value_size;
+  gemm(false, false, rows, a->value_size, n, 1, scores, n, at(a->v, batch, key_head, 0),
+       a->v.row / 4, 0, y, stride);
+  for (i64 r = 0; r < rows; r++)
+    for (i64 i = 0; i < a->value_size; i++) y[r * stride + i] *= 1 / sums[r];
+}
+
+// Decoding: the query heads that share a key head are the rows of one small product.
+static void attend_one_token(const void *job, i64 index) {
+  const attention_job *a = job;
+  i64 batch = index / a->keys, key_head = index % a->keys, n = a->total;
+  i64 sharing = a->queries / a->keys, head = key_head * sharing;
+  float *scores = scratch(TASK_SLOT, sharing * n);
+  gemm(false, true, sharing, n, a->size, a->scale, at(a->q, batch, head, 0), a->size,
+       at(a->k, batch, key_head, 0), a->k.row / 4, 0, scores, n);
+  for (i64 r = 0; r < sharing; r++) {
+    float share = 1 / exponentiate(a, scores + r * n, batch, head + r, 0);
+    for (i64 i = 0; i < n; i++) scores[r * n + i] *= share;
+  }
+  gemm(false, false, sharing, a->value_size, n, 1, scores, n, at(a->v, batch, key_head, 0),
+       a->v.row / 4, 0, a->y + (batch * a->queries + head) * a->value_size, a->value_size);
+}
+
+EXPORT void mh_attention(const attention_job *a) {
+  if (a->length == 1) parallel(a->batch * a->keys, attend_one_token, a);
+  else parallel(a->batch * a->queries * ceil_div(a->length, QUERY_TILE), attend_tile, a);
+}

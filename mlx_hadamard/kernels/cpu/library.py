@@ -1,0 +1,112 @@
+"""Loads the compiled kernels, and gives them and MLX an optimized BLAS."""
+
+import ctypes
+import functools
+import importlib.util
+import math
+import os
+import warnings
+from pathlib import Path
+
+import mlx.core as mx
+
+from . import build
+
+# Arguments: p is a pointer, i a 64-bit integer, b a bool.
+_SIGNATURES = {
+    "mh_set_threads": "i",
+    "mh_set_blas": "pp",
+    "mh_set_tracer_test": "p",
+    "mh_redirect": "pp",
+    "mh_tracing": "",
+    "mh_transform": "ppiipppb",
+    "mh_linear": "ppippppp",
+    "mh_split_heads": "ppppiipp",
+    "mh_attention": "p",
+    "mh_cross_entropy": "pppii",
+    "mh_divergence": "ppppii",
+    "mh_sample": "pppii",
+    "mh_gram": "ppii",
+    "mh_rounding_moments": "pppppiip",
+    "mh_sweep": "ppppppppiip",
+}
+_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "b": ctypes.c_bool}
+_LAPACK = ("spotrf_", "strtri_", "ssyevd_", "sgeqrf_", "sorgqr_")
+_IS_TRACER = "_ZNK3mlx4core5array9is_tracerEv"  # mlx::core::array::is_tracer() const
+
+
+def thread_count() -> int:
+    """OMP_NUM_THREADS, or the cores that this process may use."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    if asked.isdecimal() and int(asked) > 0:
+        return int(asked)
+    cores = len(os.sched_getaffinity(0))
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):  # no container, or one without a limit
+        return cores
+
+
+def variant() -> str:
+    """The fastest build that this processor runs, or the one that MLX_HADAMARD_CPU names."""
+    supported = build.supported_variants()
+    asked = os.environ.get("MLX_HADAMARD_CPU", supported[0])
+    if asked not in supported:
+        raise OSError(f"MLX_HADAMARD_CPU is {asked!r}, but this processor runs {supported}")
+    return asked
+
+
+def _library_path() -> Path:
+    shipped = build.SOURCES / build.library_name(variant())
+    if shipped.exists():
+        return shipped
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return build.compile_library(variant(), cache / "mlx-hadamard")  # a checkout, never installed
+
+
+def _openblas() -> ctypes.CDLL:
+    # Importing the package would load it globally, where it would take over SciPy's own copy.
+    spec = importlib.util.find_spec("scipy_openblas32")
+    if spec is None or spec.origin is None:
+        raise OSError("OpenBLAS is missing; run `pip install scipy-openblas32`")
+    blas = ctypes.CDLL(str(Path(spec.origin).parent / "lib/libscipy_openblas.so"))
+    blas.scipy_openblas_set_num_threads(1)  # the kernels' pool does the threading
+    return blas
+
+
+def _sees_tracing(kernels: ctypes.CDLL) -> bool:
+    seen = []
+
+    def probe(x: mx.array) -> mx.array:
+        seen.append(kernels.mh_tracing())
+        return x
+
+    mx.grad(probe)(mx.array(0.0))
+    return seen == [1]
+
+
+def _load() -> ctypes.CDLL:
+    kernels, blas = ctypes.CDLL(str(_library_path())), _openblas()
+    for name, signature in _SIGNATURES.items():
+        getattr(kernels, name).argtypes = [_TYPES[letter] for letter in signature]
+    kernels.mh_set_threads(thread_count())
+    kernels.mh_set_blas(blas.scipy_cblas_sgemm, blas.scipy_cblas_ssyrk)
+    kernels.mh_set_tracer_test(getattr(ctypes.CDLL(mx.__file__), _IS_TRACER))
+    if not _sees_tracing(kernels):
+        raise OSError(f"they cannot detect function transformations in mlx {mx.__version__}")
+    if not kernels.mh_redirect(b"cblas_sgemm", kernels.mh_sgemm):
+        warnings.warn("MLX keeps its own BLAS, so its CPU matmul may be slow.", stacklevel=1)
+    for name in _LAPACK:
+        kernels.mh_redirect(name.encode(), getattr(blas, f"scipy_{name}"))
+    return kernels
+
+
+@functools.cache
+def load() -> ctypes.CDLL | None:
+    """The kernels, or None with one warning."""
+    try:
+        return _load()
+    except (OSError, AttributeError) as error:
+        warnings.warn(f"The fast CPU kernels are off, so this will be slow: {error}", stacklevel=1)
+        return None

@@ -1,0 +1,219 @@
+// x @ W.T with W kept packed. Each task unpacks only the rows of W that it is about to use.
+#include "common.h"
+
+enum dtype { FLOAT32, FLOAT16, BFLOAT16 };
+
+typedef struct {
+  const uint8_t *weight, *scales, *biases;
+  const float *bias;
+  const float *levels, *scale_values;  // look-up tables of the floating-point modes
+  i64 rows, columns, bits, group;      // bits is 0 for dense weights
+  enum dtype dtype;                    // of dense weights, or of affine scales and biases
+} matrix;
+
+// Up to this many rows of x, dot products beat BLAS, which first repacks its operands.
+#define FEW_ROWS 4
+
+static void widen(const uint8_t *source, enum dtype dtype, i64 start, i64 n, float *restrict y) {
+  const uint16_t *half = (const uint16_t *)source + start;
+  switch (dtype) {
+    case FLOAT32:
+      memcpy(y, (const float *)source + start, n * sizeof(float));
+      break;
+    case BFLOAT16:
+      for (i64 i = 0; i < n; i++) y[i] = from_bits((uint32_t)half[i] << 16);
+      break;
+    case FLOAT16:
+      for (i64 i = 0; i < n; i++) {
+        uint32_t rest = half[i] & 0x7fff;  // subnormals go by way of an integer: no slow arithmetic
+        uint32_t normal = (rest << 13) + (rest >= 0x7c00 ? 0x70000000 : 0x38000000);
+        uint32_t magnitude = rest < 0x400 ? to_bits((int32_t)rest * 0x1p-24f) : normal;
+        y[i] = from_bits(magnitude | (uint32_t)(half[i] & 0x8000) << 16);
+      }
+  }
+}
+
+// Codes are a little-endian bit stream, so eight of them fill `bits` whole bytes.
+INLINE void unpack_groups(const uint8_t *codes, const float *scales, const float *biases,
+                          i64 groups, i64 group, float *y, const int bits) {
+  const u32x8 lane = {0, 1, 2, 3, 4, 5, 6, 7};
+  for (i64 g = 0; g < groups; g++)
+    for (i64 i = 0; i < group; i += 8, codes += bits, y += 8) {
+      uint32_t low = 0, high = 0;
+      u32x8 q;
+      if (bits <= 4) {
+        for (int b = 0; b < bits; b++) low |= (uint32_t)codes[b] << 8 * b;
+        q = ((u32x8){0} + low) >> lane * bits;
+      } else {
+        memcpy(&low, codes, 4);
+        memcpy(&high, codes + bits - 4, 4);
+        const u32x8 upper = (u32x8)(lane > 3);
+        q = ((low & ~upper) | (high & upper)) >> (lane * bits - (upper & 8 * (bits - 4)));
+      }
+      q &= (1 << bits) - 1;
+      *(f32x8 *)y = __builtin_convertvector((i32x8)q, f32x8) * scales[g] + biases[g];
+    }
+}
+
+static void unpack_minifloats(const matrix *w, i64 first_group, i64 groups, float *restrict y) {
+  const uint8_t *codes = w->weight + first_group * w->group * w->bits / 8;
+  for (i64 g = first_group; g < first_group + groups; g++) {
+    float scale = w->scale_values[w->scales[g]];
+    for (i64 i = 0; i < w->group * w->bits / 8; i++, codes++) {
+      if (w->bits == 4) *y++ = scale * w->levels[*codes & 15];
+      *y++ = scale * w->levels[w->bits == 4 ? *codes >> 4 : *codes];
+    }
+  }
+}
+
+// Rows `first` to `first + count` of W as floats, valid until this thread's next call.
+static const float *unpack(const matrix *w, i64 first, i64 count) {
+  i64 start = first * w->columns, size = count * w->columns;
+  if (w->bits == 0 && w->dtype == FLOAT32) return (const float *)w->weight + start;
+  i64 groups = w->bits ? size / w->group : 0;
+  float *y = scratch(TASK_SLOT, size + 2 * groups), *scales = y + size, *biases = scales + groups;
+  if (w->bits == 0) {
+    widen(w->weight, w->dtype, start, size, y);
+  } else if (w->levels) {
+    unpack_minifloats(w, start / w->group, groups, y);
+  } else {
+    widen(w->scales, w->dtype, start / w->group, groups, scales);
+    widen(w->biases, w->dtype, start / w->group, groups, biases);
+    const uint8_t *codes = w->weight + start * w->bits / 8;
+    switch (w->bits) {
+#define WIDTH(bits) \
+  case bits: unpack_groups(codes, scales, biases, groups, w->group, y, bits); break;
+      WIDTH(2) WIDTH(3) WIDTH(4) WIDTH(5) WIDTH(6) WIDTH(8)
+    }
+  }
+  return y;
+}
+
+typedef struct {
+  const matrix *w;
+  const float *x, *residual, *group_sums;
+  float *y;
+  i64 rows, step;
+} linear_job;
+
+// Starts a strip of the output at its bias and residual, and returns the strip's width.
+static i64 start_strip(const linear_job *j, i64 first) {
+  i64 count = MIN(j->step, j->w->rows - first);
+  for (i64 row = 0; row < j->rows; row++) {
+    i64 at = row * j->w->rows + first;
+    if (j->residual) memcpy(j->y + at, j->residual + at, count * sizeof(float));
+    else memset(j->y + at, 0, count * sizeof(float));
+    if (j->w->bias)
+      for (i64 i = 0; i < count; i++) j->y[at + i] += j->w->bias[first + i];
+  }
+  return count;
+}
+
+static void blas_strip(const void *job, i64 index) {
+  const linear_job *j = job;
+  i64 first = index * j->step, count = start_strip(j, first), k = j->w->columns;
+  gemm(false, true, j->rows, count, k, 1, j->x, k, unpack(j->w, first, count), k, 1, j->y + first,
+       j->w->rows);
+}
+
+static void dot_strip(const void *job, i64 index) {
+  const linear_job *j = job;
+  i64 first = index * j->step, end = first + start_strip(j, first), k = j->w->columns;
+  for (i64 n = first; n < end; n += 4) {
+    const float *w = unpack(j->w, n, MIN(4, end - n));
+    for (i64 row = 0; row < j->rows; row++)
+      for (i64 i = 0; i < MIN(4, end - n); i++)
+        j->y[row * j->w->rows + n + i] += dot(w + i * k, j->x + row * k, k);
+  }
+}
+
+// 4-bit affine weights are never unpacked. A vector of eight words holds 64 codes. Nibble i of
+// each word is masked where it lies, 16^i times too large, and meets an x that `lay_out_nibbles`
+// has moved to that lane and divided by 16^i. A group's bias multiplies the sum of its x.
+static void lay_out_nibbles(const float *x, i64 size, i64 group, float *laid, float *group_sums) {
+  const float shrink[8] = {1, 0x1p-4f, 0x1p-8f, 0x1p-12f, 0x1p-16f, 0x1p-20f, 0x1p-24f, 1};
+  for (i64 at = 0; at < size; at += 64)
+    for (int nibble = 0; nibble < 8; nibble++)
+      for (int word = 0; word < 8; word++)
+        laid[at + 8 * nibble + word] = x[at + 8 * word + nibble] * shrink[nibble];
+  for (i64 g = 0; g < size / group; g++) {
+    f32x8 sum = {0};
+    for (i64 i = 0; i < group; i += 8) sum += *(const f32x8 *)(x + g * group + i);
+    group_sums[g] = lane_sum(&sum);
+  }
+}
+
+INLINE float nibble_dot(const u32x8 *words, const f32x8 *x, const float *scales, i64 vectors,
+                        const i64 group) {
+  f32x8 total = {0};
+  for (i64 v = 0; v < vectors; v++, x += 8) {
+    __builtin_prefetch((const char *)(words + v) + 2048);
+    u32x8 q = words[v];
+#define TERM(i) (__builtin_convertvector((i32x8)(q & 15u << 4 * i), f32x8) * x[i])
+    f32x8 even = TERM(0) + TERM(2) + TERM(4) + TERM(6);
+    f32x8 odd = TERM(1) + TERM(3) + TERM(5) + __builtin_convertvector((i32x8)(q >> 28), f32x8) * x[7];
+    float a = scales[v * 64 / group], b = scales[(v * 64 + 32) / group];
+    total += group == 32 ? (even + odd) * (f32x8){a, a, a, a, b, b, b, b} : (even + odd) * a;
+  }
+  return lane_sum(&total);
+}
+
+static void nibble_strip(const void *job, i64 index) {
+  const linear_job *j = job;
+  const matrix *w = j->w;
+  i64 first = index * j->step, count = start_strip(j, first);
+  i64 groups = w->columns / w->group, vectors = w->columns / 64;
+  float *scales = scratch(TASK_SLOT, 2 * count * groups), *biases = scales + count * groups;
+  widen(w->scales, w->dtype, first * groups, count * groups, scales);
+  widen(w->biases, w->dtype, first * groups, count * groups, biases);
+  for (i64 n = first; n < first + count; n++, scales += groups, biases += groups)
+    for (i64 row = 0; row < j->rows; row++) {
+      const u32x8 *words = (const u32x8 *)w->weight + n * vectors;
+      const f32x8 *x = (const f32x8 *)(j->x + row * w->columns);
+      float sum = w->group == 32   ? nibble_dot(words, x, scales, vectors, 32)
+                  : w->group == 64 ? nibble_dot(words, x, scales, vectors, 64)
+                                   : nibble_dot(words, x, scales, vectors, 128);
+      j->y[row * w->rows + n] += sum + dot(biases, j->group_sums + row * groups, groups);
+    }
+}
+
+// Rows of x are taken this many at a time, which bounds the scratch memory.
+#define ROWS_AT_ONCE 1024
+
+static void linear_rows(linear_job j, const norm *n, const activation *a, const rotation *r) {
+  const matrix *w = j.w;
+  i64 size = j.rows * w->columns;
+  float *prepared = scratch(CALLER_SLOT, j.rows > FEW_ROWS ? size : 3 * size);
+  if (n || a || r) {
+    mh_transform(j.x, prepared, j.rows, w->columns, n, a, r, false);
+    j.x = prepared;
+  }
+  task strip = blas_strip;
+  if (j.rows > FEW_ROWS) {
+    // BLAS repacks x for each strip, so many rows want wide strips. Few want strips that fit L2.
+    i64 wanted = MIN(MAX(2 * j.rows, 128), 768);
+    i64 strips = ceil_div(w->rows, wanted * thread_count) * thread_count;
+    j.step = ceil_div(w->rows, 16 * strips) * 16;
+  } else {
+    j.step = ceil_div(32768, 4 * w->columns) * 4;
+    strip = dot_strip;
+    if (w->bits == 4 && !w->levels && w->columns % 64 == 0) {
+      lay_out_nibbles(j.x, size, w->group, prepared + size, prepared + 2 * size);
+      j.x = prepared + size;
+      j.group_sums = prepared + 2 * size;
+      strip = nibble_strip;
+    }
+  }
+  parallel(ceil_div(w->rows, j.step), strip, &j);
+}
+
+EXPORT void mh_linear(const float *x, float *y, i64 rows, const matrix *w, const norm *n,
+                      const activation *a, const rotation *r, const float *residual) {
+  i64 stride = a && a->gated ? 2 * w->columns : w->columns;
+  for (i64 at = 0; at < rows; at += ROWS_AT_ONCE) {
+    linear_job j = {.w = w, .x = x + at * stride, .y = y + at * w->rows};
+    j.residual = residual ? residual + at * w->rows : NULL;
+    j.rows = MIN(ROWS_AT_ONCE, rows - at);
+    linear_rows(j, n, a, r);
+  }
+}

@@ -1,0 +1,112 @@
+// A norm or an activation, then the Hadamard transform, one row at a time while it is in cache.
+#include <math.h>
+
+#include "common.h"
+
+#ifdef __clang__
+#define SHUFFLE(v, ...) __builtin_shufflevector(v, v, __VA_ARGS__)
+#else
+#define SHUFFLE(v, ...) __builtin_shuffle(v, (i32x8){__VA_ARGS__})
+#endif
+
+void normalize(const norm *n, const float *x, float *y, i64 width) {
+  float mean = 0, squares = 0;
+  if (n->centred) {
+#pragma omp simd reduction(+ : mean)
+    for (i64 i = 0; i < width; i++) mean += x[i];
+    mean /= width;
+  }
+#pragma omp simd reduction(+ : squares)
+  for (i64 i = 0; i < width; i++) squares += (x[i] - mean) * (x[i] - mean);
+  float scale = 1 / sqrtf(squares / width + n->eps);
+  for (i64 i = 0; i < width; i++) y[i] = (x[i] - mean) * scale * n->gain[i];
+  if (n->shift)
+    for (i64 i = 0; i < width; i++) y[i] += n->shift[i];
+}
+
+// The normal distribution function, by Abramowitz and Stegun's 7.1.26: absolute error 1e-7.
+INLINE float normal_cdf(float x) {
+  float z = fabsf(x) * 0.70710678f, t = 1 / (1 + 0.3275911f * z);
+  float p = (((1.061405429f * t - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f) * t;
+  float tail = 0.5f * (p + 0.254829592f) * t * fast_exp(-z * z);
+  return x < 0 ? tail : 1 - tail;
+}
+
+static void activate(const activation *a, const float *restrict x, float *restrict y, i64 width) {
+  switch (a->function) {
+    case SILU:
+      for (i64 i = 0; i < width; i++) y[i] = x[i] / (1 + fast_exp(-x[i]));
+      break;
+    case GELU:
+      for (i64 i = 0; i < width; i++) y[i] = x[i] * normal_cdf(x[i]);
+      break;
+    case GELU_TANH:  // (1 + tanh u) / 2 is the logistic function of 2u
+      for (i64 i = 0; i < width; i++)
+        y[i] = x[i] / (1 + fast_exp(-1.59576912f * x[i] * (1 + 0.044715f * x[i] * x[i])));
+  }
+  if (a->gated)
+    for (i64 i = 0; i < width; i++) y[i] *= x[width + i];
+}
+
+static void hadamard(float *x, i64 width, i64 block) {
+  float scale = 1 / sqrtf(block);
+  if (block < 8) {
+    for (i64 gap = 1; gap < block; gap *= 2)
+      for (i64 i = 0; i < width; i++) {
+        if (i & gap) continue;
+        float a = x[i], b = x[i + gap];
+        x[i] = a + b;
+        x[i + gap] = a - b;
+      }
+    for (i64 i = 0; i < width; i++) x[i] *= scale;
+    return;
+  }
+  f32x8 *v = (f32x8 *)x;
+  for (i64 i = 0; i < width / 8; i++) {
+    f32x8 a = v[i];
+    a = a * (f32x8){1, -1, 1, -1, 1, -1, 1, -1} + SHUFFLE(a, 1, 0, 3, 2, 5, 4, 7, 6);
+    a = a * (f32x8){1, 1, -1, -1, 1, 1, -1, -1} + SHUFFLE(a, 2, 3, 0, 1, 6, 7, 4, 5);
+    a = a * (f32x8){1, 1, 1, 1, -1, -1, -1, -1} + SHUFFLE(a, 4, 5, 6, 7, 0, 1, 2, 3);
+    v[i] = a * scale;
+  }
+  for (i64 gap = 1; gap < block / 8; gap *= 2)
+    for (i64 pair = 0; pair < width / 16; pair++) {
+      i64 i = pair + (pair & -gap);
+      f32x8 a = v[i], b = v[i + gap];
+      v[i] = a + b;
+      v[i + gap] = a - b;
+    }
+}
+
+typedef struct {
+  const float *x;
+  float *y;
+  i64 rows, width, step;
+  const norm *norm;
+  const activation *activation;
+  const rotation *rotation;
+  bool transposed;
+} transform_job;
+
+static void transform_rows(const void *job, i64 index) {
+  const transform_job *t = job;
+  const rotation *r = t->rotation;
+  i64 width = t->width, stride = t->activation && t->activation->gated ? 2 * width : width;
+  for (i64 row = index * t->step; row < MIN(t->rows, (index + 1) * t->step); row++) {
+    const float *x = t->x + row * stride;
+    float *y = t->y + row * width;
+    if (t->norm) normalize(t->norm, x, y, width);
+    else if (t->activation) activate(t->activation, x, y, width);
+    else memcpy(y, x, width * sizeof(float));
+    if (r == NULL) continue;
+    if (t->transposed) hadamard(y, width, r->block);
+    for (i64 i = 0; i < width; i++) y[i] *= r->multiplier[i];
+    if (!t->transposed) hadamard(y, width, r->block);
+  }
+}
+
+EXPORT void mh_transform(const float *x, float *y, i64 rows, i64 width, const norm *n,
+                         const activation *a, const rotation *r, bool transposed) {
+  transform_job t = {x, y, rows, width, ceil_div(16384, width), n, a, r, transposed};
+  parallel(ceil_div(rows, t.step), transform_rows, &t);
+}

@@ -1,0 +1,64 @@
+"""Chooses the back end for the default device, and falls back to the reference."""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from types import ModuleType
+from typing import Any, TypeVar, cast
+
+import mlx.core as mx
+
+from . import cpu, gpu
+
+Operation = TypeVar("Operation", bound=Callable[..., Any])
+
+_enabled = ContextVar("tuned", default=os.environ.get("MLX_HADAMARD_KERNELS") != "reference")
+
+
+def on_cpu() -> bool:
+    return mx.default_device().type == mx.DeviceType.cpu
+
+
+def backend() -> ModuleType | None:
+    """The module whose functions stand in for the reference's at this moment, if there is one."""
+    if not _enabled.get():
+        return None
+    if not on_cpu():
+        return gpu
+    return cpu if sys.platform == "linux" and cpu.usable() else None
+
+
+@contextlib.contextmanager
+def reference_only() -> Iterator[None]:
+    token = _enabled.set(False)
+    try:
+        yield
+    finally:
+        _enabled.reset(token)
+
+
+def tuned(reference: Operation) -> Operation:
+    """`reference`, run by the back end's function of the same name unless that returns None."""
+    name = reference.__name__
+
+    @functools.wraps(reference)
+    def operation(*args: Any, **kwargs: Any) -> Any:
+        kernel = getattr(backend(), name, None)
+        result = kernel(*args, **kwargs) if kernel else None
+        return reference(*args, **kwargs) if result is None else result
+
+    return cast(Operation, operation)
+
+
+@contextlib.contextmanager
+def recycling_buffers() -> Iterator[None]:
+    """Let MLX keep large freed buffers on the CPU, where fresh pages cost more than filling them."""
+    before = mx.set_cache_limit(1 << 30) if on_cpu() else None
+    try:
+        yield
+    finally:
+        if before is not None:
+            mx.set_cache_limit(before)

@@ -1,0 +1,211 @@
+"""Every operation in plain MLX. These define what the tuned kernels must compute."""
+
+import functools
+import math
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from ..portable import rotate
+from .operands import Activation, Grid, Heads, Mask, Matrix, Minifloat, Norm, Prologue, Rotation
+
+_FUNCTIONS = {"silu": nn.silu, "gelu": nn.gelu, "gelu_tanh": nn.gelu_approx}
+
+
+@functools.partial(mx.compile, shapeless=True)
+def _gate(gate: mx.array, up: mx.array, function: str) -> mx.array:
+    return _FUNCTIONS[function](gate.astype(mx.float32)) * up
+
+
+def _prologue(x: mx.array, before: Prologue) -> mx.array:
+    if isinstance(before, Activation):
+        if before.gated:
+            gate, up = mx.split(x, 2, axis=-1)
+            return _gate(gate, up, before.function)
+        return _FUNCTIONS[before.function](x.astype(mx.float32))
+    if isinstance(before, Norm):
+        if before.centred:
+            return mx.fast.layer_norm(x, before.gain, before.shift, before.eps)
+        return mx.fast.rms_norm(x, before.gain, before.eps)
+    return x
+
+
+def transform(
+    x: mx.array, before: Prologue = None, rotation: Rotation | None = None, transposed: bool = False
+) -> mx.array:
+    """A norm or an activation, then `(x * multiplier) @ H`, over the last axis.
+
+    Transposed, the rotation is `(x @ H) * multiplier`. The result has the dtype of `x`.
+    """
+    y = _prologue(x, before)
+    if rotation is not None:
+        y = rotate(y, rotation.multiplier, rotation.block, transposed)
+    return y.astype(x.dtype)
+
+
+def dequantize(matrix: Matrix, dtype: mx.Dtype) -> mx.array:
+    """The dense weights."""
+    grid, scales, biases = matrix.grid, matrix.scales, matrix.biases
+    if grid is None or scales is None:
+        return matrix.weight.astype(dtype)
+    if biases is not None:
+        scales, biases = scales.astype(dtype), biases.astype(dtype)
+    return mx.dequantize(
+        matrix.weight, scales, biases, grid.group_size, grid.bits, grid.mode, dtype=dtype
+    )
+
+
+def linear(
+    x: mx.array,
+    matrix: Matrix,
+    before: Prologue = None,
+    rotation: Rotation | None = None,
+    residual: mx.array | None = None,
+) -> mx.array:
+    """`transform(x, before, rotation) @ matrix.T + bias + residual`."""
+    x = transform(x, before, rotation)
+    grid = matrix.grid
+    if grid is None or matrix.scales is None:
+        y = x @ matrix.weight.T
+    else:
+        y = mx.quantized_matmul(
+            x, matrix.weight, matrix.scales, matrix.biases, True, grid.group_size, grid.bits,
+            grid.mode,
+        )  # fmt: skip
+    if matrix.bias is not None:
+        y = y + matrix.bias
+    return y if residual is None else y + residual
+
+
+def split_heads(
+    qkv: mx.array, heads: Heads, offset: int | mx.array = 0
+) -> tuple[mx.array, mx.array, mx.array]:
+    """(batch, length, all heads) to queries, keys and values, each (batch, heads, length, size).
+
+    Queries and keys go through their norms and RoPE. `offset` is the first token's position.
+    """
+    if heads.interleaved:
+        parts = mx.split(mx.unflatten(qkv, -1, (heads.queries, -1)), 3, axis=-1)
+    else:
+        bounds = [heads.queries, heads.queries + heads.keys]
+        parts = mx.split(mx.unflatten(qkv, -1, (-1, heads.size)), bounds, axis=-2)
+    norms = heads.query_norm, heads.key_norm, None
+    q, k, v = (transform(x, norm).swapaxes(1, 2) for x, norm in zip(parts, norms, strict=True))
+    if heads.rope is not None:
+        q, k = heads.rope(q, offset=offset), heads.rope(k, offset=offset)
+    return q, k, v
+
+
+def attention(
+    q: mx.array, k: mx.array, v: mx.array, scale: float, mask: Mask = None, softcap: float = 0.0
+) -> mx.array:
+    """`softmax(scale * q @ k.T) @ v` as (batch, length, heads * size).
+
+    `mask` is None, "causal" or an array. With `softcap`, a score s becomes `c * tanh(s / c)`.
+    """
+    if not softcap:
+        y = mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=mask)
+        return y.swapaxes(1, 2).flatten(-2)
+    k, v = (mx.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
+    scores = softcap * mx.tanh((q * (scale / softcap)) @ k.swapaxes(-1, -2))
+    if isinstance(mask, str):
+        length, total = scores.shape[-2:]
+        mask = mx.tri(length, total, total - length, dtype=mx.bool_)
+    if mask is not None:
+        floor = mx.finfo(scores.dtype).min
+        scores = mx.where(mask, scores, floor) if mask.dtype == mx.bool_ else scores + mask
+    return (mx.softmax(scores, axis=-1, precise=True) @ v).swapaxes(1, 2).flatten(-2)
+
+
+def _log_probabilities(logits: mx.array) -> mx.array:
+    # Some models' logits are near 1000, where float32 cannot hold the log of the sum exactly.
+    shifted = logits.astype(mx.float32) - logits.max(axis=-1, keepdims=True)
+    return shifted - mx.logsumexp(shifted, axis=-1, keepdims=True)
+
+
+def cross_entropy(logits: mx.array, targets: mx.array) -> mx.array:
+    """`-log softmax(logits)[target]` for each row, in float32."""
+    return -mx.take_along_axis(_log_probabilities(logits), targets[:, None], axis=-1)[:, 0]
+
+
+def divergence(original: mx.array, other: mx.array) -> tuple[mx.array, mx.array]:
+    """For each row of logits, KL(original ‖ other) and whether both put the same token first.
+
+    It sums `p log(p/q) + q - p`. No such term is negative, and an error in a normalizer cancels
+    to first order, so two nearly equal models do not come out below zero.
+    """
+    log_p, log_q = _log_probabilities(original), _log_probabilities(other)
+    p = mx.exp(log_p)
+    terms = mx.where(p > 0, p * (log_p - log_q), 0) + (mx.exp(log_q) - p)
+    return mx.maximum(terms.sum(axis=-1), 0), original.argmax(axis=-1) == other.argmax(axis=-1)
+
+
+def sample(logits: mx.array, uniform: mx.array) -> mx.array:
+    """For each row, the first token whose cumulative probability exceeds `uniform`."""
+    cumulative = mx.cumsum(mx.exp(_log_probabilities(logits)), axis=-1)
+    passed = (cumulative <= uniform[:, None] * cumulative[:, -1:]).sum(axis=-1)
+    return mx.minimum(passed, logits.shape[-1] - 1).astype(mx.int32)
+
+
+def gram(x: mx.array) -> mx.array:
+    """`x.T @ x` in float32."""
+    x = x.astype(mx.float32)
+    return x.T @ x
+
+
+def nearest_minifloat(x: mx.array, kind: Minifloat) -> mx.array:
+    """The value of `kind` that is closest to each float32 in `x`."""
+    magnitude = mx.minimum(mx.abs(x), kind.largest)
+    binade = mx.maximum(magnitude, kind.smallest_normal).view(mx.int32) & 0x7F800000
+    step = binade.view(mx.float32) * math.ldexp(1, -kind.mantissa_bits)
+    return mx.sign(x) * mx.round(magnitude / step) * step
+
+
+def nearest_level(x: mx.array, scale: mx.array, bias: mx.array, grid: Grid) -> mx.array:
+    """The level of `grid` whose value is closest to each of `x`."""
+    position = (x - bias) * mx.where(scale == 0, 0, 1 / scale)
+    if grid.minifloat is not None:
+        return nearest_minifloat(position, grid.minifloat)
+    return mx.clip(mx.round(position), 0, 2**grid.bits - 1)
+
+
+def rounding_moments(
+    weight: mx.array, importance: mx.array, scales: mx.array, biases: mx.array, grid: Grid
+) -> mx.array:
+    """Round each weight to its nearest level q, with error e. Sum over each group.
+
+    Returns (5, rows, groups): the sums of e², e, e q, q and q², each weighted by the column's
+    `importance`. They are all that a least-squares refit of scale and bias needs.
+    """
+    weight = mx.unflatten(weight, -1, (-1, grid.group_size))
+    importance = importance.reshape(-1, grid.group_size)
+    scales, biases = scales[..., None], biases[..., None]
+    q = nearest_level(weight, scales, biases, grid)
+    e = weight - (q * scales + biases)
+    return mx.stack([(importance * term).sum(axis=-1) for term in (e * e, e, e * q, q, q * q)])
+
+
+def sweep(
+    weight: mx.array,
+    carried: mx.array,
+    feedback: mx.array,
+    groups: mx.array,
+    scales: mx.array,
+    biases: mx.array,
+    grid: Grid,
+) -> tuple[mx.array, mx.array]:
+    """Round a few columns in turn, each with the errors of the earlier ones fed into it.
+
+    Everything is transposed: `weight` and `carried` are (columns, rows), `scales` and `biases`
+    (groups, rows), and `groups` gives each column's group. Column k rounds the target
+    `weight[k] + carried[k] + Σ_{j<k} feedback[j, k] * error[j]`.
+    Returns the levels, and the errors: the weights less their rounded values.
+    """
+    scales, biases = scales[groups], biases[groups]
+    target = weight + carried
+    levels, errors = [], []
+    for k in range(weight.shape[0]):
+        levels.append(nearest_level(target[k], scales[k], biases[k], grid))
+        errors.append(weight[k] - (levels[k] * scales[k] + biases[k]))
+        target = target + feedback[k, :, None] * errors[k]
+    return mx.stack(levels), mx.stack(errors)

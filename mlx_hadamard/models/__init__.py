@@ -1,0 +1,1 @@
+"""Internal. What each family looks like, the checkpoint format, and loading."""

@@ -1,0 +1,105 @@
+"""Builds mlx-lm's model for a config, fills it from a checkpoint, and checks that the two agree."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+from mlx_lm.utils import _get_classes, infer_quant_config
+
+from .. import portable
+from ..errors import InputError
+from .config import Config, text_config
+
+Weights = dict[str, mx.array]
+
+# Formats that mlx-lm keeps packed, and one that some architectures unpack as they load.
+_READABLE_METHODS = ("mxfp4", "mxfp8", "fp8")
+
+
+def some(names: Iterable[str], most: int = 3) -> str:
+    """A few of `names`, for a message."""
+    listed = sorted(names)
+    rest = f" and {len(listed) - most} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + rest
+
+
+def _empty_model(config: Config) -> nn.Module:
+    kind = config["model_type"]
+    if kind == portable.MODEL_TYPE:
+        model_class, args_class = portable.Model, portable.ModelArgs
+    else:
+        try:
+            model_class, args_class = _get_classes(config)
+        except (ValueError, AttributeError):
+            raise InputError(
+                f"mlx-lm has no model of type {kind!r}. Give a decoder-only language model, "
+                "such as Llama, Qwen or Gemma, or upgrade mlx-lm."
+            ) from None
+    try:
+        return model_class(args_class.from_dict(config))
+    except (ValueError, TypeError, KeyError, AssertionError, ZeroDivisionError) as error:
+        raise InputError(f"config.json does not describe a {kind} model: {error}") from None
+
+
+def _as_mlx_lm_names(weights: Weights, config: Config) -> Weights:
+    if config["model_type"] != "gpt2":
+        return weights
+    # Fine-tunes carry transformers' prefix, and may repeat the tied head and old mask buffers.
+    spare = ("attn.masked_bias", *(["lm_head.weight"] * config.get("tie_word_embeddings", True)))
+    return {k.removeprefix("transformer."): v for k, v in weights.items() if not k.endswith(spare)}
+
+
+def _quantize_like(model: nn.Module, weights: Weights, config: Config) -> None:
+    foreign = config.get("quantization_config") or text_config(config).get("quantization_config")
+    method = (foreign or {}).get("quant_method")
+    if method not in (None, *_READABLE_METHODS) and "quantization" not in config:
+        raise InputError(f"The model is quantized with {method}. Give the unquantized original.")
+
+    def settings(path: str, module: nn.Module) -> dict[str, Any] | bool:
+        if f"{path}.scales" not in weights or not hasattr(module, "to_quantized"):
+            return False
+        if f"{path}.weight" not in weights:
+            raise InputError(f"The checkpoint lacks the tensor {path}.weight.")
+        return infer_quant_config(path, module, weights)
+
+    nn.quantize(model, class_predicate=settings)
+
+
+def _check_agreement(model: nn.Module, weights: Weights) -> None:
+    expected = dict(tree_flatten(model.parameters()))
+    if missing := expected.keys() - weights.keys():
+        raise InputError(f"The checkpoint lacks the tensor {some(missing)}.")
+    if extra := weights.keys() - expected.keys():
+        raise InputError(
+            f"The checkpoint has tensors that its architecture does not use: {some(extra)}. "
+            "If it is quantized, give the unquantized original."
+        )
+    for name, tensor in weights.items():
+        floats = [mx.issubdtype(x.dtype, mx.floating) for x in (tensor, expected[name])]
+        if tensor.shape != expected[name].shape or floats == [False, True]:
+            raise InputError(
+                f"The tensor {name} is {tensor.dtype} of shape {tensor.shape}, but config.json "
+                f"implies {expected[name].dtype} of shape {expected[name].shape}."
+            )
+        if name.endswith(".signs") and not mx.all(mx.abs(tensor) == 1):
+            raise InputError(f"The tensor {name} must hold only -1 and +1.")
+
+
+def build(config: Config, weights: Weights) -> nn.Module:
+    """The model in plain mlx-lm modules, with its weights still lazy."""
+    model = _empty_model(config)
+    weights = _as_mlx_lm_names(dict(weights), config)
+    try:
+        if hasattr(model, "sanitize"):
+            weights = model.sanitize(weights)
+        _quantize_like(model, weights, config)
+    except KeyError as error:
+        raise InputError(f"The checkpoint lacks the tensor {error}.") from None
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    _check_agreement(model, weights)
+    model.load_weights(list(weights.items()), strict=False)
+    model.eval()
+    return model

@@ -1,0 +1,51 @@
+"""Reads the layout of a block's attention heads from its modules."""
+
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models import rope_utils
+
+from ..kernels import Heads, Norm
+from .families import Family
+from .layers import matrix_of
+
+
+def norm_of(module: nn.Module, family: Family) -> Norm:
+    if isinstance(module, nn.LayerNorm):
+        return Norm(module.weight, module.eps, centred=True, shift=module.get("bias"))
+    return Norm(1 + module.weight if family.unit_offset_norms else module.weight, module.eps)
+
+
+def _describe_rope(rope: Any) -> tuple[mx.array | None, float]:
+    """Radians per position and the magnitude, for the kinds of RoPE that are no more than that."""
+    if getattr(rope, "traditional", False):
+        return None, 1.0
+    match type(rope):
+        case nn.RoPE:
+            exponents = mx.arange(0, rope.dims, 2, dtype=mx.float32) / rope.dims
+            return rope.scale / rope.base**exponents, 1.0
+        case rope_utils.Llama3RoPE:
+            return 1 / rope._freqs, 1.0
+        case rope_utils.YarnRoPE:
+            return 1 / rope._freqs, rope.mscale
+    return None, 1.0
+
+
+def head_counts(attention: nn.Module, family: Family, queries: int) -> tuple[int, int]:
+    """The number of key heads, and the size of a head."""
+    size = matrix_of(attention[family.attention.output]).shape[1] // queries
+    rows = sum(len(attention[name].weight) for name in family.attention.inputs)
+    return (rows // size - queries) // 2, size
+
+
+def heads_of(
+    attention: nn.Module, family: Family, queries: int, keys: int, size: int
+) -> Heads:
+    query_norm, key_norm = (
+        norm_of(attention[name], family) if name in attention else None
+        for name in ("q_norm", "k_norm")
+    )
+    rope = attention.get("rope")
+    layout = queries, keys, size, family.interleaved_heads
+    return Heads(*layout, query_norm, key_norm, rope, *_describe_rope(rope))

@@ -1,0 +1,87 @@
+"""Routes any architecture's linear layers, embeddings and transforms through the kernels."""
+
+import operator
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from .. import kernels
+from ..kernels import Grid, Matrix, Rotation
+from ..portable import Rotated, extend
+
+_LINEARS = (nn.Linear, nn.QuantizedLinear)
+_TABLES = (nn.Embedding, nn.QuantizedEmbedding)
+
+
+def matrix_of(layer: nn.Module) -> Matrix:
+    grid = Grid(layer.bits, layer.group_size, layer.mode) if "scales" in layer else None
+    return Matrix(layer.weight, layer.get("bias"), grid, layer.get("scales"), layer.get("biases"))
+
+
+def rotation_of(layer: nn.Module) -> Rotation | None:
+    return Rotation(layer.multiplier, layer.block) if "signs" in layer else None
+
+
+class TunedLinear(nn.Module):
+    """Mixin for a linear layer, rotated or not."""
+
+    def _operands(self) -> tuple[Matrix, Rotation | None]:
+        arrays, operands = self.__dict__.get("_remembered", ((), None))
+        if len(arrays) != len(self) or not all(map(operator.is_, arrays, self.values())):
+            operands = matrix_of(self), rotation_of(self)
+            self.__dict__["_remembered"] = tuple(self.values()), operands
+        return operands
+
+    def __call__(self, x: mx.array) -> mx.array:
+        matrix, rotation = self._operands()
+        return kernels.linear(x, matrix, None, rotation)
+
+
+class TunedTable(TunedLinear):
+    """Mixin for an embedding, rotated or not."""
+
+    as_linear = TunedLinear.__call__
+
+    def __call__(self, x: mx.array) -> mx.array:
+        table, rotation = self._operands()
+        scales, biases = (None if part is None else part[x] for part in (table.scales, table.biases))
+        chosen = Matrix(table.weight[x], None, table.grid, scales, biases)
+        rows = kernels.dequantize(chosen, self.dtype if rotation is None else mx.float32)
+        if rotation is not None:
+            rows = kernels.transform(rows, None, rotation, True)
+        return rows.astype(self.dtype)
+
+
+class _TunedTransform(nn.Module):
+    """Mixin for any other rotated layer, such as a stack of experts."""
+
+    def _rotate(self, x: mx.array, transposed: bool = False) -> mx.array:
+        return kernels.transform(x, None, rotation_of(self), transposed)
+
+
+def _underlying(layer: nn.Module) -> type:
+    return type(layer).__bases__[-1] if isinstance(layer, Rotated) else type(layer)
+
+
+def tune_layers(model: nn.Module, dtype: mx.Dtype) -> None:
+    """Make `model` compute in `dtype` through the kernels. Its matrices stay as they are stored."""
+    for _, layer in model.named_modules():
+        kind = _underlying(layer)  # a subclass may compute something else, so it is left alone
+        if kind in _LINEARS:
+            extend(layer, TunedLinear)
+        elif kind in _TABLES:
+            extend(layer, TunedTable)
+            layer.dtype = dtype
+        elif isinstance(layer, Rotated):
+            extend(layer, _TunedTransform)
+        if kernels.on_cpu():
+            _widen(layer, dtype)
+
+
+def _widen(layer: nn.Module, dtype: mx.Dtype) -> None:
+    stored: tuple[Any, ...] = ("weight", "scales", "biases") if isinstance(layer, TunedLinear) else ()
+    for name, value in list(layer.items()):
+        floating = isinstance(value, mx.array) and mx.issubdtype(value.dtype, mx.floating)
+        if floating and name not in stored:
+            layer[name] = value.astype(dtype)

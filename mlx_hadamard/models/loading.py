@@ -1,0 +1,103 @@
+"""Opens a rotated, an ordinary MLX or a Hugging Face model, and puts it on the tuned path."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import mlx.core as mx
+import mlx.nn as nn
+import mlx_lm.utils
+from mlx.utils import tree_flatten
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+from .. import kernels
+from ..errors import InputError
+from ..portable import MODEL_TYPE, TRANSFORM_TENSORS
+from .blocks import install_fast_path
+from .building import build
+from .config import Config, base_config, read_config
+from .files import locate, read_weights
+from .layers import tune_layers
+
+PathLike = str | os.PathLike[str]
+
+
+def main_dtype(model: nn.Module) -> mx.Dtype:
+    """The floating-point type that most of the model is stored in."""
+    sizes: Counter[mx.Dtype] = Counter()
+    for name, tensor in tree_flatten(model.parameters()):
+        if mx.issubdtype(tensor.dtype, mx.floating) and not name.endswith(TRANSFORM_TENSORS):
+            sizes[tensor.dtype] += tensor.size
+    return max(sizes, key=sizes.__getitem__, default=mx.float32)
+
+
+def accelerate(model: nn.Module, config: Config, merged: bool = True) -> nn.Module:
+    """Put a plain model on the kernels. A CPU has no fast 16-bit arithmetic, so it uses float32."""
+    tune_layers(model, mx.float32 if kernels.on_cpu() else main_dtype(model))
+    install_fast_path(model, base_config(config), merged)
+    return model
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model's folder and config. Opening one reads no weights."""
+
+    folder: Path
+    config: Config
+    trust_remote_code: bool = False
+
+    @classmethod
+    def open(
+        cls, model: PathLike, revision: str | None = None, trust_remote_code: bool = False
+    ) -> "Checkpoint":
+        folder = locate(model, revision, with_code=trust_remote_code)
+        config = read_config(folder)
+        if "tie_word_embeddings" not in config and "lm_head.weight" in read_weights(folder):
+            # mlx-lm assumes a tied head where transformers does not, and would drop this one.
+            config["tie_word_embeddings"] = config["model_type"] == "gpt2"
+        return cls(folder, config, trust_remote_code)
+
+    def plain_model(self) -> nn.Module:
+        """mlx-lm's own modules, with lazy weights."""
+        code = self.config.get("model_file")
+        if code is None or self.config["model_type"] == MODEL_TYPE:
+            return build(self.config, read_weights(self.folder))
+        if not self.trust_remote_code:
+            raise InputError(
+                f"{self.folder} needs its own code, {code}, to run. If you trust it, "
+                "pass --trust-remote-code, or trust_remote_code=True."
+            )
+        return mlx_lm.utils.load_model(self.folder, lazy=True, trust_remote_code=True)[0]
+
+    def model(self) -> nn.Module:
+        model = accelerate(self.plain_model(), self.config)
+        mx.eval(model.parameters())
+        return model
+
+    def tokenizer(self) -> TokenizerWrapper:
+        settings = {"trust_remote_code": self.trust_remote_code}
+        try:
+            tokenizer = mlx_lm.utils.load_tokenizer(
+                self.folder, settings, self.config.get("eos_token_id")
+            )
+        except Exception as error:  # the tokenizers library raises plain Exception
+            cause = (str(error).strip() or repr(error)).splitlines()[0]
+            raise InputError(f"The tokenizer in {self.folder} does not load: {cause}") from None
+        if not tokenizer.encode("a", add_special_tokens=False):
+            raise InputError(f"{self.folder} has no tokenizer. Copy the model's tokenizer.json there.")
+        return tokenizer
+
+
+def load(
+    model: PathLike, *, revision: str | None = None, trust_remote_code: bool = False
+) -> tuple[nn.Module, TokenizerWrapper]:
+    """Load a model and its tokenizer, for `mlx_lm.generate`, `stream_generate` and the like.
+
+    Args:
+        model: A folder or a hub name: this package's output, or any MLX or Hugging Face model.
+        revision: A branch, tag or commit on the hub.
+        trust_remote_code: Allow code from the checkpoint to run. This package's output needs none.
+    """
+    checkpoint = Checkpoint.open(model, revision, trust_remote_code)
+    return checkpoint.model(), checkpoint.tokenizer()

@@ -1,0 +1,69 @@
+"""Linear layers that read one input, run as one step with the norm or activation before them."""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from .. import kernels
+from ..kernels import Matrix, Prologue, Rotation
+from .layers import TunedLinear, matrix_of, rotation_of
+
+_STACKED = ("weight", "bias", "scales", "biases")
+
+
+@dataclass(frozen=True)
+class Merged:
+    """One kernel call: the prologue, the transform, a single matmul and the residual."""
+
+    before: Prologue
+    rotation: Rotation | None
+    matrix: Matrix
+
+    def __call__(self, x: mx.array, residual: mx.array | None = None) -> mx.array:
+        return kernels.linear(x, self.matrix, self.before, self.rotation, residual)
+
+
+@dataclass(frozen=True)
+class Separate:
+    """The same result from calling each layer, which may be an adapter or have its own bits."""
+
+    before: Prologue
+    layers: list[nn.Module]
+
+    def __call__(self, x: mx.array, residual: mx.array | None = None) -> mx.array:
+        x = kernels.transform(x, self.before)
+        y = mx.concatenate([layer(x) for layer in self.layers], axis=-1)
+        return y if residual is None else y + residual
+
+
+Projection = Merged | Separate
+
+
+def _layout(layer: nn.Module) -> object:
+    dtypes = [layer[name].dtype if name in layer else None for name in _STACKED]
+    return matrix_of(layer).grid, dtypes, getattr(layer, "block", None)
+
+
+def _alike(first: nn.Module, other: nn.Module) -> bool:
+    if not isinstance(other, TunedLinear) or _layout(first) != _layout(other):
+        return False
+    return "signs" not in first or bool(mx.array_equal(first.multiplier, other.multiplier))
+
+
+def merge(before: Prologue, layers: list[nn.Module]) -> Projection:
+    """Stack the layers' rows if they are alike. Each layer keeps a view, so no memory is added."""
+    first = layers[0]
+    if not isinstance(first, TunedLinear) or not all(_alike(first, other) for other in layers[1:]):
+        return Separate(before, layers)
+    stacked = {}
+    for name in filter(first.__contains__, _STACKED):
+        stacked[name], start = mx.concatenate([layer[name] for layer in layers]), 0
+        for layer in layers:
+            end = start + len(layer[name])
+            layer[name], start = stacked[name][start:end], end
+    rotation = rotation_of(first)
+    mx.eval(stacked, layers, rotation.multiplier if rotation else [])
+    weight, bias, scales, biases = map(stacked.get, _STACKED)
+    assert weight is not None
+    return Merged(before, rotation, Matrix(weight, bias, matrix_of(first).grid, scales, biases))

@@ -1,0 +1,1 @@
+"""Internal. One matrix in, packed codes out."""

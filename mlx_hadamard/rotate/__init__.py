@@ -1,0 +1,1 @@
+"""Internal. The Hadamard transform, and how it is folded into weights and statistics."""
