@@ -16,10 +16,11 @@ from . import cpu, gpu
 Operation = TypeVar("Operation", bound=Callable[..., Any])
 
 _enabled = ContextVar("tuned", default=os.environ.get("MLX_HADAMARD_KERNELS") != "reference")
+_HAS_GPU = mx.is_available(mx.gpu)
 
 
 def on_cpu() -> bool:
-    return mx.default_device().type == mx.DeviceType.cpu
+    return not _HAS_GPU or mx.default_device().type == mx.DeviceType.cpu
 
 
 def backend() -> ModuleType | None:

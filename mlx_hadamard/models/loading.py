@@ -10,6 +10,7 @@ import mlx.nn as nn
 import mlx_lm.utils
 from mlx.utils import tree_flatten
 from mlx_lm.tokenizer_utils import TokenizerWrapper
+from transformers import PreTrainedConfig
 
 from .. import kernels
 from ..errors import InputError
@@ -76,7 +77,9 @@ class Checkpoint:
         return model
 
     def tokenizer(self) -> TokenizerWrapper:
-        settings = {"trust_remote_code": self.trust_remote_code}
+        settings: dict[str, object] = {"trust_remote_code": self.trust_remote_code}
+        if "hadamard" in self.config["model_type"]:
+            settings["config"] = PreTrainedConfig()  # transformers warns about types it lacks
         try:
             tokenizer = mlx_lm.utils.load_tokenizer(
                 self.folder, settings, self.config.get("eos_token_id")

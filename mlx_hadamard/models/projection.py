@@ -6,38 +6,23 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from .. import kernels
-from ..kernels import Matrix, Prologue, Rotation
+from ..kernels import Matrix, Projection, Prologue, Step
 from .layers import TunedLinear, matrix_of, rotation_of
 
 _STACKED = ("weight", "bias", "scales", "biases")
 
 
 @dataclass(frozen=True)
-class Merged:
-    """One kernel call: the prologue, the transform, a single matmul and the residual."""
-
-    before: Prologue
-    rotation: Rotation | None
-    matrix: Matrix
-
-    def __call__(self, x: mx.array, residual: mx.array | None = None) -> mx.array:
-        return kernels.linear(x, self.matrix, self.before, self.rotation, residual)
-
-
-@dataclass(frozen=True)
 class Separate:
-    """The same result from calling each layer, which may be an adapter or have its own bits."""
+    """A `Step` that calls each layer, which may be an adapter or have its own bits."""
 
     before: Prologue
     layers: list[nn.Module]
 
-    def __call__(self, x: mx.array, residual: mx.array | None = None) -> mx.array:
+    def __call__(self, x: mx.array, residual: mx.array | None) -> mx.array:
         x = kernels.transform(x, self.before)
         y = mx.concatenate([layer(x) for layer in self.layers], axis=-1)
         return y if residual is None else y + residual
-
-
-Projection = Merged | Separate
 
 
 def _layout(layer: nn.Module) -> object:
@@ -51,7 +36,7 @@ def _alike(first: nn.Module, other: nn.Module) -> bool:
     return "signs" not in first or bool(mx.array_equal(first.multiplier, other.multiplier))
 
 
-def merge(before: Prologue, layers: list[nn.Module]) -> Projection:
+def merge(before: Prologue, layers: list[nn.Module]) -> Step:
     """Stack the layers' rows if they are alike. Each layer keeps a view, so no memory is added."""
     first = layers[0]
     if not isinstance(first, TunedLinear) or not all(_alike(first, other) for other in layers[1:]):
@@ -66,4 +51,4 @@ def merge(before: Prologue, layers: list[nn.Module]) -> Projection:
     mx.eval(stacked, layers, rotation.multiplier if rotation else [])
     weight, bias, scales, biases = map(stacked.get, _STACKED)
     assert weight is not None
-    return Merged(before, rotation, Matrix(weight, bias, matrix_of(first).grid, scales, biases))
+    return Projection(before, rotation, Matrix(weight, bias, matrix_of(first).grid, scales, biases))

@@ -3,9 +3,8 @@
 import mlx.core as mx
 
 from .. import kernels
-from ..kernels import Grid
+from ..kernels import Grid, nearest_minifloat
 from ..kernels.operands import E4M3, Minifloat
-from ..kernels.reference import nearest_minifloat
 
 # How many steps of the grid each end of the range gives up, as (low end, high end).
 _CLIPS = ((0, 0), (0.3, 0.3), (0.6, 0.6), (1.0, 1.0), (0.7, 0), (0, 0.7))

@@ -87,7 +87,7 @@ def _round_with_feedback(
 
 def _round_to_nearest(weight: mx.array, scales: mx.array, biases: mx.array, grid: Grid) -> mx.array:
     groups = mx.unflatten(weight, -1, (-1, grid.group_size))
-    levels = kernels.reference.nearest_level(groups, scales[..., None], biases[..., None], grid)
+    levels = kernels.nearest_level(groups, scales[..., None], biases[..., None], grid)
     return level_codes(levels.flatten(-2), grid)
 
 

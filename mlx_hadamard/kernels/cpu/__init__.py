@@ -14,6 +14,7 @@ import numpy as np
 from ..operands import Activation, Grid, Heads, Mask, Matrix, Norm, Prologue, Rotation, output_width
 from . import library, structs
 from .buffers import Pins, output
+from .decode import decode as decode
 
 
 def usable() -> bool:
@@ -32,12 +33,11 @@ def _steps(x: mx.array, before: Prologue, rotation: Rotation | None) -> tuple[An
     width = output_width(x, before)
     if rotation is not None and (rotation.multiplier.size != width or width % rotation.block):
         return None
-    if isinstance(before, Activation):
-        fits = not before.gated or x.shape[-1] % 2 == 0
-        return (None, structs.activation(before), structs.rotation(rotation)) if fits else None
+    if isinstance(before, Activation) and before.gated and x.shape[-1] % 2:
+        return None
     if isinstance(before, Norm) and before.gain.size != width:
         return None
-    return structs.norm(before), None, structs.rotation(rotation)
+    return *structs.prologue(before), structs.rotation(rotation)
 
 
 def transform(
@@ -48,7 +48,7 @@ def transform(
     pin, width = Pins(), output_width(x, before)
     y, out = output((*x.shape[:-1], width))
     _native().mh_transform(pin(x), out, y.size // width, width, *steps, transposed)
-    return y.astype(x.dtype)
+    return y if x.dtype == mx.float32 else y.astype(x.dtype)
 
 
 def linear(
@@ -69,7 +69,7 @@ def linear(
     pin = Pins()
     y, out = output(shape)
     _native().mh_linear(pin(x), out, y.size // outputs, structs.matrix(matrix), *steps, pin(residual))
-    return y.astype(x.dtype)
+    return y if x.dtype == mx.float32 else y.astype(x.dtype)
 
 
 def split_heads(
@@ -106,7 +106,9 @@ def attention(
     if isinstance(mask, mx.array):
         if mask.dtype != mx.bool_:
             return None
-        allowed = pin.strided(mx.broadcast_to(mask, (batch, queries, length, total)))
+        mask = mx.broadcast_to(mask, (batch, queries, length, total))
+        mx.eval(mask)
+        allowed = pin.strided(mask)
     mx.eval(k, v)
     y, out = output((batch, length, queries * value_size))
     job = structs.AttentionJob(

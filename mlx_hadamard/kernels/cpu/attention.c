@@ -2,15 +2,7 @@
 #include <float.h>
 #include <math.h>
 
-#include "common.h"
-
-typedef struct {
-  const norm *query_norm, *key_norm;
-  const float *frequencies;
-  i64 pairs, queries, keys, size;
-  float magnitude;
-  bool interleaved;
-} heads;
+#include "kernels.h"
 
 typedef struct {
   const heads *h;
@@ -56,20 +48,6 @@ EXPORT void mh_split_heads(const float *qkv, float *q, float *k, float *v, i64 b
   split_job s = {h, qkv, {q, k, v}, offsets, length};
   parallel(batch * length, split_token, &s);
 }
-
-// Four axes, the last contiguous. Strides are in bytes.
-typedef struct {
-  const char *data;
-  i64 batch, head, row;
-} view;
-
-typedef struct {
-  view q, k, v, mask;
-  float *y;
-  i64 batch, queries, keys, length, total, size, value_size;
-  float scale, softcap;
-  bool causal;
-} attention_job;
 
 #define QUERY_TILE 96
 

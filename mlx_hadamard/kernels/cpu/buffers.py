@@ -1,13 +1,15 @@
 """Hands MLX arrays to C through the buffer protocol. Nothing is copied out, or back in."""
 
+import copy
 import ctypes
+import functools
 import math
 
 import mlx.core as mx
 import numpy as np
 
 # Below this size, NumPy makes an array sooner than MLX's scheduler answers.
-_SMALL = 1 << 15
+_SMALL = 1 << 17
 _NUMPY = {mx.float32: np.float32, mx.int32: np.int32, mx.bool_: np.bool_}
 
 
@@ -16,10 +18,15 @@ def address(x: mx.array) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(x))
 
 
+@functools.lru_cache(maxsize=64)
+def _blank(shape: tuple[int, ...], dtype: mx.Dtype) -> np.ndarray:
+    return np.zeros(shape, _NUMPY[dtype])
+
+
 def output(shape: tuple[int, ...], dtype: mx.Dtype = mx.float32) -> tuple[mx.array, int]:
     """A new array for a kernel to fill, and its address."""
     if math.prod(shape) < _SMALL:
-        y = mx.array(np.empty(shape, _NUMPY[dtype]))
+        y = mx.array(_blank(shape, dtype))
     else:
         y = mx.contiguous(mx.zeros(shape, dtype))
         mx.eval(y)
@@ -45,12 +52,15 @@ class Pins:
             x = mx.contiguous(x)
             mx.eval(x)
             start = address(x)
-        self._held.append(x.__copy__())  # assigning into `x` would swap its buffer away
+        self._held.append(x)
         return start
 
+    def detach(self) -> None:
+        """Outlive the call: assigning into a held array would swap its buffer away."""
+        self._held = [copy.copy(x) for x in self._held]
+
     def strided(self, x: mx.array) -> tuple[int, int, int, int]:
-        """The address of four axes whose last is contiguous, and the others' strides in bytes."""
-        mx.eval(x)
+        """The address of an evaluated array of four axes, and its first strides in bytes."""
         view = np.asarray(x)
         packed_rows = view.shape[3] * view.itemsize
         # A mask may repeat a row. BLAS needs the rows of keys and values to lie apart.

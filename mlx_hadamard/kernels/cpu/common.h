@@ -21,31 +21,12 @@ typedef void (*task)(const void *job, i64 index);
 extern int thread_count;
 void parallel(i64 count, task run, const void *job);
 // Memory that belongs to this thread, valid until it asks for the same slot again.
-enum slot { CALLER_SLOT, TASK_SLOT };
+enum slot { BLOCK_SLOT, CALLER_SLOT, TASK_SLOT, SLOTS };
 float *scratch(enum slot slot, i64 floats);
 
 // blas.c: single-threaded, row-major `c = alpha * op(a) @ op(b) + beta * c`.
 void gemm(bool transpose_a, bool transpose_b, i64 m, i64 n, i64 k, float alpha, const float *a,
           i64 lda, const float *b, i64 ldb, float beta, float *c, i64 ldc);
-
-// transform.c
-enum function { SILU, GELU, GELU_TANH };
-typedef struct {
-  const float *gain, *shift;
-  float eps;
-  bool centred;
-} norm;
-typedef struct {
-  const float *multiplier;
-  i64 block;
-} rotation;
-typedef struct {
-  enum function function;
-  bool gated;
-} activation;
-void normalize(const norm *n, const float *x, float *y, i64 width);
-EXPORT void mh_transform(const float *x, float *y, i64 rows, i64 width, const norm *n,
-                         const activation *a, const rotation *r, bool transposed);
 
 INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 

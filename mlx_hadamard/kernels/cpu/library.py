@@ -23,6 +23,7 @@ _SIGNATURES = {
     "mh_linear": "ppippppp",
     "mh_split_heads": "ppppiipp",
     "mh_attention": "p",
+    "mh_decode": "pppippii",
     "mh_cross_entropy": "pppii",
     "mh_divergence": "ppppii",
     "mh_sample": "pppii",

@@ -1,18 +1,5 @@
 // x @ W.T with W kept packed. Each task unpacks only the rows of W that it is about to use.
-#include "common.h"
-
-enum dtype { FLOAT32, FLOAT16, BFLOAT16 };
-
-typedef struct {
-  const uint8_t *weight, *scales, *biases;
-  const float *bias;
-  const float *levels, *scale_values;  // look-up tables of the floating-point modes
-  i64 rows, columns, bits, group;      // bits is 0 for dense weights
-  enum dtype dtype;                    // of dense weights, or of affine scales and biases
-} matrix;
-
-// Up to this many rows of x, dot products beat BLAS, which first repacks its operands.
-#define FEW_ROWS 4
+#include "kernels.h"
 
 static void widen(const uint8_t *source, enum dtype dtype, i64 start, i64 n, float *restrict y) {
   const uint16_t *half = (const uint16_t *)source + start;
@@ -91,7 +78,7 @@ static const float *unpack(const matrix *w, i64 first, i64 count) {
 
 typedef struct {
   const matrix *w;
-  const float *x, *residual, *group_sums;
+  const float *x, *residual;
   float *y;
   i64 rows, step;
 } linear_job;
@@ -128,81 +115,138 @@ static void dot_strip(const void *job, i64 index) {
 }
 
 // 4-bit affine weights are never unpacked. A vector of eight words holds 64 codes. Nibble i of
-// each word is masked where it lies, 16^i times too large, and meets an x that `lay_out_nibbles`
-// has moved to that lane and divided by 16^i. A group's bias multiplies the sum of its x.
-static void lay_out_nibbles(const float *x, i64 size, i64 group, float *laid, float *group_sums) {
+// each word is masked where it lies, 16^i times too large, and meets an x that has been moved to
+// that lane and divided by 16^i. A ninth vector holds each word's sum of x, for the biases.
+static void lay_out_nibbles(const float *x, i64 size, float *laid) {
   const float shrink[8] = {1, 0x1p-4f, 0x1p-8f, 0x1p-12f, 0x1p-16f, 0x1p-20f, 0x1p-24f, 1};
-  for (i64 at = 0; at < size; at += 64)
-    for (int nibble = 0; nibble < 8; nibble++)
-      for (int word = 0; word < 8; word++)
-        laid[at + 8 * nibble + word] = x[at + 8 * word + nibble] * shrink[nibble];
-  for (i64 g = 0; g < size / group; g++) {
-    f32x8 sum = {0};
-    for (i64 i = 0; i < group; i += 8) sum += *(const f32x8 *)(x + g * group + i);
-    group_sums[g] = lane_sum(&sum);
-  }
+  for (i64 at = 0; at < size; at += 64, laid += 72)
+    for (int word = 0; word < 8; word++) {
+      const float *eight = x + at + 8 * word;
+      for (int i = 0; i < 8; i++) laid[8 * i + word] = eight[i] * shrink[i];
+      laid[64 + word] = lane_sum((const f32x8 *)eight);
+    }
 }
 
-INLINE float nibble_dot(const u32x8 *words, const f32x8 *x, const float *scales, i64 vectors,
-                        const i64 group) {
-  f32x8 total = {0};
-  for (i64 v = 0; v < vectors; v++, x += 8) {
-    __builtin_prefetch((const char *)(words + v) + 2048);
-    u32x8 q = words[v];
-#define TERM(i) (__builtin_convertvector((i32x8)(q & 15u << 4 * i), f32x8) * x[i])
-    f32x8 even = TERM(0) + TERM(2) + TERM(4) + TERM(6);
-    f32x8 odd = TERM(1) + TERM(3) + TERM(5) + __builtin_convertvector((i32x8)(q >> 28), f32x8) * x[7];
-    float a = scales[v * 64 / group], b = scales[(v * 64 + 32) / group];
-    total += group == 32 ? (even + odd) * (f32x8){a, a, a, a, b, b, b, b} : (even + odd) * a;
-  }
-  return lane_sum(&total);
-}
+#define NIBBLE(i) __builtin_convertvector((i32x8)(q & 15u << 4 * i), f32x8)
+#define BY_LANE(p) (group == 32 ? (f32x8){p[g], p[g], p[g], p[g], p[g + 1], p[g + 1], p[g + 1], p[g + 1]} \
+                                : (f32x8){p[g], p[g], p[g], p[g], p[g], p[g], p[g], p[g]})
 
-static void nibble_strip(const void *job, i64 index) {
-  const linear_job *j = job;
+INLINE void nibble_rows(const linear_job *j, i64 first, i64 count, const uint64_t group) {
   const matrix *w = j->w;
-  i64 first = index * j->step, count = start_strip(j, first);
-  i64 groups = w->columns / w->group, vectors = w->columns / 64;
+  i64 groups = w->columns / group, vectors = w->columns / 64;
   float *scales = scratch(TASK_SLOT, 2 * count * groups), *biases = scales + count * groups;
   widen(w->scales, w->dtype, first * groups, count * groups, scales);
   widen(w->biases, w->dtype, first * groups, count * groups, biases);
   for (i64 n = first; n < first + count; n++, scales += groups, biases += groups)
     for (i64 row = 0; row < j->rows; row++) {
       const u32x8 *words = (const u32x8 *)w->weight + n * vectors;
-      const f32x8 *x = (const f32x8 *)(j->x + row * w->columns);
-      float sum = w->group == 32   ? nibble_dot(words, x, scales, vectors, 32)
-                  : w->group == 64 ? nibble_dot(words, x, scales, vectors, 64)
-                                   : nibble_dot(words, x, scales, vectors, 128);
-      j->y[row * w->rows + n] += sum + dot(biases, j->group_sums + row * groups, groups);
+      const f32x8 *x = (const f32x8 *)j->x + row * vectors * 9;
+      f32x8 total = {0};
+      for (i64 v = 0; v < vectors; v++, x += 9) {
+        __builtin_prefetch((const char *)(words + v) + 2048);
+        u32x8 q = words[v];
+        f32x8 even = NIBBLE(0) * x[0] + NIBBLE(2) * x[2] + NIBBLE(4) * x[4] + NIBBLE(6) * x[6];
+        f32x8 odd = NIBBLE(1) * x[1] + NIBBLE(3) * x[3] + NIBBLE(5) * x[5];
+        odd += __builtin_convertvector((i32x8)(q >> 28), f32x8) * x[7];  // clear of the sign bit
+        uint64_t g = v * 64 / group;
+        total = total + x[8] * BY_LANE(biases) + (even + odd) * BY_LANE(scales);
+      }
+      j->y[row * w->rows + n] += lane_sum(&total);
     }
 }
 
-// Rows of x are taken this many at a time, which bounds the scratch memory.
-#define ROWS_AT_ONCE 1024
+static void nibble_strip(const void *job, i64 index) {
+  const linear_job *j = job;
+  i64 first = index * j->step, count = start_strip(j, first);
+  if (j->w->group == 32) nibble_rows(j, first, count, 32);
+  else if (j->w->group == 64) nibble_rows(j, first, count, 64);
+  else nibble_rows(j, first, count, 128);
+}
+
+// For a batch of tokens, BLAS would spend half its time repacking W. Here x is transposed into
+// panels instead, and each weight is broadcast from its own row against a panel's column.
+#ifdef __AVX512F__
+#define LANES 16
+#define TILE_ROWS 8
+#elif defined(__AVX__)
+#define LANES 8
+#define TILE_ROWS 6
+#else
+#define LANES 4
+#define TILE_ROWS 6
+#endif
+#define PANEL (2 * LANES)
+typedef float wide __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+static void lay_out_panels(const float *x, i64 rows, i64 columns, float *panels) {
+  for (i64 top = 0; top < rows; top += PANEL, panels += PANEL * columns) {
+    i64 height = MIN(PANEL, rows - top);
+    if (height < PANEL) memset(panels, 0, PANEL * columns * sizeof(float));
+    for (i64 k = 0; k < columns; k++)
+      for (i64 i = 0; i < height; i++) panels[k * PANEL + i] = x[(top + i) * columns + k];
+  }
+}
+
+static void panel_strip(const void *job, i64 index) {
+  const linear_job *j = job;
+  i64 first = index * j->step, end = first + start_strip(j, first), columns = j->w->columns;
+  for (i64 n = first; n < end; n += TILE_ROWS) {
+    i64 count = MIN(TILE_ROWS, end - n);
+    const float *tile = unpack(j->w, n, count), *w[TILE_ROWS];
+    for (int r = 0; r < TILE_ROWS; r++) w[r] = tile + MIN(r, count - 1) * columns;
+    i64 row_bytes = columns * (j->w->bits ? j->w->bits : j->w->dtype == FLOAT32 ? 32 : 16) / 8;
+    const uint8_t *next = j->w->weight + (n + TILE_ROWS) * row_bytes;
+    for (i64 top = 0; top < j->rows; top += PANEL) {
+      const wide *x = (const wide *)(j->x + top * columns);
+      wide low[TILE_ROWS] = {0}, high[TILE_ROWS] = {0};
+      for (i64 k = 0, ahead = TILE_ROWS * row_bytes / columns; k < columns; k++) {
+        __builtin_prefetch(next + k * ahead, 0, 2);
+#pragma GCC unroll 8
+        for (int r = 0; r < TILE_ROWS; r++) {
+          low[r] += x[2 * k] * w[r][k];
+          high[r] += x[2 * k + 1] * w[r][k];
+        }
+      }
+      float sums[TILE_ROWS][PANEL];
+#pragma GCC unroll 8
+      for (int r = 0; r < TILE_ROWS; r++) {
+        *(wide *)sums[r] = low[r];
+        *(wide *)(sums[r] + LANES) = high[r];
+      }
+      for (i64 i = 0; i < MIN(PANEL, j->rows - top); i++)
+        for (i64 r = 0; r < count; r++) j->y[(top + i) * j->w->rows + n + r] += sums[r][i];
+    }
+  }
+}
+
+#define FEW_ROWS 4        // up to this many rows of x take dot products
+#define BATCH_ROWS 160    // up to this many take panels, and more take BLAS
+#define ROWS_AT_ONCE 1024 // bounds the scratch memory
 
 static void linear_rows(linear_job j, const norm *n, const activation *a, const rotation *r) {
   const matrix *w = j.w;
-  i64 size = j.rows * w->columns;
-  float *prepared = scratch(CALLER_SLOT, j.rows > FEW_ROWS ? size : 3 * size);
+  i64 size = j.rows * w->columns, padded = ceil_div(size, 16) * 16;
+  i64 extra = j.rows > BATCH_ROWS ? 0 : (j.rows + PANEL) * w->columns;
+  float *prepared = scratch(CALLER_SLOT, padded + extra), *laid = prepared + padded;
   if (n || a || r) {
     mh_transform(j.x, prepared, j.rows, w->columns, n, a, r, false);
     j.x = prepared;
   }
-  task strip = blas_strip;
-  if (j.rows > FEW_ROWS) {
-    // BLAS repacks x for each strip, so many rows want wide strips. Few want strips that fit L2.
-    i64 wanted = MIN(MAX(2 * j.rows, 128), 768);
-    i64 strips = ceil_div(w->rows, wanted * thread_count) * thread_count;
+  task strip = dot_strip;
+  j.step = ceil_div(32768, 4 * w->columns) * 4;
+  if (j.rows > BATCH_ROWS) {  // BLAS repacks x for each strip, so the strips are wide
+    i64 strips = ceil_div(w->rows, 768 * thread_count) * thread_count;
     j.step = ceil_div(w->rows, 16 * strips) * 16;
-  } else {
-    j.step = ceil_div(32768, 4 * w->columns) * 4;
-    strip = dot_strip;
-    if (w->bits == 4 && !w->levels && w->columns % 64 == 0) {
-      lay_out_nibbles(j.x, size, w->group, prepared + size, prepared + 2 * size);
-      j.x = prepared + size;
-      j.group_sums = prepared + 2 * size;
-      strip = nibble_strip;
-    }
+    strip = blas_strip;
+  } else if (j.rows > FEW_ROWS) {
+    lay_out_panels(j.x, j.rows, w->columns, laid);
+    j.x = laid;
+    j.step = 48;
+    strip = panel_strip;
+  } else if (w->bits == 4 && !w->levels && w->columns % 64 == 0) {
+    lay_out_nibbles(j.x, size, laid);
+    j.x = laid;
+    strip = nibble_strip;
   }
   parallel(ceil_div(w->rows, j.step), strip, &j);
 }

@@ -49,6 +49,7 @@ static void *work(void *unused) {
   for (;;) {
     for (int idle = 0; idle < SPINS_BEFORE_SLEEP; idle++) {
       if (run_one()) idle = 0;
+      if (idle % 16 == 15) sched_yield();  // MLX's own thread may be waiting for this core
       relax();
     }
     pthread_mutex_lock(&pool.bed);
@@ -99,7 +100,7 @@ typedef struct {
   i64 floats;
   _Alignas(64) float data[];
 } arena;
-static pthread_key_t arenas[2];
+static pthread_key_t arenas[SLOTS];
 
 float *scratch(enum slot slot, i64 floats) {
   arena *a = pthread_getspecific(arenas[slot]);
@@ -125,8 +126,7 @@ static void reset_pool(void) {
 __attribute__((constructor)) static void set_up(void) {
   reset_pool();
   pthread_atfork(NULL, NULL, reset_pool);  // a child has none of the workers
-  pthread_key_create(&arenas[CALLER_SLOT], free);
-  pthread_key_create(&arenas[TASK_SLOT], free);
+  for (int slot = 0; slot < SLOTS; slot++) pthread_key_create(&arenas[slot], free);
 }
 
 EXPORT void mh_set_threads(i64 count) { thread_count = count; }

@@ -4,13 +4,16 @@ import ctypes
 import functools
 from collections.abc import Callable
 from ctypes import c_bool, c_float, c_int, c_int64, c_void_p
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import mlx.core as mx
 import numpy as np
 
-from ..operands import Activation, Grid, Heads, Matrix, Minifloat, Norm, Operand, Rotation
+from ..operands import Activation, Grid, Heads, Matrix, Minifloat, Norm, Operand, Prologue, Rotation
 from .buffers import Pins
+
+if TYPE_CHECKING:
+    from ..block import Block
 
 DTYPES = {mx.float32: 0, mx.float16: 1, mx.bfloat16: 2}
 _FUNCTIONS = ("silu", "gelu", "gelu_tanh")
@@ -28,6 +31,7 @@ _Rotation = _struct(c_void_p, c_int64)
 _Activation = _struct(c_int, c_bool)
 _Matrix = _struct(*[c_void_p] * 6, *[c_int64] * 4, c_int)
 _Heads = _struct(*[c_void_p] * 3, *[c_int64] * 4, c_float, c_bool)
+_Block = _struct(*[c_void_p] * 19, c_float, c_float, c_bool)
 _Grid = _struct(c_int64, c_float, c_float, c_float)
 AttentionJob = _struct(
     *[c_void_p, c_int64, c_int64, c_int64] * 4, c_void_p, *[c_int64] * 7, c_float, c_float, c_bool
@@ -43,6 +47,7 @@ def _remembered(make: Callable[[Kind, Pins], Any]) -> Callable[[Kind | None], in
         if "cpu" not in operand.memo:
             pin = Pins()
             struct = make(operand, pin)
+            pin.detach()
             operand.memo.setdefault("cpu", (ctypes.addressof(struct), struct, pin))
         return operand.memo["cpu"][0]
 
@@ -94,8 +99,28 @@ def matrix(operand: Matrix, pin: Pins) -> Any:
 
 
 @functools.cache
-def activation(operand: Activation) -> Any:
-    return ctypes.pointer(_Activation(_FUNCTIONS.index(operand.function), operand.gated))
+def _activation(operand: Activation) -> Any:
+    return _Activation(_FUNCTIONS.index(operand.function), operand.gated)
+
+
+def prologue(before: Prologue) -> tuple[int | None, int | None]:
+    """The addresses of the norm and of the activation. At most one is there."""
+    if isinstance(before, Activation):
+        return None, ctypes.addressof(_activation(before))
+    return norm(before), None
+
+
+@_remembered
+def block(operand: "Block", pin: Pins) -> Any:
+    steps = [
+        address
+        for step in operand.projections or ()
+        for address in (matrix(step.matrix), *prologue(step.before), rotation(step.rotation))
+    ]
+    norms = norm(operand.attention_post_norm), norm(operand.mlp_post_norm)
+    return _Block(
+        *steps, heads(operand.heads), *norms, operand.scale, operand.softcap, operand.parallel
+    )
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 // A norm or an activation, then the Hadamard transform, one row at a time while it is in cache.
 #include <math.h>
 
-#include "common.h"
+#include "kernels.h"
 
 #ifdef __clang__
 #define SHUFFLE(v, ...) __builtin_shufflevector(v, v, __VA_ARGS__)

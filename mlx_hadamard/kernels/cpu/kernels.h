@@ -1,0 +1,63 @@
+// The operands, mirrored by structs.py, and the kernels that call one another.
+#pragma once
+
+#include "common.h"
+
+// transform.c
+enum function { SILU, GELU, GELU_TANH };
+typedef struct {
+  const float *gain, *shift;
+  float eps;
+  bool centred;
+} norm;
+typedef struct {
+  const float *multiplier;
+  i64 block;
+} rotation;
+typedef struct {
+  enum function function;
+  bool gated;
+} activation;
+void normalize(const norm *n, const float *x, float *y, i64 width);
+EXPORT void mh_transform(const float *x, float *y, i64 rows, i64 width, const norm *n,
+                         const activation *a, const rotation *r, bool transposed);
+
+// linear.c
+enum dtype { FLOAT32, FLOAT16, BFLOAT16 };
+
+typedef struct {
+  const uint8_t *weight, *scales, *biases;
+  const float *bias;
+  const float *levels, *scale_values;  // look-up tables of the floating-point modes
+  i64 rows, columns, bits, group;      // bits is 0 for dense weights
+  enum dtype dtype;                    // of dense weights, or of affine scales and biases
+} matrix;
+EXPORT void mh_linear(const float *x, float *y, i64 rows, const matrix *w, const norm *n,
+                      const activation *a, const rotation *r, const float *residual);
+
+// attention.c
+typedef struct {
+  const norm *query_norm, *key_norm;
+  const float *frequencies;
+  i64 pairs, queries, keys, size;
+  float magnitude;
+  bool interleaved;
+} heads;
+
+// Four axes, the last contiguous. Strides are in bytes.
+typedef struct {
+  const char *data;
+  i64 batch, head, row;
+} view;
+
+typedef struct {
+  view q, k, v, mask;
+  float *y;
+  i64 batch, queries, keys, length, total, size, value_size;
+  float scale, softcap;
+  bool causal;
+} attention_job;
+
+EXPORT void mh_split_heads(const float *qkv, float *q, float *k, float *v, i64 batch, i64 length,
+                           const heads *h, const int32_t *offsets);
+EXPORT void mh_attention(const attention_job *a);

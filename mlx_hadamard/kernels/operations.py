@@ -1,0 +1,15 @@
+"""The operations that the rest of the package calls. `reference.py` says what each computes."""
+
+from . import reference
+from .dispatch import tuned
+
+transform = tuned(reference.transform)
+linear = tuned(reference.linear)
+split_heads = tuned(reference.split_heads)
+attention = tuned(reference.attention)
+cross_entropy = tuned(reference.cross_entropy)
+divergence = tuned(reference.divergence)
+sample = tuned(reference.sample)
+gram = tuned(reference.gram)
+rounding_moments = tuned(reference.rounding_moments)
+sweep = tuned(reference.sweep)
