@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from types import ModuleType
@@ -12,6 +11,7 @@ from typing import Any, TypeVar, cast
 import mlx.core as mx
 
 from . import cpu, gpu
+from .tracing import transforming
 
 Operation = TypeVar("Operation", bound=Callable[..., Any])
 
@@ -27,9 +27,9 @@ def backend() -> ModuleType | None:
     """The module whose functions stand in for the reference's at this moment, if there is one."""
     if not _enabled.get():
         return None
-    if not on_cpu():
-        return gpu
-    return cpu if sys.platform == "linux" and cpu.usable() else None
+    # Loading the CPU kernels also speeds up MLX's own matmul, which the reference uses.
+    chosen = (cpu if cpu.library.load() else None) if on_cpu() else gpu
+    return None if transforming() else chosen
 
 
 @contextlib.contextmanager

@@ -92,6 +92,11 @@ class Matrix(Operand):
         rows, stored = self.weight.shape
         return rows, (stored * 32 // self.grid.bits if self.grid else stored)
 
+    def rows(self, index: slice | mx.array) -> "Matrix":
+        parts = self.bias, self.scales, self.biases
+        bias, scales, biases = (None if part is None else part[index] for part in parts)
+        return Matrix(self.weight[index], bias, self.grid, scales, biases)
+
 
 @dataclass(frozen=True, eq=False)
 class Heads(Operand):

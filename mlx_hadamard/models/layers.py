@@ -45,9 +45,7 @@ class TunedTable(TunedLinear):
 
     def __call__(self, x: mx.array) -> mx.array:
         table, rotation = self._operands()
-        scales, biases = (None if part is None else part[x] for part in (table.scales, table.biases))
-        chosen = Matrix(table.weight[x], None, table.grid, scales, biases)
-        rows = kernels.dequantize(chosen, self.dtype if rotation is None else mx.float32)
+        rows = kernels.dequantize(table.rows(x), self.dtype if rotation is None else mx.float32)
         if rotation is not None:
             rows = kernels.transform(rows, None, rotation, True)
         return rows.astype(self.dtype)

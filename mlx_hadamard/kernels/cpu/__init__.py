@@ -1,8 +1,7 @@
 """The Linux CPU back end: vectorized, threaded C behind the reference's signatures.
 
-These kernels run at once instead of joining MLX's lazy graph, so they are off inside `mx.grad`,
-`mx.vmap` and `mx.compile`. Each returns None for input that it does not handle, malformed input
-included, which leaves the result or the error to the reference.
+These kernels run at once instead of joining MLX's lazy graph. Each returns None for input that it
+does not handle, malformed input included, which leaves the result or the error to the reference.
 """
 
 import ctypes
@@ -15,11 +14,6 @@ from ..operands import Activation, Grid, Heads, Mask, Matrix, Norm, Prologue, Ro
 from . import library, structs
 from .buffers import Pins, output
 from .decode import decode as decode
-
-
-def usable() -> bool:
-    kernels = library.load()
-    return kernels is not None and not kernels.mh_tracing()
 
 
 def _native() -> Any:

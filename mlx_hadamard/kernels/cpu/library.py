@@ -5,10 +5,9 @@ import functools
 import importlib.util
 import math
 import os
+import sys
 import warnings
 from pathlib import Path
-
-import mlx.core as mx
 
 from . import build
 
@@ -16,9 +15,7 @@ from . import build
 _SIGNATURES = {
     "mh_set_threads": "i",
     "mh_set_blas": "pp",
-    "mh_set_tracer_test": "p",
     "mh_redirect": "pp",
-    "mh_tracing": "",
     "mh_transform": "ppiipppb",
     "mh_linear": "ppippppp",
     "mh_split_heads": "ppppiipp",
@@ -33,7 +30,6 @@ _SIGNATURES = {
 }
 _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "b": ctypes.c_bool}
 _LAPACK = ("spotrf_", "strtri_", "ssyevd_", "sgeqrf_", "sorgqr_")
-_IS_TRACER = "_ZNK3mlx4core5array9is_tracerEv"  # mlx::core::array::is_tracer() const
 
 
 def thread_count() -> int:
@@ -76,26 +72,12 @@ def _openblas() -> ctypes.CDLL:
     return blas
 
 
-def _sees_tracing(kernels: ctypes.CDLL) -> bool:
-    seen = []
-
-    def probe(x: mx.array) -> mx.array:
-        seen.append(kernels.mh_tracing())
-        return x
-
-    mx.grad(probe)(mx.array(0.0))
-    return seen == [1]
-
-
 def _load() -> ctypes.CDLL:
     kernels, blas = ctypes.CDLL(str(_library_path())), _openblas()
     for name, signature in _SIGNATURES.items():
         getattr(kernels, name).argtypes = [_TYPES[letter] for letter in signature]
     kernels.mh_set_threads(thread_count())
     kernels.mh_set_blas(blas.scipy_cblas_sgemm, blas.scipy_cblas_ssyrk)
-    kernels.mh_set_tracer_test(getattr(ctypes.CDLL(mx.__file__), _IS_TRACER))
-    if not _sees_tracing(kernels):
-        raise OSError(f"they cannot detect function transformations in mlx {mx.__version__}")
     if not kernels.mh_redirect(b"cblas_sgemm", kernels.mh_sgemm):
         warnings.warn("MLX keeps its own BLAS, so its CPU matmul may be slow.", stacklevel=1)
     for name in _LAPACK:
@@ -105,7 +87,9 @@ def _load() -> ctypes.CDLL:
 
 @functools.cache
 def load() -> ctypes.CDLL | None:
-    """The kernels, or None with one warning."""
+    """The kernels, or None with one warning. Other systems have a tuned BLAS, and need none."""
+    if sys.platform != "linux":
+        return None
     try:
         return _load()
     except (OSError, AttributeError) as error:

@@ -1,6 +1,5 @@
-// The two places where the kernels reach into libmlx.
+// Makes libmlx call another BLAS than the reference one that it was linked with.
 #define _GNU_SOURCE
-#include <dlfcn.h>
 #include <link.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -58,17 +57,4 @@ EXPORT i64 mh_redirect(const char *symbol, void *replacement) {
   redirection r = {symbol, replacement, 0};
   dl_iterate_phdr(patch_library, &r);
   return r.patched;
-}
-
-static bool (*is_tracer)(const void *array);
-
-EXPORT void mh_set_tracer_test(void *address) { is_tracer = address; }
-
-// Whether this thread is inside mx.grad, mx.vmap or mx.compile, which Python cannot ask.
-// `array::is_tracer` is true for a flagged array during a transformation. An array is a pointer
-// to its description, so one whose description is all ones is flagged, whatever the layout.
-EXPORT i64 mh_tracing(void) {
-  static const char flagged[1024] = {[0 ... 1023] = 1};
-  const void *array[2] = {flagged, NULL};
-  return is_tracer(array);
 }

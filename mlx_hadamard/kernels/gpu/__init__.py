@@ -1,1 +1,142 @@
-"""GPU"""
+"""The CUDA and Metal back end. Both compile the same sources, except the CUDA-only matvec.
+
+Each function returns None for input that its kernel does not fit, and for a variant that failed
+its self-check. That leaves the work to the reference.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import mlx.core as mx
+
+from .. import reference
+from ..operands import Grid, Heads, Mask, Matrix, Prologue, Rotation
+from ..selfcheck import Results, noise, trusted
+from ..tracing import inference_graph
+from . import launches
+from .launch import Launch, is_cuda
+
+if TYPE_CHECKING:
+    from ..block import Block
+
+# On CUDA, up to this many rows of x each take the matvec. From the second number on, unpacking the
+# weights for cuBLAS beats MLX's quantized matmul. scripts/benchmark_gpu.py shows both crossings.
+_MATVEC_UP_TO = 4
+_UNPACK_FROM = 256
+
+
+def _run(launch: Launch | None, trial: Callable[[], tuple[Any, Results]]) -> list[mx.array] | None:
+    """`trial` gives a small launch of the same variant, and what the reference makes of it."""
+
+    def compare() -> tuple[Results, Results]:
+        small, expected = trial()
+        return small(), expected
+
+    if launch is None or not trusted(launch.file.partition(".")[0], launch.variant, compare):
+        return None
+    return launch()
+
+
+def transform(
+    x: mx.array, before: Prologue = None, rotation: Rotation | None = None, transposed: bool = False
+) -> mx.array | None:
+    if before is None and rotation is None:
+        return x
+    steps = before, rotation, transposed
+
+    def trial() -> tuple[Any, Results]:
+        small = noise((3, x.shape[-1]), x.dtype)
+        expected = reference.transform(small.astype(mx.float32), *steps)
+        return launches.transform(small, *steps), [expected]
+
+    result = _run(launches.transform(x, *steps), trial)
+    return result[0] if result else None
+
+
+def _matvec(
+    x: mx.array,
+    matrix: Matrix,
+    before: Prologue,
+    rotation: Rotation | None,
+    residual: mx.array | None,
+) -> list[mx.array] | None:
+    def trial() -> tuple[Any, Results]:
+        small, top = noise((2, x.shape[-1]), x.dtype), matrix.rows(slice(67))
+        extra = None if residual is None else noise((2, top.shape[0]), residual.dtype)
+        dense = Matrix(reference.dequantize(top, mx.float32), top.bias)
+        expected = reference.linear(small.astype(mx.float32), dense, before, rotation, extra)
+        return launches.matvec(small, top, before, rotation, extra), [expected]
+
+    return _run(launches.matvec(x, matrix, before, rotation, residual), trial)
+
+
+def linear(
+    x: mx.array,
+    matrix: Matrix,
+    before: Prologue = None,
+    rotation: Rotation | None = None,
+    residual: mx.array | None = None,
+) -> mx.array | None:
+    rows = x.size // max(x.shape[-1], 1)
+    few = is_cuda() and rows <= _MATVEC_UP_TO
+    if few and (result := _matvec(x, matrix, before, rotation, residual)):
+        return result[0]
+    prepared = transform(x, before, rotation)
+    if prepared is None:
+        return None
+    if is_cuda() and matrix.grid is not None and rows >= _UNPACK_FROM:
+        matrix = Matrix(reference.dequantize(matrix, x.dtype), matrix.bias)
+    return reference.linear(prepared, matrix, residual=residual)
+
+
+@functools.lru_cache(maxsize=4)
+def _one_offset(offset: int) -> mx.array:
+    return mx.array([offset], mx.int32)  # every block of a step asks for the same one
+
+
+def _offsets(offset: int | mx.array) -> mx.array:
+    return _one_offset(offset) if isinstance(offset, int) else offset.astype(mx.int32).reshape(-1)
+
+
+def split_heads(qkv: mx.array, heads: Heads, offset: int | mx.array = 0) -> Results | None:
+    offsets = _offsets(offset)
+
+    def trial() -> tuple[Any, Results]:
+        small = noise((2, 3, qkv.shape[-1]), qkv.dtype)
+        starts = mx.array([5, 11] if offsets.size > 1 else [5])
+        expected = reference.split_heads(small.astype(mx.float32), heads, starts.squeeze())
+        return launches.split_heads(small, heads, starts), expected
+
+    result = _run(launches.split_heads(qkv, heads, offsets), trial)
+    return tuple(result) if result else None
+
+
+def sweep(*arguments: Any) -> Results | None:
+    *arrays, grid = arguments
+    columns = len(arrays[0])
+
+    def trial() -> tuple[Any, Results]:
+        # Small multiples of powers of two add up exactly, so no rounding can go either way.
+        weight = mx.round(noise((columns, 70)) * 8) / 4
+        feedback = mx.eye(columns, k=1) - mx.eye(columns, k=5)
+        scales, biases = 2 ** mx.round(noise((2, 70), seed=1) / 2), mx.round(noise((2, 70), seed=2))
+        small = weight, weight[::-1] / 2, feedback, mx.arange(columns) % 2, scales, biases
+        return launches.sweep(small, grid), reference.sweep(*small, grid)
+
+    assert isinstance(grid, Grid)
+    result = _run(launches.sweep(tuple(arrays), grid), trial)
+    return tuple(result) if result else None
+
+
+def decode(block: "Block", x: mx.array, mask: Mask, cache: Any) -> mx.array | None:
+    """Replay the work on either side of the cache from compiled graphs, which skips the Python."""
+    if block.heads.rope is not None and block.heads.frequencies is None:
+        return None  # an unknown RoPE may need the offset as a number
+    if "gpu" not in block.memo:
+        inner = replace(block)  # without the memo, so that the graphs die with the block
+        block.memo["gpu"] = inference_graph(inner.before_cache), inference_graph(inner.after_cache)
+    before_cache, after_cache = block.memo["gpu"]
+    q, k, v = before_cache(x, _offsets(cache.offset))
+    return after_cache(x, block.attend(q, k, v, mask, cache))

@@ -1,0 +1,2 @@
+const int t = threadIdx.x;
+const i64 group = blockIdx.x;

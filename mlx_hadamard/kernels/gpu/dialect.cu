@@ -1,0 +1,40 @@
+// CUDA's spelling of what the shared kernel sources need. See dialect.metal for the other.
+#define FUNCTION __device__ __forceinline__
+#define PRIVATE
+#define SHARED __shared__
+#define SHARED_POINTER
+#define UNROLL _Pragma("unroll")
+#define BARRIER() __syncthreads()
+#define SHUFFLE_XOR(value, mask) __shfl_xor_sync(0xffffffffu, value, mask)
+#define EXP(x) __expf(x)
+#define DIVIDE(a, b) __fdividef(a, b)
+#define RSQRT(x) rsqrtf(x)
+#define COS(x) cosf(x)
+#define SIN(x) sinf(x)
+#define ROUND(x) rintf(x)
+#define FLOAT_BITS(x) __float_as_uint(x)
+#define BITS_FLOAT(x) __uint_as_float(x)
+
+typedef long long i64;
+
+template <typename T>
+struct alignas(16) Eight {
+  T at[8];
+};
+
+template <typename T>
+FUNCTION void load8(const T* source, float* v) {
+  if ((unsigned long long)source % 16 == 0) {  // a slice of an array may start anywhere
+    Eight<T> e = *(const Eight<T>*)source;
+    UNROLL for (int i = 0; i < 8; i++) v[i] = (float)e.at[i];
+  } else {
+    UNROLL for (int i = 0; i < 8; i++) v[i] = (float)source[i];
+  }
+}
+
+template <typename T>
+FUNCTION void store8(T* target, const float* v) {
+  Eight<T> e;
+  UNROLL for (int i = 0; i < 8; i++) e.at[i] = (T)v[i];
+  *(Eight<T>*)target = e;
+}

@@ -1,0 +1,158 @@
+"""For each kernel, the launch that computes an operation, or None if it does not fit the input."""
+
+import math
+
+import mlx.core as mx
+
+from ..operands import Activation, Grid, Heads, Matrix, Norm, Prologue, Rotation, output_width
+from .launch import Launch
+
+_FLOATS = (mx.float32, mx.float16, mx.bfloat16)
+_FUNCTIONS = {"silu": 1, "gelu": 2, "gelu_tanh": 3}
+_MOST_THREADS = 512
+_MOST_ITEMS = 6  # chunks of 8 values that a thread holds in registers
+_MOST_SHARED_BYTES = 80 << 10  # with the static arrays, within every card's since Ampere
+_MATVEC_ROWS = 2  # of W, that a warp works on at once
+_MATVEC_GROUPS = 256
+
+Constants = dict[str, float]
+
+
+def _ceil(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _prepare(
+    x: mx.array, before: Prologue, rotation: Rotation | None, transposed: bool
+) -> tuple[Constants, dict[str, mx.array]] | None:
+    """The constants and inputs of prepare.h."""
+    width, block = output_width(x, before), rotation.block if rotation else 0
+    norm = before if isinstance(before, Norm) else None
+    activation = before if isinstance(before, Activation) else None
+    if not x.size or x.dtype not in _FLOATS or width % 8 or x.shape[-1] % width:
+        return None
+    if rotation and (not 8 <= block <= 8 * _MOST_THREADS or width % block):
+        return None
+    vectors = {
+        "gain": norm.gain if norm else None,
+        "shift": norm.shift if norm else None,
+        "multiplier": rotation.multiplier if rotation else None,
+    }
+    inputs = {name: vector for name, vector in vectors.items() if vector is not None}
+    if any(vector.shape != (width,) for vector in inputs.values()):
+        return None
+    constants = {
+        "WIDTH": width,
+        "NORM": 1 + norm.centred if norm else 0,
+        "EPS": float(norm.eps) if norm else 0.0,
+        "SHIFTED": "shift" in inputs,
+        "ACTIVATION": _FUNCTIONS[activation.function] if activation else 0,
+        "GATED": bool(activation and activation.gated),
+        "BLOCK": block,
+        "BLOCK_SCALE": 1 / math.sqrt(block or 1),
+        "TRANSPOSED": transposed,
+    }
+    return constants, {"x": x, **inputs}
+
+
+def transform(
+    x: mx.array, before: Prologue, rotation: Rotation | None, transposed: bool
+) -> Launch | None:
+    if (prepared := _prepare(x, before, rotation, transposed)) is None:
+        return None
+    constants, inputs = prepared
+    rows, chunks = x.size // x.shape[-1], output_width(x, before) // 8
+    unit = max(32, rotation.block // 8 if rotation else 0)  # threads come in whole blocks
+    if isinstance(before, Norm):  # a thread group takes a row
+        threads = min(_ceil(chunks, 2 * unit) * unit, _MOST_THREADS)
+        items, groups = _ceil(chunks, threads), rows
+    else:
+        threads, items = max(256, unit), 2
+        groups = _ceil(rows * chunks, threads * items)
+    if items > _MOST_ITEMS or groups * threads >= 2**31:
+        return None
+    constants |= {"THREADS": threads, "ITEMS": items}
+    outputs = {"y": (*x.shape[:-1], 8 * chunks)}
+    return Launch("transform.h", constants, inputs, outputs, x.dtype, (groups, 1))
+
+
+def matvec(
+    x: mx.array,
+    matrix: Matrix,
+    before: Prologue,
+    rotation: Rotation | None,
+    residual: mx.array | None,
+) -> Launch | None:
+    grid, (outputs, width) = matrix.grid, matrix.shape
+    if grid is None or matrix.scales is None or matrix.biases is None or not outputs:
+        return None
+    shape, shared_bytes = (*x.shape[:-1], outputs), 4 * (width + width // 32)
+    prepared = _prepare(x, before, rotation, False)
+    if prepared is None or output_width(x, before) != width or shared_bytes > _MOST_SHARED_BYTES:
+        return None
+    if residual is not None and residual.shape != shape:
+        return None
+    constants, inputs = prepared
+    constants |= {
+        "THREADS": _MOST_THREADS,
+        "ITEMS": _ceil(width // 8, _MOST_THREADS),
+        "ROWS": _MATVEC_ROWS,
+        "BITS": grid.bits,
+        "GROUP_SIZE": grid.group_size,
+        "BIASED": matrix.bias is not None,
+        "RESIDUAL": residual is not None,
+    }
+    optional = {"bias": matrix.bias, "residual": residual}
+    inputs |= {"weight": matrix.weight, "scales": matrix.scales, "biases": matrix.biases}
+    inputs |= {name: array for name, array in optional.items() if array is not None}
+    needed = _ceil(outputs, _MATVEC_ROWS * _MOST_THREADS // 32)
+    groups = _ceil(needed, _ceil(needed, _MATVEC_GROUPS)), x.size // x.shape[-1]
+    return Launch("matvec.cu", constants, inputs, {"y": shape}, x.dtype, groups, shared_bytes)
+
+
+def split_heads(qkv: mx.array, heads: Heads, offsets: mx.array) -> Launch | None:
+    (batch, length, width), count = qkv.shape, heads.queries + 2 * heads.keys
+    query_norm, key_norm, frequencies = heads.query_norm, heads.key_norm, heads.frequencies
+    if not qkv.size or qkv.dtype not in _FLOATS or width != count * heads.size:
+        return None
+    if (heads.rope is not None and frequencies is None) or offsets.size not in (1, batch):
+        return None
+    inputs = {"qkv": qkv}
+    if query_norm and key_norm and query_norm.eps == key_norm.eps and not query_norm.centred:
+        inputs |= {"query_gain": query_norm.gain, "key_gain": key_norm.gain}
+    elif query_norm or key_norm:
+        return None
+    if frequencies is not None:
+        inputs |= {"frequencies": frequencies, "offsets": offsets}
+    constants = {
+        "THREADS": 128,
+        "QUERIES": heads.queries,
+        "KEYS": heads.keys,
+        "SIZE": heads.size,
+        "INTERLEAVED": heads.interleaved,
+        "NORMED": query_norm is not None,
+        "EPS": float(query_norm.eps) if query_norm else 0.0,
+        "PAIRS": 0 if frequencies is None else frequencies.size,
+        "MAGNITUDE": float(heads.magnitude),
+        "OFFSET_PER_ROW": offsets.size > 1,
+    }
+    counts = {"q": heads.queries, "k": heads.keys, "v": heads.keys}
+    outputs = {name: (batch, n, length, heads.size) for name, n in counts.items()}
+    groups = _ceil(batch * length * count, 4), 1
+    return Launch("split_heads.h", constants, inputs, outputs, qkv.dtype, groups)
+
+
+def sweep(arrays: tuple[mx.array, ...], grid: Grid) -> Launch:
+    names = "weight", "carried", "feedback", "groups", "scales", "biases"
+    (columns, rows), kind = arrays[0].shape, grid.minifloat
+    constants = {
+        "THREADS": 64,
+        "COLUMNS": columns,
+        "MINIFLOAT": kind is not None,
+        "LARGEST": kind.largest if kind else 2.0**grid.bits - 1,
+        "SMALLEST": kind.smallest_normal if kind else 0.0,
+        "RELATIVE_STEP": 2.0**-kind.mantissa_bits if kind else 0.0,
+    }
+    inputs = dict(zip(names, arrays, strict=True))
+    outputs = dict.fromkeys(("levels", "errors"), arrays[0].shape)
+    return Launch("sweep.h", constants, inputs, outputs, mx.float32, (_ceil(rows, 64), 1))

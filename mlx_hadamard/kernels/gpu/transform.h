@@ -1,0 +1,13 @@
+// y = transform(x): a norm or an activation, the multiplier and the Hadamard blocks, in one pass.
+constexpr int SPAN = NORM ? WIDTH / 8 : THREADS * ITEMS;
+i64 total = WIDTH / 8;
+for (int axis = 0; axis < x_ndim - 1; axis++) total *= x_shape[axis];
+const i64 first = group * SPAN;
+const i64 end = first + SPAN < total ? first + SPAN : total;
+
+#include "prepare.h"
+
+UNROLL for (int item = 0; item < ITEMS; item++) {
+  const i64 chunk = first + item * THREADS + t;
+  if (chunk < end) store8(y + 8 * chunk, v[item]);
+}

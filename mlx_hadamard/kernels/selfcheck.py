@@ -1,0 +1,52 @@
+"""Compares a kernel with its reference on this machine, before it is first trusted."""
+
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+
+import mlx.core as mx
+import numpy as np
+
+Results = Sequence[mx.array]
+
+# Relative error in the norm. A float32 reference may itself multiply in TF32.
+_TOLERANCE = {mx.float32: 2e-3, mx.float16: 4e-3, mx.bfloat16: 2e-2}
+
+_verdicts: dict[Hashable, bool] = {}
+failures: list[str] = []
+
+
+def noise(shape: Sequence[int], dtype: mx.Dtype = mx.float32, seed: int = 0) -> mx.array:
+    """Normal values that leave MLX's own random state alone."""
+    return mx.array(np.random.default_rng(seed).standard_normal(shape, np.float32)).astype(dtype)
+
+
+def mismatch(results: Results, expected: Results) -> str | None:
+    """How the results differ by more than their dtype's rounding, if they do."""
+    for result, wanted in zip(results, expected, strict=True):
+        if result.shape != wanted.shape:
+            return f"its result has the shape {result.shape}, not {wanted.shape}"
+        mx.eval(result, wanted)
+        a, b = (np.array(x.astype(mx.float32), np.float64) for x in (result, wanted))
+        error = np.linalg.norm(a - b) / (np.linalg.norm(b) + 1e-30)
+        if not error <= _TOLERANCE.get(result.dtype, 0):
+            return f"its relative error is {error:.2g}"
+    return None
+
+
+def trusted(name: str, variant: Hashable, trial: Callable[[], tuple[Results, Results]]) -> bool:
+    """Whether a variant of a kernel works. `trial` gives its results and the reference's, once."""
+    if variant not in _verdicts:
+        try:
+            problem = mismatch(*trial())
+        except Exception as error:  # a compiler's or a driver's, of any type
+            problem = (str(error).strip() or repr(error))[:300]
+        _verdicts[variant] = problem is None
+        if problem is not None:
+            failures.append(f"{name}: {problem}")
+        if problem is not None and len(failures) == 1:
+            warnings.warn(
+                f"The {name} kernel failed its self-check, so MLX's own operations run in its "
+                f"place. Run `mlx-hadamard doctor`. ({problem})",
+                stacklevel=1,
+            )
+    return _verdicts[variant]
