@@ -163,7 +163,9 @@ def Model(args: ModelArgs) -> nn.Module:
     for record in args.modules:
         path, block = record["path"], record["block"]
         if "weight" not in modules.get(path, {}):
-            raise ValueError(f"The config lists {path} as rotated, but the model has no such layer.")
+            raise ValueError(
+                f"The config lists {path} as rotated, but the model has no such layer."
+            )
         module = modules[path]
         width = module.weight.shape[-1]
         if type(block) is not int or block < 1 or block & (block - 1) or width % block:

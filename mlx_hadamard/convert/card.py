@@ -8,6 +8,7 @@ from typing import Any
 from huggingface_hub import ModelCardData
 from huggingface_hub.repocard import metadata_load
 
+from ..models.files import display_name
 from ..version import __version__
 from .recipe import Recipe
 from .source import Source
@@ -44,18 +45,22 @@ def _inherited_metadata(folder: Path) -> dict[str, Any]:
 def write_card(
     folder: Path, source: Source, recipe: Recipe, calibration: str, result: Conversion, online: bool
 ) -> None:
-    local = Path(source.name).expanduser()
-    name = local.resolve().name if local.exists() else source.name  # a local path is private
+    name = display_name(source.name)
     metadata = _inherited_metadata(source.checkpoint.folder)
-    if not local.exists():
-        metadata |= {"base_model": name, "base_model_relation": "quantized" if recipe.grid else None}
+    if not Path(source.name).expanduser().exists():
+        metadata |= {
+            "base_model": name,
+            "base_model_relation": "quantized" if recipe.grid else None,
+        }
     header = ModelCardData(
         library_name="mlx", pipeline_tag="text-generation", tags=["mlx", "mlx-hadamard"], **metadata
     )
     grid = recipe.grid
     rows = {
         "Source": name,
-        "Weights": f"{grid.bits}-bit {grid.mode}, groups of {grid.group_size}" if grid else "unquantized",
+        "Weights": f"{grid.bits}-bit {grid.mode}, groups of {grid.group_size}"
+        if grid
+        else "unquantized",
         "Rotation": recipe.rotation,
         "Effort and seed": f"{recipe.effort}, {recipe.seed}",
         "Calibration": calibration,

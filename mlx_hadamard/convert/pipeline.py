@@ -14,6 +14,7 @@ from .recipe import make_recipe
 from .source import open_source
 from .stages import write_model
 from .staging import check_output, staged
+from .upload import check_upload, upload
 from .writer import copy_side_files
 
 
@@ -34,6 +35,7 @@ def convert(
     dtype: str | None = None,
     revision: str | None = None,
     overwrite: bool = False,
+    upload_repo: str | None = None,
     progress: Progress | None = None,
 ) -> Conversion:
     """Rotate and quantize a language model into a new folder.
@@ -54,6 +56,7 @@ def convert(
         dtype: "float16", "bfloat16" or "float32" for all that is not packed. By default the source's.
         revision: A branch, tag or commit on the hub.
         overwrite: Replace a model that is in `output`, once the new one is whole.
+        upload_repo: A hub name under which to publish the result.
         progress: Called with a stage's name, its finished steps and its total steps.
     """
     began, notes, progress = time.perf_counter(), Notes(), progress or silent
@@ -63,6 +66,8 @@ def convert(
     target = Path(output).expanduser()
     given = [Path(path).expanduser() for path in (model, calibration, ".") if path is not None]
     check_output(target, overwrite, filter(Path.exists, given))
+    if upload_repo is not None:
+        check_upload(upload_repo)
     source = open_source(model, revision, notes)
     check_output(target, overwrite, source.checkpoint.folder.iterdir())
 
@@ -81,4 +86,6 @@ def convert(
         origin = "the model's own samples" if calibration is None else Path(calibration).name
         described = f"{text.windows.size:,} tokens of {origin}"
         write_card(folder, source, recipe, described, result, "model_file" in written.config)
+    if upload_repo is not None:
+        upload(target, upload_repo)
     return result

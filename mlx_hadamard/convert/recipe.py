@@ -52,7 +52,9 @@ def _grid(bits: int | None, group_size: int | None, mode: str) -> Grid:
     bits = usual.bits if bits is None else bits
     group_size = usual.group_size if group_size is None else group_size
     _one_of(f"In {mode} mode, bits", bits, BITS if affine else [usual.bits])
-    _one_of(f"In {mode} mode, the group size", group_size, GROUP_SIZES if affine else [usual.group_size])
+    _one_of(
+        f"In {mode} mode, the group size", group_size, GROUP_SIZES if affine else [usual.group_size]
+    )
     return Grid(int(bits), int(group_size), mode)
 
 

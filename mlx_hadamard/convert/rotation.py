@@ -9,12 +9,12 @@ import mlx.core as mx
 from ..models.config import Config, text_config
 from ..models.families import Family, family_of
 from ..models.heads import head_counts
+from ..models.intercept import ROTATABLE, TABLES
 from ..rotate.balance import Transform, balancing_scales, column_energy, seeded_signs
 from ..rotate.hadamard import block_for
 from ..rotate.values import fold_into_values, shared_by_key_head
 from .statistics import Statistics
 from .stream import Stage
-from .survey import ROTATABLE, TABLES
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,9 @@ def rotate_values(stage: Stage, group: Group, config: Config, seed: int) -> Grou
     def per_query(x: mx.array) -> mx.array:
         return mx.repeat(x.reshape(keys, size), queries // keys, axis=0).flatten()
 
-    return _apply(stage, group, Transform(per_query(per_key.signs), per_query(scales), per_key.block))
+    return _apply(
+        stage, group, Transform(per_query(per_key.signs), per_query(scales), per_key.block)
+    )
 
 
 class OnlineRotation:

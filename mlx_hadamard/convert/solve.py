@@ -5,12 +5,12 @@ import mlx.core as mx
 from ..errors import InputError
 from ..kernels import Grid, Matrix
 from ..models.building import Weights
+from ..models.intercept import EXPERTS, TABLES
 from ..portable import TRANSFORM_TENSORS
 from ..quant.solver import DAMPING, Factor, factorize, quantize
 from .notes import Notes
 from .rotation import Group
 from .stream import Stage
-from .survey import EXPERTS, TABLES
 
 # A tied table is also read as an embedding, where the head's Hessian says nothing.
 _TIED_DAMPING = 0.3

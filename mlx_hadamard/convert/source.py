@@ -4,14 +4,10 @@ import re
 from dataclasses import dataclass
 
 import mlx.core as mx
-import mlx.nn as nn
-from mlx.utils import tree_flatten
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from .. import kernels
 from ..errors import InputError
-from ..kernels import Grid, Matrix
-from ..models.building import Weights, some
+from ..models.building import Weights, dense_weights, parameter_count, some
 from ..models.files import read_weights
 from ..models.loading import Checkpoint, PathLike, main_dtype
 from .notes import Notes
@@ -26,18 +22,6 @@ class Source:
     tokenizer: TokenizerWrapper
     dtype: mx.Dtype
     parameters: int
-
-
-def dense_weights(model: nn.Module, dtype: mx.Dtype) -> Weights:
-    """Every tensor of a plain model by name, lazily, with any packed matrix unpacked."""
-    weights = dict(tree_flatten(model.parameters()))
-    for path, module in model.named_modules():
-        if "scales" in module and hasattr(module, "group_size"):
-            grid = Grid(module.bits, module.group_size, module.mode)
-            scales, biases = weights.pop(f"{path}.scales"), weights.pop(f"{path}.biases", None)
-            packed = Matrix(module.weight, None, grid, scales, biases)
-            weights[f"{path}.weight"] = kernels.dequantize(packed, dtype)
-    return weights
 
 
 def _refuse_non_finite(weights: Weights) -> None:
@@ -65,7 +49,7 @@ def open_source(model: PathLike, revision: str | None, notes: Notes) -> Source:
         notes.add("The source is quantized already, so its error adds to this conversion's.")
     if dropped := _other_parts(read_weights(checkpoint.folder)) - _other_parts(weights):
         notes.add(f"Only the language model is converted. Dropped: {some(dropped, 8)}.")
-    parameters = sum(tensor.size for tensor in weights.values())
+    parameters = parameter_count(plain)
     del plain
     tokenizer = checkpoint.tokenizer()
     _refuse_non_finite(weights)

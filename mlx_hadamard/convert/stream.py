@@ -15,12 +15,13 @@ import numpy as np
 from mlx.utils import tree_map
 
 from .. import kernels
-from ..models.building import Weights
+from ..models.building import Weights, dense_weights
+from ..models.intercept import EXPERTS, Handler, intercept
 from ..models.loading import accelerate
 from ..progress import Progress
-from .source import Source, dense_weights
+from .source import Source
 from .statistics import Moments, RoutedInputs, Statistics
-from .survey import EXPERTS, Handler, intercept, survey
+from .survey import survey
 
 _TOKENS_AT_ONCE = 2048
 

@@ -4,38 +4,13 @@ It runs the model once on a few tokens. MLX is lazy, so nothing is computed and 
 """
 
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
-from ..portable import extend
-
-TABLES = (nn.Embedding, nn.QuantizedEmbedding)
-EXPERTS = (SwitchLinear, QuantizedSwitchLinear)
-ROTATABLE = (nn.Linear, nn.QuantizedLinear, *TABLES, *EXPERTS)
-
-# Called with the module's own method, then the arguments. Returns what the module should.
-Handler = Callable[..., Any]
-
-
-class _InterceptedCall(nn.Module):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._handler(super().__call__, *args, **kwargs)
-
-
-class _InterceptedHead(nn.Module):
-    def as_linear(self, x: mx.array) -> mx.array:
-        return self._handler(super().as_linear, x)
-
-
-def intercept(module: nn.Module, handler: Handler) -> None:
-    """Route the module's calls through `handler`. For an embedding, only its use as a head."""
-    extend(module, _InterceptedHead if isinstance(module, TABLES) else _InterceptedCall)
-    module._handler = handler
+from ..models.intercept import ROTATABLE, Handler, intercept
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from dataclasses import replace
 import mlx.nn as nn
 
 from ..kernels import Grid
+from ..models.intercept import EXPERTS, ROTATABLE
 from .notes import Notes
 from .recipe import GROUP_SIZES
 from .stream import Stage
-from .survey import EXPERTS, ROTATABLE
 
 _ROUTER_NAMES = {"gate", "router", "shared_expert_gate", "wg"}
 

@@ -10,7 +10,7 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from ..errors import InputError
+from ..errors import InputError, first_line
 
 WIKITEXT2 = "wikitext2"
 _BOMS = (
@@ -62,7 +62,9 @@ def _json_records(path: Path) -> list[tuple[str, Any]]:
                 value, end = decoder.raw_decode(text, at)
             except (ValueError, RecursionError) as error:
                 raise InputError(f"{path}, line {line}, is not valid JSON: {error}.") from None
-            records += [(f"line {line}", v) for v in (value if isinstance(value, list) else [value])]
+            records += [
+                (f"line {line}", v) for v in (value if isinstance(value, list) else [value])
+            ]
         line += text.count("\n", at, end)
         at = end
     return records
@@ -130,7 +132,7 @@ def read_dataset(name: str, split: str, tokenizer: TokenizerWrapper) -> list[str
     except hub_errors.HFValidationError:
         raise InputError(f"There is no file or data set {name}.") from None
     except Exception as error:  # the hub's client lets its HTTP library's errors through
-        cause = (str(error).strip() or repr(error)).splitlines()[0]
+        cause = first_line(error)
         raise InputError(
             f"The data set {name} could not be downloaded. Give a text file instead. ({cause})"
         ) from None

@@ -58,7 +58,9 @@ def read_windows(
         documents = read_dataset(dataset or WIKITEXT2, "test", tokenizer)
     else:
         documents = read_file(text, tokenizer)
-    return cut(tokenize(documents, tokenizer), length, bos_prefix(tokenizer) if bos else [])[:windows]
+    return cut(tokenize(documents, tokenizer), length, bos_prefix(tokenizer) if bos else [])[
+        :windows
+    ]
 
 
 def perplexity(

@@ -20,6 +20,16 @@ def noise(shape: Sequence[int], dtype: mx.Dtype = mx.float32, seed: int = 0) -> 
     return mx.array(np.random.default_rng(seed).standard_normal(shape, np.float32)).astype(dtype)
 
 
+def exact_sweep(columns: int, rows: int) -> tuple[mx.array, ...]:
+    """Arrays for `sweep`. Small multiples of powers of two add up exactly, so no rounding can go
+    either way."""
+    weight = mx.round(noise((columns, rows)) * 8) / 4
+    feedback = mx.eye(columns, k=1) - mx.eye(columns, k=5)
+    scales = mx.array([0.5, 1.0, 2.0])[mx.arange(2 * rows).reshape(2, rows) % 3]
+    biases = mx.round(noise((2, rows), seed=2))
+    return weight, weight[::-1] / 2, feedback, mx.arange(columns) % 2, scales, biases
+
+
 def mismatch(results: Results, expected: Results) -> str | None:
     """How the results differ by more than their dtype's rounding, if they do."""
     for result, wanted in zip(results, expected, strict=True):

@@ -8,8 +8,9 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.utils import _get_classes, infer_quant_config
 
-from .. import portable
+from .. import kernels, portable
 from ..errors import InputError
+from ..kernels import Grid, Matrix
 from .config import Config, text_config
 
 Weights = dict[str, mx.array]
@@ -103,3 +104,22 @@ def build(config: Config, weights: Weights) -> nn.Module:
     model.load_weights(list(weights.items()), strict=False)
     model.eval()
     return model
+
+
+def dense_weights(model: nn.Module, dtype: mx.Dtype) -> Weights:
+    """Every tensor of a plain model by name, lazily, with any packed matrix unpacked."""
+    weights = dict(tree_flatten(model.parameters()))
+    for path, module in model.named_modules():
+        if "scales" in module and hasattr(module, "group_size"):
+            grid = Grid(module.bits, module.group_size, module.mode)
+            scales, biases = weights.pop(f"{path}.scales"), weights.pop(f"{path}.biases", None)
+            packed = Matrix(module.weight, None, grid, scales, biases)
+            weights[f"{path}.weight"] = kernels.dequantize(packed, dtype)
+    return weights
+
+
+def parameter_count(model: nn.Module) -> int:
+    weights = dense_weights(model, mx.float16)
+    return sum(
+        x.size for name, x in weights.items() if not name.endswith(portable.TRANSFORM_TENSORS)
+    )

@@ -8,7 +8,7 @@ import mlx.core as mx
 from huggingface_hub import errors as hub_errors
 from safetensors import SafetensorError, safe_open
 
-from ..errors import InputError
+from ..errors import InputError, first_line
 from .config import read_json
 
 INDEX = "model.safetensors.index.json"
@@ -46,7 +46,7 @@ def _download(name: str, revision: str | None, with_code: bool) -> Path:
             "or run `hf auth login` if it is private."
         ) from None
     except (hub_errors.LocalEntryNotFoundError, hub_errors.HfHubHTTPError) as error:
-        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        cause = first_line(error.__cause__ or error)
         raise InputError(
             f"{name} is not a folder, is not cached, and could not be downloaded. "
             f"Check the spelling and the network. ({cause})"
@@ -64,6 +64,12 @@ def locate(
     if path.exists():
         raise InputError(f"{path} is a file. Give the model's folder, with its config.json.")
     return _download(os.fspath(model), revision, with_code)
+
+
+def display_name(model: str | os.PathLike[str]) -> str:
+    """A hub name, or a folder's own name: the rest of a local path is private."""
+    path = Path(model).expanduser()
+    return path.resolve().name if path.exists() else os.fspath(model)
 
 
 def weight_files(folder: Path) -> list[Path]:

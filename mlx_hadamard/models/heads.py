@@ -39,9 +39,7 @@ def head_counts(attention: nn.Module, family: Family, queries: int) -> tuple[int
     return (rows // size - queries) // 2, size
 
 
-def heads_of(
-    attention: nn.Module, family: Family, queries: int, keys: int, size: int
-) -> Heads:
+def heads_of(attention: nn.Module, family: Family, queries: int, keys: int, size: int) -> Heads:
     query_norm, key_norm = (
         norm_of(attention[name], family) if name in attention else None
         for name in ("q_norm", "k_norm")

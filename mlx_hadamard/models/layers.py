@@ -9,9 +9,7 @@ import mlx.nn as nn
 from .. import kernels
 from ..kernels import Grid, Matrix, Rotation
 from ..portable import Rotated, extend
-
-_LINEARS = (nn.Linear, nn.QuantizedLinear)
-_TABLES = (nn.Embedding, nn.QuantizedEmbedding)
+from .intercept import LINEARS, TABLES
 
 
 def matrix_of(layer: nn.Module) -> Matrix:
@@ -66,9 +64,9 @@ def tune_layers(model: nn.Module, dtype: mx.Dtype) -> None:
     """Make `model` compute in `dtype` through the kernels. Its matrices stay as they are stored."""
     for _, layer in model.named_modules():
         kind = _underlying(layer)  # a subclass may compute something else, so it is left alone
-        if kind in _LINEARS:
+        if kind in LINEARS:
             extend(layer, TunedLinear)
-        elif kind in _TABLES:
+        elif kind in TABLES:
             extend(layer, TunedTable)
             layer.dtype = dtype
         elif isinstance(layer, Rotated):
@@ -78,7 +76,9 @@ def tune_layers(model: nn.Module, dtype: mx.Dtype) -> None:
 
 
 def _widen(layer: nn.Module, dtype: mx.Dtype) -> None:
-    stored: tuple[Any, ...] = ("weight", "scales", "biases") if isinstance(layer, TunedLinear) else ()
+    stored: tuple[Any, ...] = (
+        ("weight", "scales", "biases") if isinstance(layer, TunedLinear) else ()
+    )
     for name, value in list(layer.items()):
         floating = isinstance(value, mx.array) and mx.issubdtype(value.dtype, mx.floating)
         if floating and name not in stored:

@@ -13,7 +13,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from transformers import PreTrainedConfig
 
 from .. import kernels
-from ..errors import InputError
+from ..errors import InputError, first_line
 from ..portable import MODEL_TYPE, TRANSFORM_TENSORS
 from .blocks import install_fast_path
 from .building import build
@@ -85,10 +85,12 @@ class Checkpoint:
                 self.folder, settings, self.config.get("eos_token_id")
             )
         except Exception as error:  # the tokenizers library raises plain Exception
-            cause = (str(error).strip() or repr(error)).splitlines()[0]
+            cause = first_line(error)
             raise InputError(f"The tokenizer in {self.folder} does not load: {cause}") from None
         if not tokenizer.encode("a", add_special_tokens=False):
-            raise InputError(f"{self.folder} has no tokenizer. Copy the model's tokenizer.json there.")
+            raise InputError(
+                f"{self.folder} has no tokenizer. Copy the model's tokenizer.json there."
+            )
         return tokenizer
 
 

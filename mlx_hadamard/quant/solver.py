@@ -116,6 +116,8 @@ def quantize(weight: mx.array, factor: Factor | None, grid: Grid, dtype: mx.Dtyp
     """Pack `weight` on `grid`. Without a factor, each weight goes to its nearest level."""
     rows, width = weight.shape
     step = max(_SLICE // width, 1)
-    slices = [_quantize_rows(weight[i : i + step], factor, grid, dtype) for i in range(0, rows, step)]
+    slices = [
+        _quantize_rows(weight[i : i + step], factor, grid, dtype) for i in range(0, rows, step)
+    ]
     packed, scales, *biases = (mx.concatenate(list(part)) for part in zip(*slices, strict=True))
     return Matrix(packed, None, grid, scales, biases[0] if biases else None)

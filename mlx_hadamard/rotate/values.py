@@ -14,7 +14,9 @@ def shared_by_key_head(energy: mx.array, keys: int, size: int) -> mx.array:
     return energy.reshape(keys, -1, size).mean(axis=1).flatten()
 
 
-def fold_into_values(rows: mx.array, transform: Transform, size: int, interleaved: bool) -> mx.array:
+def fold_into_values(
+    rows: mx.array, transform: Transform, size: int, interleaved: bool
+) -> mx.array:
     """Transform the outputs of a value layer, or the value part of a merged q/k/v layer.
 
     `rows` is its weight or its bias. Values come last: of all rows, or of each head's.

@@ -62,7 +62,9 @@ def linear(
         return None
     pin = Pins()
     y, out = output(shape)
-    _native().mh_linear(pin(x), out, y.size // outputs, structs.matrix(matrix), *steps, pin(residual))
+    _native().mh_linear(
+        pin(x), out, y.size // outputs, structs.matrix(matrix), *steps, pin(residual)
+    )
     return y if x.dtype == mx.float32 else y.astype(x.dtype)
 
 
@@ -72,7 +74,11 @@ def split_heads(
     batch, length, width = qkv.shape
     if heads.rope is not None and heads.frequencies is None:
         return None
-    if qkv.dtype != mx.float32 or not qkv.size or width != (heads.queries + 2 * heads.keys) * heads.size:
+    if (
+        qkv.dtype != mx.float32
+        or not qkv.size
+        or width != (heads.queries + 2 * heads.keys) * heads.size
+    ):
         return None
     offsets = np.empty(batch, np.int32)
     offsets[:] = offset if isinstance(offset, int) else offset.tolist()

@@ -57,6 +57,8 @@ def _fits(block: "Block", x: mx.array, cache: KVCache) -> bool:
     return (
         cache.offset < capacity
         and width == block.projections[0].matrix.shape[1]
-        and cache.keys.shape == cache.values.shape == (batch, block.heads.keys, capacity, block.heads.size)
+        and cache.keys.shape
+        == cache.values.shape
+        == (batch, block.heads.keys, capacity, block.heads.size)
         and cache.keys.dtype == cache.values.dtype == mx.float32
     )

@@ -31,6 +31,8 @@ _SIGNATURES = {
 _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "b": ctypes.c_bool}
 _LAPACK = ("spotrf_", "strtri_", "ssyevd_", "sgeqrf_", "sorgqr_")
 
+failures: list[str] = []
+
 
 def thread_count() -> int:
     """OMP_NUM_THREADS, or the cores that this process may use."""
@@ -93,5 +95,6 @@ def load() -> ctypes.CDLL | None:
     try:
         return _load()
     except (OSError, AttributeError) as error:
+        failures.append(str(error))
         warnings.warn(f"The fast CPU kernels are off, so this will be slow: {error}", stacklevel=1)
         return None

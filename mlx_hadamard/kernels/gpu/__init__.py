@@ -13,7 +13,7 @@ import mlx.core as mx
 
 from .. import reference
 from ..operands import Grid, Heads, Mask, Matrix, Prologue, Rotation
-from ..selfcheck import Results, noise, trusted
+from ..selfcheck import Results, exact_sweep, noise, trusted
 from ..tracing import inference_graph
 from . import launches
 from .launch import Launch, is_cuda
@@ -118,11 +118,7 @@ def sweep(*arguments: Any) -> Results | None:
     columns = len(arrays[0])
 
     def trial() -> tuple[Any, Results]:
-        # Small multiples of powers of two add up exactly, so no rounding can go either way.
-        weight = mx.round(noise((columns, 70)) * 8) / 4
-        feedback = mx.eye(columns, k=1) - mx.eye(columns, k=5)
-        scales, biases = 2 ** mx.round(noise((2, 70), seed=1) / 2), mx.round(noise((2, 70), seed=2))
-        small = weight, weight[::-1] / 2, feedback, mx.arange(columns) % 2, scales, biases
+        small = exact_sweep(columns, 70)
         return launches.sweep(small, grid), reference.sweep(*small, grid)
 
     assert isinstance(grid, Grid)

@@ -1,0 +1,29 @@
+"""Internal. The command line: argument parsing and printing, nothing else."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from ..errors import InputError
+from ..kernels.installation import unused_cuda
+from . import console
+from .arguments import parse
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parse(argv)
+    with console.tidy():
+        try:
+            if arguments.command != "doctor" and (problem := unused_cuda()):
+                warnings.warn(problem, stacklevel=1)
+            return arguments.run(arguments) or 0
+        except BrokenPipeError:  # the reader of the output has left, as `head` does
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
+        except (InputError, OSError) as error:
+            console.note(f"error: {error}", "red")
+            return 1
+        except KeyboardInterrupt:
+            console.note("Interrupted.")
+            return 130

@@ -1,0 +1,127 @@
+"""The commands and their flags. Values are checked by the functions that take them."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..convert import recipe
+from ..run.generation import Sampling
+from ..version import __version__
+from . import commands, doctor
+
+Parser = argparse.ArgumentParser
+
+
+def _convert(parser: Parser) -> None:
+    add = parser.add_argument
+    add("-o", "--output", "--mlx-path", default="mlx_model", metavar="DIR",
+        help="the folder to make (default: mlx_model)")  # fmt: skip
+    add("--bits", "--q-bits", type=int, choices=recipe.BITS, help="default: 4")
+    add("--group-size", "--q-group-size", type=int, metavar="N", help="32, 64 (default) or 128")
+    add("--mode", "--q-mode", choices=recipe.MODES, default="affine", help="default: affine")
+    quantize = parser.add_mutually_exclusive_group()
+    quantize.add_argument("-q", "--quantize", action="store_true", help="the default")
+    quantize.add_argument("--no-quantize", action="store_true", help="rotate only")
+    add("--rotation", choices=recipe.ROTATIONS, default="online",
+        help="online (default) is closest to the source; the others load in any MLX runtime")  # fmt: skip
+    add("--effort", choices=recipe.EFFORTS, default="default")
+    add("--calibration", metavar="FILE|DATASET", help="default: text that the model samples")
+    add("--calibration-tokens", type=int, metavar="N", help="default: set by --effort")
+    add("--seed", type=int, default=0, metavar="N", help="for the signs and the calibration text")
+    add("--dtype", choices=recipe.DTYPES, help="of all that is not packed (default: the source's)")
+    add("--revision", help="a branch, tag or commit on the hub")
+    add("--overwrite", action="store_true", help="replace a model in DIR once the new one is whole")
+    add("--upload-repo", metavar="NAME", help="publish the result on the hub")
+
+
+def _sampling(parser: Parser) -> None:
+    add, usual = parser.add_argument, Sampling()
+    add("-m", "--max-tokens", type=int, default=usual.max_tokens, metavar="N",
+        help=f"-1 for no limit (default: {usual.max_tokens})")  # fmt: skip
+    add("--temp", type=float, default=usual.temp, help="default: 0, the likeliest token")
+    add("--top-p", type=float, default=usual.top_p, help="default: 1")
+
+
+def _chat(parser: Parser) -> None:
+    _sampling(parser)
+    parser.add_argument("--seed", type=int, metavar="N")
+    parser.add_argument("--system-prompt", metavar="TEXT")
+
+
+def _generate(parser: Parser) -> None:
+    parser.add_argument("-p", "--prompt", required=True, metavar="TEXT", help="- reads stdin")
+    _chat(parser)
+    parser.add_argument(
+        "--ignore-chat-template", action="store_true", help="continue the bare text"
+    )
+
+
+def _serve(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="default: 127.0.0.1, this machine only")
+    add("--port", type=int, default=8080, help="0 picks a free one (default: 8080)")
+    add("--allowed-origins", default="", metavar="URL,...", help="web pages that may read answers")
+    _sampling(parser)
+
+
+def _text(parser: Parser, windows: int | None) -> None:
+    add = parser.add_argument
+    text = parser.add_mutually_exclusive_group()
+    text.add_argument("--text", metavar="FILE", help="plain text, JSON lines or Parquet")
+    text.add_argument("--dataset", metavar="NAME", help="wikitext2 (default), or one on the hub")
+    add("--context", type=int, metavar="N", help="tokens in a window (default: 2048, if it fits)")
+    add("--windows", type=int, default=windows, metavar="N",
+        help=f"score the first N (default: {windows or 'all'})")  # fmt: skip
+    add("--no-bos", action="store_true", help="do not start each window with BOS")
+
+
+def _perplexity(parser: Parser) -> None:
+    _text(parser, None)
+    parser.add_argument("--reference", metavar="MODEL", help="also measure the KL from this model")
+
+
+def _report(parser: Parser) -> None:
+    parser.add_argument("--reference", required=True, metavar="MODEL", help="the original")
+    parser.add_argument("-o", "--output", required=True, metavar="FILE.html")
+    _text(parser, 8)
+    parser.add_argument(
+        "--prompt", action="append", metavar="TEXT", help="for a sample; repeatable"
+    )
+
+
+_COMMANDS: dict[str, tuple[Callable[[Parser], None], Callable[..., Any], str]] = {
+    "convert": (_convert, commands.convert, "rotate and quantize a model"),
+    "generate": (_generate, commands.generate, "complete a prompt"),
+    "chat": (_chat, commands.chat, "talk with a model"),
+    "serve": (_serve, commands.serve, "run an OpenAI-compatible server"),
+    "perplexity": (_perplexity, commands.perplexity, "score a model on a text"),
+    "report": (_report, commands.report, "compare a model with its original, in one HTML page"),
+    "doctor": (lambda _: None, doctor.doctor, "check and time the kernels on this machine"),
+}
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    root = Parser(prog="mlx-hadamard", description="Hadamard-rotated quantization for MLX.")
+    root.add_argument("--version", action="version", version=f"mlx-hadamard {__version__}")
+    parsers = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (add_flags, run, summary) in _COMMANDS.items():
+        # An abbreviation that works today would break when a later flag starts the same way.
+        parser = parsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        parser.set_defaults(run=run)
+        if name != "doctor":
+            model = parser.add_mutually_exclusive_group(required=True)
+            model.add_argument("model", nargs="?", metavar="MODEL", help="a folder or a hub name")
+            model.add_argument(
+                "--model", "--hf-path", dest="named", metavar="MODEL", help="the same"
+            )
+        add_flags(parser)
+        if name not in ("convert", "doctor"):
+            parser.add_argument(
+                "--trust-remote-code", action="store_true", help="let the checkpoint's code run"
+            )
+        if name in ("convert", "generate", "perplexity", "doctor"):
+            parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    arguments = root.parse_args(argv)
+    if getattr(arguments, "named", None) is not None:
+        arguments.model = arguments.named
+    return arguments

@@ -1,0 +1,136 @@
+"""What each command calls, and what it prints."""
+
+import contextlib
+import shlex
+import sys
+from argparse import Namespace
+from typing import Any
+
+from ..convert import pipeline
+from ..errors import InputError
+from ..evaluate.comparison import compare
+from ..evaluate.page import write_page
+from ..evaluate.perplexity import perplexity as measure
+from ..models.loading import Checkpoint
+from ..run.generation import Generator, Messages, Sampling
+from . import console
+
+
+def _named(args: Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names}
+
+
+def convert(args: Namespace) -> None:
+    with console.progress() as progress:
+        result = pipeline.convert(
+            args.model,
+            args.output,
+            quantize=not args.no_quantize,
+            progress=progress,
+            **_named(args, "bits", "group_size", "mode", "rotation", "effort", "calibration"),
+            **_named(args, "calibration_tokens", "seed", "dtype", "revision", "overwrite"),
+            **_named(args, "upload_repo"),
+        )
+    if args.json:
+        return console.print_json(result)
+    folder = f"./{result.path}" if result.path.startswith("-") else result.path
+    return console.print_rows(
+        {
+            "Wrote": f"{result.path} in {result.seconds:.0f} s",
+            "Size": f"{result.bytes / 1e6:,.1f} MB, {result.bits_per_weight:.2f} bits per weight",
+            "KL": f"{result.kl:.4f} nats from the source, on text that calibration did not see",
+            **({"Published": args.upload_repo} if args.upload_repo else {}),
+            "Try": f'mlx-hadamard generate {shlex.quote(folder)} --prompt "What is gravity?"',
+        }
+    )
+
+
+def _generator(args: Namespace) -> Generator:
+    sampling = Sampling(args.max_tokens, args.temp, args.top_p, args.seed)
+    return Generator.open(Checkpoint.open(args.model, None, args.trust_remote_code), sampling)
+
+
+def _opening(args: Namespace) -> Messages:
+    return [] if args.system_prompt is None else [{"role": "system", "content": args.system_prompt}]
+
+
+def generate(args: Namespace) -> None:
+    text = sys.stdin.read() if args.prompt == "-" else args.prompt
+    generator, messages = _generator(args), [*_opening(args), {"role": "user", "content": text}]
+    prompt = generator.encode(messages, template=not args.ignore_chat_template)
+    if args.json:
+        return console.print_json(generator.complete(prompt))
+    result = generator.complete(prompt, console.stream)
+    console.stream("\n")
+    return console.note(
+        f"Read {result.prompt_tokens} tokens at {result.prompt_tokens_per_second:.1f}/s, "
+        f"wrote {result.tokens} at {result.tokens_per_second:.1f}/s.",
+        "dim",
+    )
+
+
+def chat(args: Namespace) -> None:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  (importing it gives `input` line editing)
+    generator, history = _generator(args), _opening(args)
+    console.note("Type /reset to start again, and /quit or Ctrl-D to leave.", "dim")
+    while True:
+        try:
+            line = input("> " if sys.stdin.isatty() else "").strip()
+        except EOFError:
+            return
+        if line == "/quit":
+            return
+        if line == "/reset":
+            history = _opening(args)
+        elif line:
+            asked = [*history, {"role": "user", "content": line}]
+            try:
+                answer = generator.complete(generator.encode(asked), console.stream)
+                history = [*asked, {"role": "assistant", "content": answer.text}]
+            except InputError as error:
+                console.note(f"error: {error} Type /reset to start again.", "red")
+            except KeyboardInterrupt:
+                console.note("\nStopped. That turn is forgotten.", "dim")
+            console.stream("\n")
+
+
+def serve(args: Namespace) -> None:
+    from ..run import server  # mlx-lm's server is slow to import
+
+    server.serve(
+        Checkpoint.open(args.model, None, args.trust_remote_code),
+        args.model,
+        (args.host, args.port),
+        Sampling(args.max_tokens, args.temp, args.top_p),
+        [origin.strip() for origin in args.allowed_origins.split(",") if origin.strip()],
+        lambda url: console.stream(f"Serving {args.model} at {url}\n"),
+    )
+
+
+def _text_settings(args: Namespace) -> dict[str, Any]:
+    names = "text", "dataset", "context", "windows", "reference", "trust_remote_code"
+    return _named(args, *names) | {"bos": not args.no_bos}
+
+
+def perplexity(args: Namespace) -> None:
+    with console.progress() as progress:
+        score = measure(args.model, progress=progress, **_text_settings(args))
+    if args.json:
+        return console.print_json(score)
+    rows = {"Perplexity": f"{score.perplexity:.3f} ± {score.stderr:.3f}"}
+    if args.reference is not None:
+        rows["Reference"] = f"{score.reference_perplexity:.3f}"
+        rows["KL"] = f"{score.kl:.4g} nats"
+        rows["Top-1 agreement"] = f"{score.top1_agreement:.1%}"
+    rows["Tokens"] = f"{score.tokens:,}, in windows of {score.context}"
+    return console.print_rows(rows | {"Speed": f"{score.tokens_per_second:,.0f} tokens/s"})
+
+
+def report(args: Namespace) -> None:
+    with console.progress() as progress:
+        path = write_page(
+            args.output,
+            lambda: compare(args.model, args.prompt, progress, **_text_settings(args)),
+        )
+    print(f"Wrote {path}")

@@ -1,0 +1,82 @@
+"""Everything that a report says about a model and its original."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..models.building import parameter_count
+from ..models.config import context_limit
+from ..models.files import display_name, weight_files
+from ..models.loading import Checkpoint, PathLike
+from ..progress import Progress
+from ..run.generation import Generator, Sampling
+from .documents import WIKITEXT2
+from .perplexity import open_pair, read_windows
+from .probes import BlockProbe, probe
+from .scoring import Score, score
+
+_QUESTIONS = ("Why is the sky blue?", "Write a Python function that reverses a string.")
+_OPENINGS = ("The sky is blue because", "def reverse(text):")
+_SAMPLE_TOKENS = 64
+_PROBED_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Side:
+    name: str
+    bytes: int
+    samples: list[str]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    model: Side
+    reference: Side
+    parameters: int
+    text: str
+    score: Score
+    blocks: list[BlockProbe]
+    prompts: list[str]
+
+
+def _bytes(checkpoint: Checkpoint) -> int:
+    return sum(path.stat().st_size for path in weight_files(checkpoint.folder))
+
+
+def compare(
+    model: PathLike,
+    prompts: list[str] | None,
+    progress: Progress,
+    *,
+    reference: PathLike,
+    text: PathLike | None,
+    dataset: str | None,
+    context: int | None,
+    windows: int | None,
+    bos: bool,
+    trust_remote_code: bool,
+) -> Comparison:
+    checkpoints, tokenizer = open_pair(model, reference, trust_remote_code)
+    rows = read_windows(checkpoints, tokenizer, text, dataset, context, windows, bos)
+    prompts = prompts or list(_QUESTIONS if tokenizer.has_chat_template else _OPENINGS)
+    progress("Probing blocks", 0, 1)
+    blocks = probe(checkpoints[0], checkpoints[1], rows[0, :_PROBED_TOKENS])
+    progress("Probing blocks", 1, 1)
+
+    models, sides = [checkpoint.model() for checkpoint in checkpoints], []
+    for name, checkpoint, loaded in zip((model, reference), checkpoints, models, strict=True):
+        progress("Sampling", len(sides), 2)
+        limit = context_limit(checkpoint.config)
+        writer = Generator(loaded, tokenizer, limit, Sampling(_SAMPLE_TOKENS))
+        encoded = [writer.encode([{"role": "user", "content": prompt}]) for prompt in prompts]
+        samples = [writer.complete(prompt).text for prompt in encoded]
+        sides.append(Side(display_name(name), _bytes(checkpoint), samples))
+    progress("Sampling", 2, 2)
+    return Comparison(
+        sides[0],
+        sides[1],
+        parameter_count(checkpoints[1].plain_model()),
+        (dataset or WIKITEXT2) if text is None else Path(text).name,
+        score(models[0], rows, models[1], progress),
+        blocks,
+        prompts,
+    )

@@ -1,0 +1,1 @@
+"""Internal. Generating, chatting and serving, on mlx-lm's own loops."""
