@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..convert import recipe
+from ..models.loading import GELUS
 from ..run.generation import Sampling
 from ..version import __version__
 from . import commands, doctor
@@ -23,7 +24,7 @@ def _convert(parser: Parser) -> None:
     quantize.add_argument("-q", "--quantize", action="store_true", help="the default")
     quantize.add_argument("--no-quantize", action="store_true", help="rotate only")
     add("--rotation", choices=recipe.ROTATIONS, default="online",
-        help="online (default) is closest to the source; the others load in any MLX runtime")  # fmt: skip
+        help="online (default) is closest; the others load in any MLX runtime")  # fmt: skip
     add("--effort", choices=recipe.EFFORTS, default="default")
     add("--calibration", metavar="FILE|DATASET", help="default: text that the model samples")
     add("--calibration-tokens", type=int, metavar="N", help="default: set by --effort")
@@ -118,6 +119,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         if name not in ("convert", "doctor"):
             parser.add_argument(
                 "--trust-remote-code", action="store_true", help="let the checkpoint's code run"
+            )
+        if name in ("generate", "chat", "serve", "perplexity"):
+            parser.add_argument(
+                "--gelu", choices=GELUS, default="mlx", help="what runs a tanh GELU"
             )
         if name in ("convert", "generate", "perplexity", "doctor"):
             parser.add_argument("--json", action="store_true", help="print the result as JSON")

@@ -45,9 +45,13 @@ def convert(args: Namespace) -> None:
     )
 
 
+def _checkpoint(args: Namespace) -> Checkpoint:
+    return Checkpoint.open(args.model, None, args.trust_remote_code, args.gelu)
+
+
 def _generator(args: Namespace) -> Generator:
     sampling = Sampling(args.max_tokens, args.temp, args.top_p, args.seed)
-    return Generator.open(Checkpoint.open(args.model, None, args.trust_remote_code), sampling)
+    return Generator.open(_checkpoint(args), sampling)
 
 
 def _opening(args: Namespace) -> Messages:
@@ -99,7 +103,7 @@ def serve(args: Namespace) -> None:
     from ..run import server  # mlx-lm's server is slow to import
 
     server.serve(
-        Checkpoint.open(args.model, None, args.trust_remote_code),
+        _checkpoint(args),
         args.model,
         (args.host, args.port),
         Sampling(args.max_tokens, args.temp, args.top_p),
@@ -115,7 +119,7 @@ def _text_settings(args: Namespace) -> dict[str, Any]:
 
 def perplexity(args: Namespace) -> None:
     with console.progress() as progress:
-        score = measure(args.model, progress=progress, **_text_settings(args))
+        score = measure(args.model, gelu=args.gelu, progress=progress, **_text_settings(args))
     if args.json:
         return console.print_json(score)
     rows = {"Perplexity": f"{score.perplexity:.3f} ± {score.stderr:.3f}"}

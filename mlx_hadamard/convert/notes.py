@@ -9,7 +9,7 @@ from ..models.building import some
 class Notes:
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self._layers: dict[str, list[str]] = defaultdict(list)
+        self._layers: dict[str, set[str]] = defaultdict(set)
 
     def add(self, line: str) -> None:
         self.lines.append(line)
@@ -17,7 +17,7 @@ class Notes:
 
     def about(self, layer: str, remark: str) -> None:
         """Hold a remark until `summarize`, which lists together all the layers that earned it."""
-        self._layers[remark].append(layer)
+        self._layers[remark].add(layer)
 
     def summarize(self) -> None:
         for remark, layers in self._layers.items():

@@ -9,6 +9,7 @@ from ..models.loading import Checkpoint, PathLike
 from ..progress import Progress, silent
 from .calibration import calibrate
 from .card import Conversion, write_card
+from .fusing import check_fusable
 from .notes import Notes
 from .recipe import make_recipe
 from .source import open_source
@@ -47,13 +48,13 @@ def convert(
         group_size: Weights that share a scale: 32, 64 (the default) or 128.
         mode: "affine", or "mxfp4", "nvfp4" or "mxfp8", which fix the bits and the group size.
         quantize: False only rotates.
-        rotation: "online" transforms each layer's input at run time. "none" makes an ordinary
-            MLX model, with the same solver.
+        rotation: "online" transforms each layer's input at run time. "fused" rotates inside
+            the weights, and "none" not at all: both make an ordinary MLX model.
         effort: "fast" or "default".
         calibration: A text file or a data set's name. By default the model samples its own text.
         calibration_tokens: How many tokens to calibrate on. By default the effort decides.
         seed: Decides the signs and the calibration text.
-        dtype: "float16", "bfloat16" or "float32" for all that is not packed. By default the source's.
+        dtype: "float16", "bfloat16" or "float32" for what is not packed. None keeps the source's.
         revision: A branch, tag or commit on the hub.
         overwrite: Replace a model that is in `output`, once the new one is whole.
         upload_repo: A hub name under which to publish the result.
@@ -69,6 +70,8 @@ def convert(
     if upload_repo is not None:
         check_upload(upload_repo)
     source = open_source(model, revision, notes)
+    if rotation == "fused":
+        check_fusable(source.checkpoint.config)
     check_output(target, overwrite, source.checkpoint.folder.iterdir())
 
     with staged(target, overwrite) as folder:

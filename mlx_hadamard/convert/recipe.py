@@ -10,7 +10,7 @@ from ..kernels import Grid
 
 BITS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128)
-ROTATIONS = ("online", "none")
+ROTATIONS = ("online", "fused", "none")
 DTYPES = {"float16": mx.float16, "bfloat16": mx.bfloat16, "float32": mx.float32}
 # The floating-point modes allow one grid each.
 MODES = {

@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..models.config import Config, text_config
+from ..models.config import Config
 from ..models.families import Family, family_of
 from ..models.heads import head_counts
 from ..models.intercept import ROTATABLE, TABLES
@@ -17,7 +17,7 @@ from .statistics import Statistics
 from .stream import Stage
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Group:
     """Layers that read one input, and what calibration saw of it, if anything."""
 
@@ -36,14 +36,14 @@ def groups_of(stage: Stage, paths: Collection[str]) -> list[Group]:
     return [g for g in groups if g.paths] + [Group((p,), None) for p in paths if p not in seen]
 
 
-def _energies(stage: Stage, group: Group) -> tuple[mx.array, mx.array]:
+def energies(stage: Stage, group: Group) -> tuple[mx.array, mx.array]:
     """The mean square of each channel, in the weights and in the input."""
     weights = [stage.weights[f"{path}.weight"] for path in group.paths]
     in_weights = mx.stack([column_energy(weight) * weight.size for weight in weights]).sum(axis=0)
     return in_weights, group.statistics.energy() if group.statistics else mx.ones_like(in_weights)
 
 
-def _apply(stage: Stage, group: Group, transform: Transform) -> Group:
+def apply_transform(stage: Stage, group: Group, transform: Transform) -> Group:
     for path in group.paths:
         stage.weights[f"{path}.weight"] = transform.of_weight(stage.weights[f"{path}.weight"])
     return Group(group.paths, group.statistics, transform.of_hessian)
@@ -51,7 +51,7 @@ def _apply(stage: Stage, group: Group, transform: Transform) -> Group:
 
 def value_output(stage: Stage, family: Family | None) -> str | None:
     """The attention's output layer, if the value heads can take over its transform."""
-    if family is None or not stage.path or not family.attention.found_in(stage.modules[stage.path]):
+    if family is None or not family.plain or not stage.path:
         return None
     return f"{stage.path}.{family.attention.module}.{family.attention.output}"
 
@@ -61,10 +61,9 @@ def rotate_values(stage: Stage, group: Group, config: Config, seed: int) -> Grou
     family = family_of(config)
     assert family is not None
     attention = f"{stage.path}.{family.attention.module}"
-    queries = text_config(config)[family.heads_key]
-    keys, size = head_counts(stage.modules[attention], family, queries)
+    queries, keys, size = head_counts(stage.modules[attention], family)
 
-    scales = balancing_scales(*(shared_by_key_head(e, keys, size) for e in _energies(stage, group)))
+    scales = balancing_scales(*(shared_by_key_head(e, keys, size) for e in energies(stage, group)))
     per_key = Transform(seeded_signs(keys * size, seed, attention), scales, block_for(size, 128))
     for name in ("weight", "bias"):
         key = f"{attention}.{family.attention.inputs[-1]}.{name}"
@@ -75,7 +74,7 @@ def rotate_values(stage: Stage, group: Group, config: Config, seed: int) -> Grou
     def per_query(x: mx.array) -> mx.array:
         return mx.repeat(x.reshape(keys, size), queries // keys, axis=0).flatten()
 
-    return _apply(
+    return apply_transform(
         stage, group, Transform(per_query(per_key.signs), per_query(scales), per_key.block)
     )
 
@@ -103,7 +102,7 @@ class OnlineRotation:
         # A layer that is never called may have its weight read directly, which a transform breaks.
         if not isinstance(module, TABLES if group.statistics is None else ROTATABLE):
             return group
-        scales = balancing_scales(*_energies(stage, group))
+        scales = balancing_scales(*energies(stage, group))
         width = len(scales)
         transform = Transform(seeded_signs(width, self._seed, owner), scales, block_for(width))
         stage.weights[f"{owner}.signs"] = transform.signs
@@ -111,4 +110,4 @@ class OnlineRotation:
         for path in group.paths:
             shared = {} if path == owner else {"shares": owner}
             self.manifest.append({"path": path, "block": transform.block, **shared})
-        return _apply(stage, group, transform)
+        return apply_transform(stage, group, transform)

@@ -63,7 +63,7 @@ def refuse_overflow(stage: Stage) -> None:
             )
 
 
-def stored(weights: Weights, precise: set[str], dtype: mx.Dtype) -> Weights:
+def stored(weights: Weights, precise: frozenset[str], dtype: mx.Dtype) -> Weights:
     """`weights` in `dtype`, except the transforms and the tensors named in `precise`."""
     result = {}
     for name, tensor in weights.items():

@@ -22,6 +22,7 @@ class Source:
     tokenizer: TokenizerWrapper
     dtype: mx.Dtype
     parameters: int
+    precise: frozenset[str]  # tensors that come wider than the rest, such as decay rates
 
 
 def _refuse_non_finite(weights: Weights) -> None:
@@ -50,7 +51,8 @@ def open_source(model: PathLike, revision: str | None, notes: Notes) -> Source:
     if dropped := _other_parts(read_weights(checkpoint.folder)) - _other_parts(weights):
         notes.add(f"Only the language model is converted. Dropped: {some(dropped, 8)}.")
     parameters = parameter_count(plain)
+    precise = frozenset(name for name, tensor in weights.items() if tensor.itemsize > dtype.size)
     del plain
     tokenizer = checkpoint.tokenizer()
     _refuse_non_finite(weights)
-    return Source(str(model), checkpoint, tokenizer, dtype, parameters)
+    return Source(str(model), checkpoint, tokenizer, dtype, parameters, precise)

@@ -7,6 +7,8 @@ import numpy as np
 from ..kernels import Grid
 from ..progress import Progress
 from . import targets
+from .folding import fold_scales
+from .fusing import fuse_residual
 from .notes import Notes
 from .recipe import Recipe
 from .rotation import OnlineRotation, groups_of
@@ -25,22 +27,24 @@ def write_model(
     progress: Progress,
 ) -> int:
     """Returns the size of the weight files in bytes."""
+    if recipe.rotation == "fused":
+        source = fuse_residual(source, recipe, notes)
     config, dtype = source.checkpoint.config, recipe.dtype or source.dtype
     shards, online = ShardWriter(folder), OnlineRotation(config, recipe.seed)
     grids: dict[str, Grid] = {}
 
     def convert_stage(stage: Stage) -> None:
         refuse_overflow(stage)
-        # Decay rates and routing biases come in float32 for a reason.
-        precise = {name for name, x in stage.weights.items() if x.itemsize > source.dtype.size}
         chosen = targets.grids(stage, recipe.grid, notes) if recipe.grid else {}
         groups = groups_of(stage, chosen if recipe.grid else targets.matrices(stage))
         if recipe.rotation == "online":
             groups = online(stage, groups)
+        elif recipe.rotation == "fused":
+            groups = fold_scales(stage, groups, config, recipe.seed)
         for group in groups if recipe.grid else ():
             quantize_group(stage, group, chosen, dtype, notes)
         grids.update(chosen)
-        shards.add(stored(stage.weights, precise, dtype))
+        shards.add(stored(stage.weights, source.precise, dtype))
 
     stream(source, windows, convert_stage, progress)
     notes.summarize()

@@ -26,11 +26,11 @@ def _context(asked: int | None, checkpoints: list[Checkpoint]) -> int:
 
 
 def open_pair(
-    model: PathLike, reference: PathLike | None, trust_remote_code: bool
+    model: PathLike, reference: PathLike | None, trust_remote_code: bool, gelu: str = "mlx"
 ) -> tuple[list[Checkpoint], TokenizerWrapper]:
     """The model and then its reference, if there is one, with the tokenizer that they share."""
     names = [model] if reference is None else [model, reference]
-    checkpoints = [Checkpoint.open(name, None, trust_remote_code) for name in names]
+    checkpoints = [Checkpoint.open(name, None, trust_remote_code, gelu) for name in names]
     tokenizer, *others = (checkpoint.tokenizer() for checkpoint in checkpoints)
     if any(other.get_vocab() != tokenizer.get_vocab() for other in others):
         raise InputError(
@@ -73,6 +73,7 @@ def perplexity(
     reference: PathLike | None = None,
     bos: bool = True,
     trust_remote_code: bool = False,
+    gelu: str = "mlx",
     progress: Progress | None = None,
 ) -> Score:
     """Measure a model's perplexity, and its distance from a reference model.
@@ -86,9 +87,10 @@ def perplexity(
         reference: The original model. Adds its perplexity, the KL and the top-1 agreement.
         bos: Start each window with BOS, if the tokenizer adds one.
         trust_remote_code: Allow code from the checkpoints to run.
+        gelu: "mpsgraph" runs a tanh GELU through Apple's MPSGraph instead of MLX.
         progress: Called with a stage's name, its finished steps and its total steps.
     """
-    checkpoints, tokenizer = open_pair(model, reference, trust_remote_code)
+    checkpoints, tokenizer = open_pair(model, reference, trust_remote_code, gelu)
     rows = read_windows(checkpoints, tokenizer, text, dataset, context, windows, bos)
     scored, *original = (checkpoint.model() for checkpoint in checkpoints)
     return score(scored, rows, original[0] if original else None, progress or silent)

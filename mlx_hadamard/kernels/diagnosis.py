@@ -10,7 +10,8 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from . import reference, selfcheck
+from ..errors import InputError
+from . import mpsgraph, reference, selfcheck
 from .dispatch import backend, on_cpu
 from .operands import Activation, Grid, Heads, Matrix, Norm, Rotation
 from .selfcheck import noise
@@ -83,3 +84,13 @@ def check_kernels() -> Iterator[Check]:
             mx.eval(arguments)
             plain = partial(getattr(reference, operation), *arguments)
             yield _check(label, partial(kernel, *arguments), plain)
+    try:
+        mpsgraph.runner()
+    except InputError:  # it is optional
+        return
+    x = noise((2048, 4096), mx.float16)
+    mpsgraph.gelu(x)
+    failed = any(failure.startswith("MPSGraph") for failure in selfcheck.failures)
+    yield _check(
+        "MPSGraph GELU", lambda: None if failed else mpsgraph.gelu(x), lambda: nn.gelu_approx(x)
+    )

@@ -153,6 +153,15 @@ def gram(x: mx.array) -> mx.array:
     return x.T @ x
 
 
+def exact_matmul(a: mx.array, b: mx.array) -> mx.array:
+    """`a @ b` in true float32, lazily. CUDA's own keeps 10 bits of each factor, so it takes three."""
+    a, b = a.astype(mx.float32), b.astype(mx.float32)
+    if not mx.cuda.is_available():
+        return a @ b
+    a_high, b_high = ((x.view(mx.int32) & -(1 << 13)).view(mx.float32) for x in (a, b))
+    return a_high @ b_high + (a_high @ (b - b_high) + (a - a_high) @ b_high)
+
+
 def nearest_minifloat(x: mx.array, kind: Minifloat) -> mx.array:
     """The value of `kind` that is closest to each float32 in `x`."""
     magnitude = mx.minimum(mx.abs(x), kind.largest)

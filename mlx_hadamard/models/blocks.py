@@ -3,21 +3,21 @@
 It replaces only a block's forward pass. The modules and their parameter names stay mlx-lm's.
 """
 
-import itertools
-import operator
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..kernels import Activation, Block, Mask, Norm, Prologue, Step
+from ..errors import InputError
+from ..kernels import Activation, Block, Mask, Norm, Step
 from ..portable import extend
 from .config import text_config
 from .families import Family, family_of
 from .heads import head_counts, heads_of, norm_of
-from .projection import Separate, merge
+from .projection import Activated, Projector, Separate, merge
+from .snapshot import Snapshot
+from .sublayers import speed_up
 
 _ACTIVATIONS: dict[str, Any] = {
     "silu": "silu",
@@ -32,13 +32,11 @@ _ACTIVATIONS: dict[str, Any] = {
 @dataclass(frozen=True)
 class _Layout:
     family: Family
-    activation: Activation
+    activated: Activated
     heads: tuple[int, int, int]  # queries, keys, size
 
 
-def _plan(
-    block: nn.Module, layout: _Layout, project: Callable[[Prologue, list[nn.Module]], Step]
-) -> Block:
+def _plan(block: nn.Module, layout: _Layout, project: Projector) -> Block:
     family = layout.family
     first, second = family.attention, family.mlp
     attention, mlp = block[first.module], block[second.module]
@@ -50,7 +48,7 @@ def _plan(
     mlp_out = None
     if second.found_in(block):
         mlp_in = project(norm(second.norm), [mlp[name] for name in second.inputs])
-        mlp_out = project(layout.activation, [mlp[second.output]])
+        mlp_out = layout.activated(project, mlp[second.output])
     return Block(
         qkv=project(norm(first.norm), [attention[name] for name in first.inputs]),
         heads=heads_of(attention, family, *layout.heads),
@@ -65,22 +63,6 @@ def _plan(
     )
 
 
-class _Snapshot:
-    """Tells whether any module or array of a block has been replaced, as LoRA and training do."""
-
-    def __init__(self, block: nn.Module) -> None:
-        # Holding the block itself would make a cycle, and keep its weights until a collection.
-        self._below = [module for module in block.modules() if module is not block]
-        self._values = list(self._current(block))
-
-    def _current(self, block: nn.Module) -> Iterator[object]:
-        return itertools.chain(block.values(), *map(dict.values, self._below))
-
-    def matches(self, block: nn.Module) -> bool:
-        current = list(self._current(block))
-        return len(current) == len(self._values) and all(map(operator.is_, current, self._values))
-
-
 class FastBlock(nn.Module):
     """Mixin for a described family's decoder block."""
 
@@ -90,21 +72,28 @@ class FastBlock(nn.Module):
         return (self._merged or _plan(self, self._layout, Separate))(x, mask, cache)
 
 
-def install_fast_path(model: nn.Module, config: dict[str, Any], merged: bool = True) -> None:
+def install_fast_path(model: nn.Module, config: dict[str, Any], merged: bool, gelu: str) -> None:
     """Speed up the blocks of `model`, if its family has a description.
 
     Merging reads the weights now. Without it they stay lazy, and each linear layer is still called.
     """
     family, settings = family_of(config), text_config(config)
-    if family is None:
+    function = family and _ACTIVATIONS.get(settings.get(family.activation_key) or family.activation)
+    if gelu == "mpsgraph" and function != "gelu_tanh":
+        raise InputError(
+            "--gelu mpsgraph is for a model with tanh GELU and a fast path, such as Gemma or "
+            "GPT-2. Use --gelu mlx, the default."
+        )
+    if family is None or function is None:
         return
-    function = _ACTIVATIONS.get(settings.get(family.activation_key) or family.activation)
-    if function is None:
-        return
-    queries = settings[family.heads_key]
+    activated = Activated(Activation(function, family.mlp.gated), gelu)
     for block in model.layers:
-        keys, size = head_counts(block[family.attention.module], family, queries)
+        if not family.plain:
+            for sublayer in family.sublayers(block) if merged else ():
+                speed_up(block, sublayer, activated)
+            continue
+        heads = head_counts(block[family.attention.module], family)
         extend(block, FastBlock)
-        block._layout = _Layout(family, Activation(function, family.gated), (queries, keys, size))
+        block._layout = _Layout(family, activated, heads)
         block._merged = _plan(block, block._layout, merge) if merged else None
-        block._snapshot = _Snapshot(block) if merged else None
+        block._snapshot = Snapshot(block) if merged else None

@@ -11,6 +11,7 @@ from mlx_lm.utils import _get_classes, infer_quant_config
 from .. import kernels, portable
 from ..errors import InputError
 from ..kernels import Grid, Matrix
+from . import packs
 from .config import Config, text_config
 
 Weights = dict[str, mx.array]
@@ -26,7 +27,7 @@ def some(names: Iterable[str], most: int = 3) -> str:
     return ", ".join(listed[:most]) + rest
 
 
-def _empty_model(config: Config) -> nn.Module:
+def empty_model(config: Config) -> nn.Module:
     kind = config["model_type"]
     if kind == portable.MODEL_TYPE:
         model_class, args_class = portable.Model, portable.ModelArgs
@@ -90,7 +91,7 @@ def _check_agreement(model: nn.Module, weights: Weights) -> None:
 
 def build(config: Config, weights: Weights) -> nn.Module:
     """The model in plain mlx-lm modules, with its weights still lazy."""
-    model = _empty_model(config)
+    model = empty_model(config)
     weights = _as_mlx_lm_names(dict(weights), config)
     try:
         if hasattr(model, "sanitize"):
@@ -102,6 +103,8 @@ def build(config: Config, weights: Weights) -> nn.Module:
         raise InputError(str(error)) from None
     _check_agreement(model, weights)
     model.load_weights(list(weights.items()), strict=False)
+    if config["model_type"] == packs.MODEL_TYPE:
+        packs.adopt_pack(model)
     model.eval()
     return model
 

@@ -1,6 +1,7 @@
 """What each family's decoder block looks like. Names are those of mlx-lm's modules.
 
-A family without a description still converts and runs. With one, it gets the fused fast path.
+A family without a description still converts and runs. With one, it gets the fused fast path,
+and `--rotation fused` if its norms allow that.
 """
 
 from dataclasses import dataclass, replace
@@ -9,44 +10,87 @@ from typing import Any
 import mlx.nn as nn
 
 
+def child(module: nn.Module, path: str) -> nn.Module | None:
+    for name in path.split("."):
+        if (module := module.get(name)) is None:
+            return None
+    return module
+
+
 @dataclass(frozen=True)
 class Sublayer:
-    """`x + post_norm(output(f(inputs(norm(x)))))`. The linears are children of `module`."""
+    """`x + post_norm(output(f(inputs(norm(x)))))`. The linears are children of `module`.
+
+    A router has no output. In a `gated` sublayer, f is `activation(gate) * up`, where `up` is the
+    last input, or the second half of the only one.
+    """
 
     norm: str
     module: str
     inputs: tuple[str, ...]
-    output: str
+    output: str | None
     post_norm: str | None = None
+    gated: bool = False
 
     def found_in(self, block: nn.Module) -> bool:
         """False where a block has something else in this place, such as experts."""
-        children = block.get(self.module, {})
-        return all(name in children for name in (*self.inputs, self.output))
+        return child(block, f"{self.module}.{self.inputs[0]}") is not None
 
 
 @dataclass(frozen=True)
 class Family:
     attention: Sublayer
     mlp: Sublayer
-    gated: bool = True
+    others: tuple[Sublayer, ...] = ()  # what some blocks have beside or instead of those two
+    # The block is those two and nothing else, and its attention is unchanged from v to the output.
+    plain: bool = True
     activation: str = "silu"  # unless the config names one under `activation_key`
     activation_key: str = "hidden_act"
-    heads_key: str = "num_attention_heads"
+    head_count: str = "n_heads"  # an attribute of the attention module
     interleaved_heads: bool = False
     unit_offset_norms: bool = False  # the gain is 1 + weight
+    # The last parts of the paths outside the blocks. The first table is the one that a head ties.
+    tables: tuple[str, ...] = ("embed_tokens",)
+    final_norm: str = "norm"
+    head: str | None = "lm_head"
+
+    def sublayers(self, block: nn.Module) -> list[Sublayer]:
+        return [each for each in (self.attention, self.mlp, *self.others) if each.found_in(block)]
 
 
-LLAMA = Family(
-    Sublayer("input_layernorm", "self_attn", ("q_proj", "k_proj", "v_proj"), "o_proj"),
-    Sublayer("post_attention_layernorm", "mlp", ("gate_proj", "up_proj"), "down_proj"),
+_QKV = Sublayer("input_layernorm", "self_attn", ("q_proj", "k_proj", "v_proj"), "o_proj")
+_GLU = Sublayer(
+    "post_attention_layernorm", "mlp", ("gate_proj", "up_proj"), "down_proj", gated=True
 )
+
+
+def _experts(module: str, *routers: str) -> tuple[Sublayer, ...]:
+    return replace(_GLU, module=f"{module}.switch_mlp"), Sublayer(_GLU.norm, module, routers, None)
+
+
+LLAMA = Family(_QKV, _GLU)
 GEMMA = Family(
-    replace(LLAMA.attention, post_norm="post_attention_layernorm"),
-    replace(LLAMA.mlp, norm="pre_feedforward_layernorm", post_norm="post_feedforward_layernorm"),
+    replace(_QKV, post_norm="post_attention_layernorm"),
+    replace(_GLU, norm="pre_feedforward_layernorm", post_norm="post_feedforward_layernorm"),
     activation="gelu_pytorch_tanh",
     activation_key="hidden_activation",
     unit_offset_norms=True,
+)
+GEMMA4 = replace(GEMMA, plain=False, unit_offset_norms=False)
+QWEN3_5 = Family(
+    _QKV,
+    _GLU,
+    (
+        Sublayer(
+            "input_layernorm",
+            "linear_attn",
+            ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
+            "out_proj",
+        ),
+        *_experts("mlp", "gate", "shared_expert_gate"),
+        replace(_GLU, module="mlp.shared_expert"),
+    ),
+    plain=False,
 )
 
 FAMILIES = {
@@ -54,29 +98,41 @@ FAMILIES = {
     "mistral": LLAMA,
     "qwen2": LLAMA,
     "qwen3": LLAMA,
-    "qwen3_moe": LLAMA,
-    "mixtral": replace(LLAMA, mlp=replace(LLAMA.mlp, module="block_sparse_moe")),
-    "phi3": Family(
-        replace(LLAMA.attention, inputs=("qkv_proj",)),
-        replace(LLAMA.mlp, inputs=("gate_up_proj",)),
+    "qwen3_moe": Family(_QKV, _GLU, _experts("mlp", "gate")),
+    "mixtral": Family(
+        _QKV,
+        replace(_GLU, module="block_sparse_moe"),
+        _experts("block_sparse_moe", "gate"),
+        head_count="num_heads",
     ),
+    "qwen3_5": QWEN3_5,
+    "qwen3_5_moe": QWEN3_5,
+    "prism_hadamard_qwen35": QWEN3_5,
+    "phi3": Family(replace(_QKV, inputs=("qkv_proj",)), replace(_GLU, inputs=("gate_up_proj",))),
     "gemma2": GEMMA,
     "gemma3": GEMMA,
     "gemma3_text": GEMMA,
+    "gemma4": GEMMA4,
+    "gemma4_text": GEMMA4,
     "gpt2": Family(
         Sublayer("ln_1", "attn", ("c_attn",), "c_proj"),
         Sublayer("ln_2", "mlp", ("c_fc",), "c_proj"),
-        gated=False,
         activation="gelu_new",
         activation_key="activation_function",
-        heads_key="n_head",
+        head_count="n_head",
+        tables=("wte", "wpe"),
+        final_norm="ln_f",
+        head=None,
     ),
     "gpt_neox": Family(
         Sublayer("input_layernorm", "attention", ("query_key_value",), "dense"),
         Sublayer("post_attention_layernorm", "mlp", ("dense_h_to_4h",), "dense_4h_to_h"),
-        gated=False,
         activation="gelu",
+        head_count="num_attention_heads",
         interleaved_heads=True,
+        tables=("embed_in",),
+        final_norm="final_layer_norm",
+        head="embed_out",
     ),
 }
 

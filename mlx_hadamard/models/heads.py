@@ -32,11 +32,12 @@ def _describe_rope(rope: Any) -> tuple[mx.array | None, float]:
     return None, 1.0
 
 
-def head_counts(attention: nn.Module, family: Family, queries: int) -> tuple[int, int]:
-    """The number of key heads, and the size of a head."""
+def head_counts(attention: nn.Module, family: Family) -> tuple[int, int, int]:
+    """The numbers of query and key heads, and the size of a head."""
+    queries = getattr(attention, family.head_count)
     size = matrix_of(attention[family.attention.output]).shape[1] // queries
     rows = sum(len(attention[name].weight) for name in family.attention.inputs)
-    return (rows // size - queries) // 2, size
+    return queries, (rows // size - queries) // 2, size
 
 
 def heads_of(attention: nn.Module, family: Family, queries: int, keys: int, size: int) -> Heads:

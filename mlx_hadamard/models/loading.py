@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig
 
 from .. import kernels
 from ..errors import InputError, first_line
+from ..kernels import mpsgraph
 from ..portable import MODEL_TYPE, TRANSFORM_TENSORS
 from .blocks import install_fast_path
 from .building import build
@@ -22,6 +23,7 @@ from .files import locate, read_weights
 from .layers import tune_layers
 
 PathLike = str | os.PathLike[str]
+GELUS = ("mlx", "mpsgraph")
 
 
 def main_dtype(model: nn.Module) -> mx.Dtype:
@@ -33,10 +35,12 @@ def main_dtype(model: nn.Module) -> mx.Dtype:
     return max(sizes, key=sizes.__getitem__, default=mx.float32)
 
 
-def accelerate(model: nn.Module, config: Config, merged: bool = True) -> nn.Module:
+def accelerate(
+    model: nn.Module, config: Config, merged: bool = True, gelu: str = "mlx"
+) -> nn.Module:
     """Put a plain model on the kernels. A CPU has no fast 16-bit arithmetic, so it uses float32."""
     tune_layers(model, mx.float32 if kernels.on_cpu() else main_dtype(model))
-    install_fast_path(model, base_config(config), merged)
+    install_fast_path(model, base_config(config), merged, gelu)
     return model
 
 
@@ -47,17 +51,26 @@ class Checkpoint:
     folder: Path
     config: Config
     trust_remote_code: bool = False
+    gelu: str = "mlx"
 
     @classmethod
     def open(
-        cls, model: PathLike, revision: str | None = None, trust_remote_code: bool = False
+        cls,
+        model: PathLike,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+        gelu: str = "mlx",
     ) -> "Checkpoint":
+        if gelu not in GELUS:
+            raise InputError(f"gelu must be one of {', '.join(GELUS)}, not {gelu!r}.")
+        if gelu == "mpsgraph":
+            mpsgraph.runner()
         folder = locate(model, revision, with_code=trust_remote_code)
         config = read_config(folder)
         if "tie_word_embeddings" not in config and "lm_head.weight" in read_weights(folder):
             # mlx-lm assumes a tied head where transformers does not, and would drop this one.
             config["tie_word_embeddings"] = config["model_type"] == "gpt2"
-        return cls(folder, config, trust_remote_code)
+        return cls(folder, config, trust_remote_code, gelu)
 
     def plain_model(self) -> nn.Module:
         """mlx-lm's own modules, with lazy weights."""
@@ -72,7 +85,7 @@ class Checkpoint:
         return mlx_lm.utils.load_model(self.folder, lazy=True, trust_remote_code=True)[0]
 
     def model(self) -> nn.Module:
-        model = accelerate(self.plain_model(), self.config)
+        model = accelerate(self.plain_model(), self.config, gelu=self.gelu)
         mx.eval(model.parameters())
         return model
 
@@ -95,7 +108,11 @@ class Checkpoint:
 
 
 def load(
-    model: PathLike, *, revision: str | None = None, trust_remote_code: bool = False
+    model: PathLike,
+    *,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    gelu: str = "mlx",
 ) -> tuple[nn.Module, TokenizerWrapper]:
     """Load a model and its tokenizer, for `mlx_lm.generate`, `stream_generate` and the like.
 
@@ -103,6 +120,7 @@ def load(
         model: A folder or a hub name: this package's output, or any MLX or Hugging Face model.
         revision: A branch, tag or commit on the hub.
         trust_remote_code: Allow code from the checkpoint to run. This package's output needs none.
+        gelu: "mpsgraph" runs a tanh GELU through Apple's MPSGraph instead of MLX.
     """
-    checkpoint = Checkpoint.open(model, revision, trust_remote_code)
+    checkpoint = Checkpoint.open(model, revision, trust_remote_code, gelu)
     return checkpoint.model(), checkpoint.tokenizer()

@@ -1,15 +1,19 @@
 """Linear layers that read one input, run as one step with the norm or activation before them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from .. import kernels
-from ..kernels import Matrix, Projection, Prologue, Step
+from ..kernels import Activation, Matrix, Projection, Prologue, Step, mpsgraph
 from .layers import TunedLinear, matrix_of, rotation_of
 
 _STACKED = ("weight", "bias", "scales", "biases")
+
+# `Separate` or `merge`.
+Projector = Callable[[Prologue, list[nn.Module]], Step]
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,33 @@ class Separate:
         x = kernels.transform(x, self.before)
         y = mx.concatenate([layer(x) for layer in self.layers], axis=-1)
         return y if residual is None else y + residual
+
+
+@dataclass(frozen=True)
+class AfterMPSGraph:
+    """A `Step` whose GELU runs in MPSGraph, and the rest in `step`."""
+
+    gated: bool
+    step: Step
+
+    def __call__(self, x: mx.array, residual: mx.array | None) -> mx.array:
+        if not self.gated:
+            return self.step(mpsgraph.gelu(x), residual)
+        gate, up = mx.split(x, 2, axis=-1)
+        return self.step(mpsgraph.gelu(gate) * up, residual)
+
+
+@dataclass(frozen=True)
+class Activated:
+    """Makes the `Step` of an MLP's activation and output layer."""
+
+    activation: Activation
+    gelu: str
+
+    def __call__(self, project: Projector, layer: nn.Module) -> Step:
+        if self.gelu == "mpsgraph":
+            return AfterMPSGraph(self.activation.gated, project(None, [layer]))
+        return project(self.activation, [layer])
 
 
 def _layout(layer: nn.Module) -> object:

@@ -19,7 +19,7 @@ from ..kernels.operands import E4M3
 from .packing import level_codes, minifloat_codes, pack, power_of_two_codes
 from .ranges import choose_ranges
 
-DAMPING = 0.01
+DAMPING = 0.05
 _SWEEP_COLUMNS = 64
 # Rows are independent, so a tall matrix is solved in slices of this many weights.
 _SLICE = 1 << 26

@@ -48,15 +48,15 @@ FUNCTION void butterflies(PRIVATE float* v) {
 
 // The unnormalized Hadamard transform, where thread t holds the values 8t to 8t + 7: three stages
 // in registers, five between the lanes of a warp, and any more through shared memory.
-template <int SIZE, int COUNT>
+template <int LENGTH, int COUNT>
 FUNCTION void hadamard(PRIVATE float* v, SHARED_POINTER float* exchange, int t) {
   butterflies<8>(v);
-  UNROLL for (int mask = 1; mask < 32 && mask < SIZE / 8; mask *= 2) {
+  UNROLL for (int mask = 1; mask < 32 && mask < LENGTH / 8; mask *= 2) {
     float sign = t & mask ? -1.0f : 1.0f;
     UNROLL for (int i = 0; i < 8; i++) v[i] = sign * v[i] + SHUFFLE_XOR(v[i], mask);
   }
-  if (SIZE <= 256) return;
-  constexpr int WARPS = SIZE > 256 ? SIZE / 256 : 1;  // that share one block
+  if (LENGTH <= 256) return;
+  constexpr int WARPS = LENGTH > 256 ? LENGTH / 256 : 1;  // that share one block
   UNROLL for (int i = 0; i < 8; i++) exchange[i * COUNT + t] = v[i];
   BARRIER();
   for (int column = t; column < 8 * COUNT / WARPS; column += COUNT) {

@@ -92,6 +92,9 @@ def matvec(
         return None
     if residual is not None and residual.shape != shape:
         return None
+    if rotation and rotation.block > 256 and shared_bytes > 30 << 10:
+        # With the exchange buffer this passes 48 KiB, which MLX asks for only above 48,000 bytes.
+        shared_bytes = max(shared_bytes, 48 << 10)
     constants, inputs = prepared
     constants |= {
         "THREADS": _MOST_THREADS,

@@ -1,0 +1,244 @@
+"""Speed on a GPU, each figure beside its peer's from the same run. Weights are seeded and random."""
+
+import argparse
+import json
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import seeded
+import shapes
+from measuring import Row, decode_rate, medians, report, seconds
+from mlx.utils import tree_flatten
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.quant.gptq import gptq_quantize
+
+from mlx_hadamard import convert, kernels
+from mlx_hadamard.kernels import Activation, Grid, Matrix, Norm, Rotation, reference
+from mlx_hadamard.kernels.gpu import launches
+from mlx_hadamard.kernels.installation import device_name
+from mlx_hadamard.models.building import build, dense_weights
+from mlx_hadamard.models.loading import accelerate
+from mlx_hadamard.quant.solver import factorize, quantize
+
+
+def normal(*shape: int, dtype: mx.Dtype = mx.bfloat16) -> mx.array:
+    x = mx.random.normal(shape).astype(dtype)
+    mx.eval(x)
+    return x
+
+
+def microseconds(runs: dict[str, Callable[[], Any]], calls: int = 20) -> dict[str, float]:
+    def trial(run: Callable[[], Any]) -> float:
+        lazy = [run() for _ in range(calls)]
+        return 1e6 * seconds(lambda: mx.eval(lazy)) / calls
+
+    return medians({name: partial(trial, run) for name, run in runs.items()}, 7)
+
+
+def error(found: mx.array, wanted: mx.array) -> float:
+    found, wanted = found.astype(mx.float32), wanted.astype(mx.float32)
+    return (mx.linalg.norm(found - wanted) / mx.linalg.norm(wanted)).item()
+
+
+def copy_bytes_per_second() -> float:
+    x = normal(32768, 8192)
+    return 2e6 * x.nbytes / microseconds({"copy": lambda: -x}, 10)["copy"]
+
+
+def fused_kernels() -> Iterator[Row]:
+    """The copy is MLX's negation of an array that makes it move as many bytes as the kernel."""
+    rows, width = 16384, 4096
+    gain, signs = normal(width), mx.sign(normal(width, dtype=mx.float32))
+    cases: list[tuple[str, Any, int]] = [("transform", None, 2**n) for n in range(6, 13)]
+    cases += [("RMSNorm", Norm(gain, 1e-5), 64), ("LayerNorm", Norm(gain, 1e-5, True, gain), 64)]
+    for name, function, gated in (
+        ("SwiGLU", "silu", True), ("GeGLU tanh", "gelu_tanh", True), ("GeGLU", "gelu", True),
+        ("GELU tanh", "gelu_tanh", False), ("GELU", "gelu", False),
+    ):  # fmt: skip
+        cases.append((name, Activation(function, gated), 64))
+    for name, before, block in cases:
+        x = normal(rows, width * (1 + getattr(before, "gated", False)))
+        moved, arguments = (
+            normal(rows, (x.shape[1] + width) // 2),
+            (x, before, Rotation(signs, block)),
+        )
+        runs = {"ours": kernels.transform, "reference": reference.transform}
+        runs = {key: partial(run, *arguments) for key, run in runs.items()}
+        times = microseconds(runs | {"copy": partial(mx.negative, moved)})
+        yield {
+            "what": f"{name}, block {block}", **{f"{key}_us": t for key, t in times.items()},
+            "over_copy": times["ours"] / times["copy"],
+            "error": error(runs["ours"](), runs["reference"]()),
+        }  # fmt: skip
+
+
+def matmuls() -> Iterator[Row]:
+    """The three ways to multiply by a packed matrix. Their crossings set the back end's limits."""
+    packed, scales, biases = mx.quantize(normal(14336, 4096), 64, 4)
+    matrix = Matrix(packed, None, Grid(4, 64), scales, biases)
+    for rows in (1, 2, 4, 8, 16, 64, 256, 512, 2048):
+        x = normal(rows, 4096)
+        runs = {
+            "mlx_us": partial(reference.linear, x, matrix),
+            "unpacked_us": lambda x=x: x @ reference.dequantize(matrix, x.dtype).T,
+        }
+        if rows <= 16 and mx.cuda.is_available():
+            runs["matvec_us"] = launches.matvec(x, matrix, None, None, None)
+        yield {"what": f"14336 × 4096, {rows} rows", **microseconds(runs)}
+
+
+def prefill_rate(model: nn.Module, tokens: mx.array) -> float:
+    def read() -> None:  # as mlx-lm's loop does, which leaves the head for the last token
+        cache = make_prompt_cache(model)
+        model(tokens[None], cache=cache)
+        mx.eval([layer.state for layer in cache])
+
+    return len(tokens) / seconds(read)
+
+
+def logits(model: nn.Module, tokens: mx.array) -> list[mx.array]:
+    """Those of a prompt, and those of eight more tokens through the cache."""
+    cache = make_prompt_cache(model)
+    prompt = model(tokens[None, :-8], cache=cache)
+    return [
+        prompt,
+        mx.concatenate([model(t[None, None], cache=cache) for t in tokens[-8:]], axis=1),
+    ]
+
+
+def model_speed(name: str, config: shapes.Config) -> Iterator[Row]:
+    weights = shapes.packed_weights(config)
+    models = {"stock": build(config, weights), "ours": accelerate(*shapes.rotated(config, weights))}
+    tokens = mx.random.randint(0, config["vocab_size"], (2048,))
+    rates = medians({k: partial(decode_rate, m, tokens[:512], 128) for k, m in models.items()}, 5)
+    unread = () if config["tie_word_embeddings"] else ("model.embed_tokens",)
+    read = sum(x.nbytes for key, x in tree_flatten(weights) if not key.startswith(unread))
+    yield {
+        "what": f"{name} decode, tokens/s", **rates, "ratio": rates["ours"] / rates["stock"],
+        "bandwidth_limit": copy_bytes_per_second() / read,
+    }  # fmt: skip
+    rates = medians({key: partial(prefill_rate, m, tokens) for key, m in models.items()}, 5)
+    yield {"what": f"{name} prefill, tokens/s", **rates, "ratio": rates["ours"] / rates["stock"]}
+
+
+def parity() -> Iterator[Row]:
+    """Both paths in bfloat16 against the same weights in float32, which shows what rounding costs."""
+    for name, full in ("Llama-3-8B", shapes.LLAMA_3_8B), ("Gemma-3-4B", shapes.GEMMA_3_4B):
+        config = full | {"num_hidden_layers": 6, "vocab_size": 32768}
+        weights, tokens = shapes.packed_weights(config), mx.random.randint(0, 32768, (520,))
+        results = {}
+        for path in "fast", "plain", "float32":
+            mx.random.seed(1)
+            model, rotated = shapes.rotated(config, weights)
+            if path == "float32":
+                model = build(rotated, dense_weights(model, mx.float32))
+            results[path] = logits(accelerate(model, rotated) if path == "fast" else model, tokens)
+        for index, phase in enumerate(("prefill", "decode")):
+            fast, plain, exact = (result[index] for result in results.values())
+            yield {
+                "what": f"{name} {phase} logits, 6 blocks", "fast_from_plain": error(fast, plain),
+                "fast_from_float32": error(fast, exact), "plain_from_float32": error(plain, exact),
+            }  # fmt: skip
+
+
+class OneLayer(nn.Module):
+    def __init__(self, weight: mx.array) -> None:
+        super().__init__()
+        self.layer = nn.Linear(weight.shape[1], len(weight), bias=False)
+        self.layer.weight = weight[:]
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return self.layer(x)
+
+
+def solver() -> Iterator[Row]:
+    """From calibration inputs to packed codes. mlx-lm's runs once, after a smaller warm-up."""
+    mixing = mx.eye(4096) + normal(4096, 4096, dtype=mx.float32) / 64
+    x, weight = (normal(8192, 4096) @ mixing).astype(mx.bfloat16), normal(4096, 4096)
+    solved = {}
+
+    def ours() -> None:
+        solved["ours"] = quantize(weight, factorize(kernels.gram(x)), Grid(4, 64), mx.bfloat16)
+        mx.eval(solved["ours"].weight)
+
+    def theirs(width: int) -> None:
+        model = OneLayer(weight[:, :width])
+        gptq_quantize(model, x[None, :, :width], 4, 64, 4, 64, batch_size=1)
+        mx.eval(model.parameters())
+        layer = model.layer
+        solved["peer"] = Matrix(layer.weight, None, Grid(4, 64), layer.scales, layer.biases)
+
+    theirs(128)
+    times = medians({"ours_s": partial(seconds, ours)}, 5) | {
+        "peer_s": seconds(lambda: theirs(4096))
+    }
+    exact = x.astype(mx.float32) @ weight.T
+    errors = {
+        f"{k}_error": error(x @ reference.dequantize(m, mx.float32).T, exact)
+        for k, m in solved.items()
+    }
+    yield {
+        "what": "solving 4096 × 4096",
+        **times,
+        "ratio": times["peer_s"] / times["ours_s"],
+        **errors,
+    }
+
+
+def conversion(blocks: int) -> Iterator[Row]:
+    config, began = shapes.LLAMA_3_8B | {"num_hidden_layers": blocks}, {}
+    with tempfile.TemporaryDirectory() as scratch:
+        source = Path(scratch)
+        (source / "config.json").write_text(json.dumps(config))
+        seeded.write_tokenizer(source)
+        mx.save_safetensors(str(source / "model.safetensors"), shapes.dense_weights(config))
+        mx.clear_cache()
+        mx.reset_peak_memory()
+        start = time.perf_counter()
+        result = convert(
+            source,
+            source / "out",
+            progress=lambda stage, *_: began.setdefault(stage, time.perf_counter() - start),
+        )
+    yield {
+        "what": f"converting {blocks} blocks of Llama-3-8B", "seconds": result.seconds,
+        **{f"{stage} from": at for stage, at in began.items()},
+        "peak_gb": mx.get_peak_memory() / 1e9, "kl": result.kl,
+    }  # fmt: skip
+
+
+def main() -> None:
+    parts: dict[str, Callable[[], Iterator[Row]]] = {
+        "kernels": fused_kernels,
+        "matmuls": matmuls,
+        "llama": partial(model_speed, "Llama-3-8B", shapes.LLAMA_3_8B),
+        "gemma": partial(model_speed, "Gemma-3-4B", shapes.GEMMA_3_4B),
+        "parity": parity,
+        "solver": solver,
+        "convert": lambda: conversion(args.blocks),
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--blocks", type=int, default=32, help="of the model that is converted")
+    parser.add_argument("--json", action="store_true")
+    args = parser.parse_args()
+    if kernels.on_cpu():
+        parser.error("MLX finds no GPU.")
+
+    def rows() -> Iterator[Row]:
+        yield {"device": device_name(), "mlx": mx.__version__}
+        for name in args.only:
+            yield from parts[name]()
+            mx.clear_cache()
+
+    report(rows(), args.json)
+
+
+if __name__ == "__main__":
+    main()

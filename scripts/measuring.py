@@ -1,0 +1,51 @@
+"""Timing and reporting, shared by the benchmarks."""
+
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.generate import generate_step
+
+Row = dict[str, Any]
+
+
+def seconds(run: Callable[[], Any]) -> float:
+    began = time.perf_counter()
+    run()
+    return time.perf_counter() - began
+
+
+def medians(
+    trials: dict[str, Callable[[], float]], repeats: int, warm: bool = True
+) -> dict[str, float]:
+    """The trials take turns, so that a slow spell of the machine hits them all."""
+    rounds = [{name: trial() for name, trial in trials.items()} for _ in range(repeats + warm)]
+    return {name: statistics.median(each[name] for each in rounds[warm:]) for name in trials}
+
+
+def decode_rate(model: nn.Module, prompt: mx.array, count: int) -> float:
+    """Tokens a second through mlx-lm's own loop, after the prompt has been read."""
+    steps = generate_step(prompt, model, max_tokens=count + 2)
+    next(steps)
+    rate = count / seconds(lambda: [next(steps) for _ in range(count)])
+    steps.close()
+    mx.synchronize()
+    return rate
+
+
+def report(rows: Iterable[Row], as_json: bool) -> list[Row]:
+    """Each row as soon as it is measured; with `as_json`, all of them as one array at the end."""
+    kept = []
+    for row in rows:
+        kept.append(row)
+        shown = {key: f"{x:.4g}" if isinstance(x, float) else x for key, x in row.items()}
+        line = ", ".join(f"{key}: {value}" for key, value in shown.items())
+        print(line, file=sys.stderr if as_json else sys.stdout, flush=True)
+    if as_json:
+        print(json.dumps(kept, indent=2))
+    return kept

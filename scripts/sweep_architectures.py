@@ -1,0 +1,134 @@
+"""Converts a small seeded model of every type in mlx-lm that a generic config can build.
+
+For each it checks that rotation alone leaves the logits unchanged, in prefill and in cached
+decode, in this package and in stock mlx-lm, and that 4 bits converts and stays close.
+"""
+
+import argparse
+import dataclasses
+import multiprocessing
+import pkgutil
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import mlx.core as mx
+import mlx.nn as nn
+import mlx_lm.models
+import mlx_lm.utils
+import seeded
+from measuring import Row, report
+from mlx_lm.models.cache import make_prompt_cache
+
+from mlx_hadamard import convert, load
+from mlx_hadamard.errors import first_line
+from mlx_hadamard.models.loading import Checkpoint
+
+# Small values under the names that configs give them.
+_NAMES = {
+    128: "hidden_size d_model n_embd n_embed model_dim dim embedding_size lru_width block_dim",
+    256: "intermediate_size ffn_hidden_size n_inner ffn_dim intermediate_size_mlp block_ff_dim "
+    "mlp_hidden_size ff_intermediate_size max_position_embeddings n_positions n_ctx seq_length "
+    "dim_model_base original_max_position_embeddings",
+    64: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
+    "kv_lora_rank q_lora_rank expert_ffn_hidden_size moe_ffn_hidden_size index_topk "
+    "attention_chunk_size moe_shared_expert_intermediate_size",
+    32: "head_dim v_head_dim qk_nope_head_dim kv_channels linear_key_head_dim index_head_dim "
+    "linear_value_head_dim swa_head_dim swa_v_head_dim mamba_head_dim mamba_d_head",
+    16: "qk_rope_head_dim state_size ssm_state_size mamba_d_state time_step_rank sliding_window "
+    "sliding_window_size attention_window_size",
+    4: "num_hidden_layers n_layer n_layers num_layers num_transformer_layers num_attention_heads "
+    "n_head n_heads num_heads num_key_value_heads num_kv_heads num_experts num_local_experts "
+    "n_routed_experts moe_num_experts conv_kernel mamba_d_conv linear_conv_kernel_dim conv1d_width "
+    "linear_num_key_heads linear_num_value_heads index_n_heads swa_num_attention_heads "
+    "swa_num_key_value_heads conv_L_cache",
+    2: "num_experts_per_tok num_experts_per_token moe_topk moe_k sliding_window_pattern "
+    "full_attention_interval mamba_expand",
+    1: "n_group topk_group n_groups mamba_n_groups n_shared_experts num_shared_experts "
+    "first_k_dense_replace decoder_sparse_step moe_layer_freq interleave_moe_layer_step "
+    "num_dense_layers",
+    260: "vocab_size",
+}  # fmt: skip
+SMALL = {name: value for value, names in _NAMES.items() for name in names.split()}
+_BY_TYPE = {"bool": False, "float": 1.0, "int": 1, "list": []}
+
+
+def small_config(kind: str) -> seeded.Config:
+    if kind in seeded.FAMILIES:
+        return seeded.family_config(kind)
+    config = {}
+    for field in dataclasses.fields(mlx_lm.utils._get_classes({"model_type": kind})[1]):
+        name, written = field.name, str(field.type).lower()
+        required = field.default is field.default_factory is dataclasses.MISSING
+        if name in SMALL and "list" not in written:
+            config[name] = SMALL[name]
+        elif required and "eps" in name:
+            config[name] = 1e-5
+        elif required and ("theta" in name or "base" in name):
+            config[name] = 10000.0
+        elif required and name == "layer_types":
+            config[name] = ["sliding_attention", "full_attention"] * 2
+        elif required and name == "text_config":
+            config[name] = small_config("llama") | SMALL | {"rope_theta": 10000.0}
+        elif required:
+            config[name] = next((v for k, v in reversed(_BY_TYPE.items()) if k in written), None)
+    return config | {"model_type": kind}
+
+
+def both_phases(model: nn.Module) -> mx.array:
+    tokens, cache = mx.arange(4, 260, 13)[None], make_prompt_cache(model)
+    pieces = [tokens[:, :16], *(tokens[:, i : i + 1] for i in range(16, 20))]
+    return mx.concatenate([model(tokens), *(model(piece, cache=cache) for piece in pieces)], axis=1)
+
+
+def check(kind: str, scratch: Path) -> Row:
+    warnings.simplefilter("ignore")
+    try:
+        source = seeded.write_model(scratch / "source", small_config(kind))
+        wanted = both_phases(Checkpoint.open(source).plain_model())
+        assert mx.isfinite(wanted).all() and wanted.ndim == 3, "its logits are not finite"
+    except Exception as error:
+        return {"result": "not built", "why": first_line(error)[:100]}
+    try:
+        convert(source, scratch / "rotated", quantize=False, calibration_tokens=24)
+        models = (
+            load(scratch / "rotated")[0],
+            mlx_lm.utils.load_model(scratch / "rotated", trust_remote_code=True)[0],
+        )
+        worst = max(
+            (mx.linalg.norm(both_phases(m) - wanted) / mx.linalg.norm(wanted)).item()
+            for m in models
+        )
+        kl = convert(source, scratch / "packed", effort="fast", calibration_tokens=48).kl
+    except Exception as error:
+        return {"result": "FAILED", "why": f"{type(error).__name__}: {first_line(error)[:200]}"}
+    return {"result": "ok" if worst < 1e-3 else "FAILED", "rotation_error": worst, "kl_4_bits": kl}
+
+
+def sweep(kinds: list[str]) -> Iterator[Row]:
+    pool = None
+    for kind in kinds:  # in a worker, because a config that does not fit can crash or hang MLX
+        pool = pool or multiprocessing.get_context("spawn").Pool(1)
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                row = pool.apply_async(check, (kind, Path(scratch))).get(timeout=45)
+            except multiprocessing.TimeoutError:
+                pool.terminate()
+                pool, row = None, {"result": "no answer"}
+        yield {"type": kind} | row
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("types", nargs="*", help="by default, all")
+    parser.add_argument("--json", action="store_true")
+    args = parser.parse_args()
+    folder = Path(mlx_lm.models.__file__).parent
+    every = [module.name for module in pkgutil.iter_modules([str(folder)]) if not module.ispkg]
+    models = [name for name in every if "\nclass Model(" in (folder / f"{name}.py").read_text()]
+    report(sweep(args.types or sorted({*models, *seeded.FAMILIES})), args.json)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+import os
+
+os.environ.setdefault("MLX_ENABLE_TF32", "0")  # the tests hold float32 to float32's rounding
+
+import functools
+import json
+
+import mlx.core as mx
+import pytest
+import seeded
+from support.models import TEXT
+
+import mlx_hadamard
+from mlx_hadamard.cli import main
+
+
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    """The folder of a seeded model. It is shared, so a test must not change it."""
+
+    @functools.cache
+    def write(config, dtype):
+        folder = tmp_path_factory.mktemp("source") / "tiny"
+        return seeded.write_model(folder, json.loads(config), getattr(mx, dtype))
+
+    def make(kind="llama", dtype="float32", **changes):
+        return write(json.dumps(seeded.family_config(kind, **changes)), dtype)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "sample.txt"
+    path.write_text(TEXT, encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def converted(tmp_path_factory, text):
+    """A quick conversion of a folder, shared like `source`."""
+
+    @functools.cache
+    def make(folder, **settings):
+        output = tmp_path_factory.mktemp("converted") / "out"
+        quick = {"effort": "fast", "calibration": text, "calibration_tokens": 1024}
+        mlx_hadamard.convert(folder, output, **quick | settings)
+        return output
+
+    return make
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process, and gives its status, output and errors."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = main(list(map(str, arguments)))
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run

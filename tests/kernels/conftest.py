@@ -1,0 +1,39 @@
+import sys
+
+import mlx.core as mx
+import pytest
+from support import metal_shim
+
+from mlx_hadamard import kernels
+from mlx_hadamard.kernels import gpu, reference, selfcheck
+
+
+@pytest.fixture
+def shimmed_metal(monkeypatch):
+    if sys.platform != "linux" or not kernels.on_cpu() or metal_shim.compiler() is None:
+        pytest.skip("the shim needs Linux, a C++ compiler and no GPU")
+    monkeypatch.setattr(mx.fast, "metal_kernel", metal_shim.metal_kernel)
+    return gpu
+
+
+class Strict:
+    """A back end's own kernels. One that declines its input gives None, and fails the test."""
+
+    def __init__(self, module):
+        self.module = module
+
+    def __getattr__(self, name):
+        return getattr(self.module, name, None) or pytest.skip(f"this back end has no {name}")
+
+
+@pytest.fixture(params=["reference", "tuned", "metal"])
+def backend(request, monkeypatch):
+    monkeypatch.setattr(selfcheck, "failures", [])
+    if request.param == "metal":
+        yield Strict(request.getfixturevalue("shimmed_metal"))
+    elif request.param == "tuned":
+        yield Strict(kernels.backend() or pytest.skip("this device has no tuned kernels"))
+    else:
+        kernels.backend()  # for its BLAS
+        yield reference
+    assert not selfcheck.failures

@@ -1,0 +1,55 @@
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+from support import oracle
+from support.oracle import assert_close, normal, wide
+
+from mlx_hadamard.kernels import Heads, Norm
+
+
+def turned(x, frequencies, offsets):
+    pairs = len(frequencies)
+    positions = np.reshape(offsets, (-1, 1, 1, 1)) + np.arange(x.shape[2])[:, None]
+    z = (x[..., :pairs] + 1j * x[..., pairs : 2 * pairs]) * np.exp(1j * positions * frequencies)
+    return np.concatenate([z.real, z.imag, x[..., 2 * pairs :]], axis=-1)
+
+
+@pytest.mark.parametrize(
+    ("keys", "interleaved", "normed", "dims", "offsets"),
+    [(1, False, False, 80, 7), (3, False, True, 80, [2, 30]), (3, True, False, 20, 0)],
+)
+def test_split_heads(backend, keys, interleaved, normed, dims, offsets):
+    frequencies = 100.0 ** -(np.arange(0, dims, 2) / dims)
+    norms = [Norm(normal(80, seed=i), 1e-3) if normed else None for i in range(2)]
+    heads = Heads(3, keys, 80, interleaved, *norms, nn.RoPE(dims, base=100), mx.array(frequencies))
+    qkv = normal(2, 5, (3 + 2 * keys) * 80)
+    by_head = wide(qkv).reshape(2, 5, -1, 80).swapaxes(1, 2)
+    q, k, v = (
+        [by_head[:, i::3] for i in range(3)] if interleaved else np.split(by_head, [3, 3 + keys], 1)
+    )
+    q, k = (
+        turned(oracle.transform(x, n), frequencies, offsets)
+        for x, n in zip((q, k), norms, strict=True)
+    )
+    found = backend.split_heads(
+        qkv, heads, offsets if isinstance(offsets, int) else mx.array(offsets)
+    )
+    for part, wanted in zip(found, (q, k, v), strict=True):
+        assert_close(part, wanted, 2e-5)
+
+
+@pytest.mark.parametrize(("length", "total"), [(1, 50), (7, 7), (130, 200)])
+@pytest.mark.parametrize("mask", ["none", "causal", "window"])
+@pytest.mark.parametrize("softcap", [0.0, 2.0])
+def test_attention(backend, length, total, mask, softcap):
+    q = normal(2, 6, length, 32)
+    k, v = (normal(2, 2, 256, 32, seed=i)[:, :, :total] for i in (1, 2))  # as a cache gives them
+    age = np.arange(total - length, total)[:, None] - np.arange(total)
+    allowed = {"none": age > -999, "causal": age >= 0, "window": (age >= 0) & (age < 5)}[mask]
+    given = {"none": None, "causal": "causal", "window": mx.array(allowed)}[mask]
+    scores = 0.3 * wide(q) @ wide(k).repeat(3, 1).swapaxes(2, 3)
+    scores = softcap * np.tanh(scores / softcap) if softcap else scores
+    weights = np.exp(oracle.log_softmax(np.where(allowed, scores, -1e9)))
+    wanted = (weights @ wide(v).repeat(3, 1)).swapaxes(1, 2).reshape(2, length, -1)
+    assert_close(backend.attention(q, k, v, 0.3, given, softcap), wanted)

@@ -1,0 +1,74 @@
+import mlx.core as mx
+import pytest
+from support import oracle
+from support.oracle import assert_close, normal, wide
+
+from mlx_hadamard import kernels
+from mlx_hadamard.kernels import Activation, Grid, Matrix, Norm, Rotation
+
+# Each count takes another path on the CPU. On a GPU, those between are MLX's own matmul.
+ROWS = [1, 3, 37, 1100] if kernels.on_cpu() else [1, 3, 1100]
+
+
+@pytest.fixture
+def linear():
+    return getattr(kernels.backend(), "linear", kernels.linear)
+
+
+def packed(outputs, inputs, grid, dtype, bias=None):
+    weight, scales, biases = mx.quantize(
+        normal(outputs, inputs, dtype=dtype), grid.group_size, grid.bits
+    )
+    return Matrix(weight, bias, grid, scales, biases)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
+@pytest.mark.parametrize(("inputs", "group"), [(96, 32), (192, 32), (576, 64), (1152, 128)])
+def test_packed_weights_equal_the_dense_product(linear, bits, inputs, group):
+    matrix = packed(71, inputs, Grid(bits, group), mx.float32)
+    for rows in ROWS:
+        x = normal(rows, inputs)
+        assert_close(linear(x, matrix), wide(x) @ oracle.unpack(matrix).T)
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.float16, mx.bfloat16])
+@pytest.mark.parametrize("quantized", [False, True])
+@pytest.mark.parametrize("gated", [False, True])
+def test_prologue_rotation_bias_and_residual(linear, dtype, quantized, gated):
+    bias, rotation = normal(130, dtype=dtype), Rotation(mx.sign(normal(320)), 64)
+    before = Activation("silu", True) if gated else Norm(normal(320, dtype=dtype), 1e-5)
+    matrix = Matrix(normal(130, 320, dtype=dtype), bias)
+    matrix = packed(130, 320, Grid(4, 64), dtype, bias) if quantized else matrix
+    weight = oracle.unpack(matrix) if quantized else wide(matrix.weight)
+    for rows in ROWS:
+        x, residual = (normal(1, rows, n, dtype=dtype) for n in (320 * (1 + gated), 130))
+        wanted = oracle.transform(x, before, rotation) @ weight.T + wide(bias) + wide(residual)
+        assert_close(linear(x, matrix, before, rotation, residual), wanted)
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e9])
+def test_very_small_and_very_large_inputs(linear, size):
+    matrix, x = packed(71, 576, Grid(4, 64), mx.float32), size * normal(1, 576)
+    assert_close(linear(x, matrix), wide(x) @ oracle.unpack(matrix).T)
+
+
+@pytest.mark.skipif(not kernels.on_cpu(), reason="a GPU leaves these modes to MLX")
+@pytest.mark.parametrize("grid", [Grid(4, 32, "mxfp4"), Grid(4, 16, "nvfp4"), Grid(8, 32, "mxfp8")])
+def test_floating_point_modes(linear, grid):
+    weight, scales = mx.quantize(normal(71, 192), mode=grid.mode)
+    dense = mx.dequantize(weight, scales, mode=grid.mode, dtype=mx.float32)
+    for rows in ROWS:
+        x = normal(rows, 192)
+        assert_close(linear(x, Matrix(weight, None, grid, scales)), wide(x) @ wide(dense).T)
+
+
+def test_a_wrong_width_is_an_error_and_not_a_stray_read():
+    with pytest.raises(ValueError, match="quantized_matmul"):
+        kernels.linear(normal(1, 64), packed(8, 128, Grid(4, 64), mx.float32))
+
+
+def test_a_gradient_passes_through():
+    matrix, rotation = Matrix(normal(5, 64)), Rotation(mx.sign(normal(64)), 64)
+    gradient = mx.grad(lambda x: kernels.linear(x, matrix, None, rotation).sum())(normal(2, 64))
+    wanted = oracle.transform(matrix.weight.sum(0), None, rotation, transposed=True)
+    assert_close(gradient[1], wanted)
