@@ -19,7 +19,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.quant.gptq import gptq_quantize
 
 from mlx_hadamard import convert, kernels
-from mlx_hadamard.kernels import Activation, Grid, Matrix, Norm, Rotation, reference
+from mlx_hadamard.kernels import Activation, Grid, Matrix, Norm, Rotation, gpu, reference
 from mlx_hadamard.kernels.gpu import launches
 from mlx_hadamard.kernels.installation import device_name
 from mlx_hadamard.models.building import build, dense_weights
@@ -82,11 +82,11 @@ def matmuls() -> Iterator[Row]:
     """The three ways to multiply by a packed matrix. Their crossings set the back end's limits."""
     packed, scales, biases = mx.quantize(normal(14336, 4096), 64, 4)
     matrix = Matrix(packed, None, Grid(4, 64), scales, biases)
-    for rows in (1, 2, 4, 8, 16, 64, 256, 512, 2048):
+    for rows in (1, 2, 4, 8, 16, 256, 512, 2048):
         x = normal(rows, 4096)
         runs = {
             "mlx_us": partial(reference.linear, x, matrix),
-            "unpacked_us": lambda x=x: x @ reference.dequantize(matrix, x.dtype).T,
+            "unpacked_us": lambda x=x: x @ gpu.unpacked(matrix, x.dtype).T,
         }
         if rows <= 16 and mx.cuda.is_available():
             runs["matvec_us"] = launches.matvec(x, matrix, None, None, None)

@@ -1,4 +1,4 @@
-"""Compares this package with transformers, which needs PyTorch.
+"""Compares this package with transformers, which needs PyTorch and Accelerate.
 
 Without --text, it checks the logits of every seeded family, as loaded and after rotation alone.
 With it, it checks the perplexity of real models on the same windows, and the speed of scoring.

@@ -18,6 +18,7 @@ import mlx.nn as nn
 import mlx_lm.models
 import mlx_lm.utils
 import seeded
+import transformers
 from measuring import Row, report
 from mlx_lm.models.cache import make_prompt_cache
 
@@ -51,6 +52,40 @@ _NAMES = {
     260: "vocab_size",
 }  # fmt: skip
 SMALL = {name: value for value, names in _NAMES.items() for name in names.split()}
+_STRUCTURED = {
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4},
+    "hidden_act": "silu",
+}
+_TEXT = dict(rope_theta=1e4, attention_bias=False, use_qk_norm=True, norm_topk_prob=True)
+_YARN = dict(type="yarn", factor=2.0, original_max_position_embeddings=128, mscale_all_dim=1.0)
+_HYBRID = dict(layer_types=["conv", "full_attention"] * 2, block_auto_adjust_ff_dim=False)
+_LONGCAT = dict(
+    mla_scale_q_lora=True, mla_scale_kv_lora=True, zero_expert_type="identity", attention_method="MLA"
+)
+_LLAMA4 = dict(no_rope_layers=[1, 1, 1, 0])
+# What the generic values do not cover.
+_CHANGES: dict[str, seeded.Config] = {
+    "deepseek_v2": dict(rope_scaling=_YARN),
+    "exaone4": dict(sliding_window_pattern="LG"),
+    "falcon_h1": dict(mamba_d_ssm=128, mamba_n_heads=4),
+    "gemma4": dict(text_config=seeded.family_config("gemma4_text")),
+    "gptj": dict(rotary_dim=16),
+    "granitemoehybrid": dict(layer_types=["attention"] * 4),
+    "hunyuan": dict(rope_scaling=dict(type="dynamic", alpha=1.0, factor=1.0)),
+    "jamba": dict(attn_layer_period=2, attn_layer_offset=1, expert_layer_period=2),
+    "lfm2": _HYBRID,
+    "lfm2_moe": _HYBRID,
+    "llama4_text": _LLAMA4,
+    "longcat_flash": _LONGCAT,
+    "mamba2": dict(time_step_limit=[0.0, 100.0]),
+    "minimax": dict(rotary_dim=16),
+    "nemotron": dict(hidden_act="relu2"),
+    "nemotron_h": dict(hybrid_override_pattern=list("M*-M"), mamba_num_heads=4),
+    "openelm": dict(num_query_heads=[4] * 4, num_kv_heads=[2] * 4, ffn_multipliers=[2.0] * 4, ffn_dim_divisor=64),
+    "plamo": dict(n_shared_head=2),
+    "recurrent_gemma": dict(block_types=["recurrent", "attention"], num_key_value_heads=1),
+}
 _BY_TYPE = {"bool": False, "float": 1.0, "int": 1, "list": []}
 
 
@@ -61,19 +96,19 @@ def small_config(kind: str) -> seeded.Config:
     for field in dataclasses.fields(mlx_lm.utils._get_classes({"model_type": kind})[1]):
         name, written = field.name, str(field.type).lower()
         required = field.default is field.default_factory is dataclasses.MISSING
-        if name in SMALL and "list" not in written:
+        if name in _STRUCTURED and (required or field.default is None):
+            config[name] = _STRUCTURED[name]
+        elif name in SMALL and "list" not in written:
             config[name] = SMALL[name]
         elif required and "eps" in name:
             config[name] = 1e-5
         elif required and ("theta" in name or "base" in name):
             config[name] = 10000.0
-        elif required and name == "layer_types":
-            config[name] = ["sliding_attention", "full_attention"] * 2
         elif required and name == "text_config":
-            config[name] = small_config("llama") | SMALL | {"rope_theta": 10000.0}
+            config[name] = small_config("llama") | SMALL | _STRUCTURED | _TEXT
         elif required:
             config[name] = next((v for k, v in reversed(_BY_TYPE.items()) if k in written), None)
-    return config | {"model_type": kind}
+    return config | _CHANGES.get(kind, {}) | {"model_type": kind}
 
 
 def both_phases(model: nn.Module) -> mx.array:
@@ -84,11 +119,12 @@ def both_phases(model: nn.Module) -> mx.array:
 
 def check(kind: str, scratch: Path) -> Row:
     warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
     try:
         source = seeded.write_model(scratch / "source", small_config(kind))
         wanted = both_phases(Checkpoint.open(source).plain_model())
         assert mx.isfinite(wanted).all() and wanted.ndim == 3, "its logits are not finite"
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         return {"result": "not built", "why": first_line(error)[:100]}
     try:
         convert(source, scratch / "rotated", quantize=False, calibration_tokens=24)
@@ -112,7 +148,7 @@ def sweep(kinds: list[str]) -> Iterator[Row]:
         pool = pool or multiprocessing.get_context("spawn").Pool(1)
         with tempfile.TemporaryDirectory() as scratch:
             try:
-                row = pool.apply_async(check, (kind, Path(scratch))).get(timeout=45)
+                row = pool.apply_async(check, (kind, Path(scratch))).get(timeout=30)
             except multiprocessing.TimeoutError:
                 pool.terminate()
                 pool, row = None, {"result": "no answer"}

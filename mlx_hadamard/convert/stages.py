@@ -36,7 +36,7 @@ def write_model(
     def convert_stage(stage: Stage) -> None:
         refuse_overflow(stage)
         chosen = targets.grids(stage, recipe.grid, notes) if recipe.grid else {}
-        groups = groups_of(stage, chosen if recipe.grid else targets.matrices(stage))
+        groups = groups_of(stage, chosen if recipe.grid else targets.matrices(stage, notes))
         if recipe.rotation == "online":
             groups = online(stage, groups)
         elif recipe.rotation == "fused":

@@ -34,6 +34,7 @@ class Stage:
     modules: dict[str, nn.Module]  # by full path, like the tensors
     weights: Weights
     inputs: dict[tuple[str, ...], Statistics]
+    read_directly: set[str]
 
 
 def _in_slices(call: Handler, shape: tuple[int, ...], args: Any, kwargs: Any) -> Any:
@@ -100,6 +101,7 @@ def stream(
             {name: modules.pop(name) for name in list(modules) if f"{name}.".startswith(prefix)},
             {name: weights.pop(name) for name in list(weights) if name.startswith(prefix)},
             {group: inputs.pop(group) for group in list(inputs) if group[0].startswith(prefix)},
+            layout.read_directly,
         )
         visit(stage)
         _release(stage.modules)

@@ -17,22 +17,24 @@ def _quantizable(module: nn.Module) -> bool:
     return isinstance(module, ROTATABLE) or hasattr(module, "to_quantized") or "scales" in module
 
 
-def matrices(stage: Stage) -> list[str]:
-    """The layers to rotate and quantize. Routers stay as they are: an error there picks another
-    expert, and they are tiny."""
+def matrices(stage: Stage, notes: Notes) -> list[str]:
+    """The layers to rotate and quantize. Routers stay: they are tiny, and an error there picks
+    another expert."""
+    for path in stage.read_directly & stage.modules.keys():
+        notes.about(path, "Left as they are, because the architecture reads their weights itself")
     routed = any(isinstance(module, EXPERTS) for module in stage.modules.values())
     return sorted(
         path
         for path, module in stage.modules.items()
-        if _quantizable(module) and not (routed and _ROUTER_NAMES & set(path.split(".")))
+        if _quantizable(module) and path not in stage.read_directly and not (routed and _ROUTER_NAMES & set(path.split(".")))
     )
 
 
 def grids(stage: Stage, grid: Grid, notes: Notes) -> dict[str, Grid]:
-    """Each layer's grid: the one asked for, or the nearest whose groups divide the layer's width."""
+    """Each layer's grid: the one asked for, or the nearest whose groups divide its width."""
     sizes = GROUP_SIZES if grid.mode == "affine" else (grid.group_size,)
     chosen = {}
-    for path in matrices(stage):
+    for path in matrices(stage, notes):
         width = stage.weights[f"{path}.weight"].shape[-1]
         size = max((n for n in sizes if n <= grid.group_size and width % n == 0), default=None)
         if size is None:

@@ -56,7 +56,7 @@ def tuned(reference: Operation) -> Operation:
 
 @contextlib.contextmanager
 def recycling_buffers() -> Iterator[None]:
-    """Let MLX keep large freed buffers on the CPU, where fresh pages cost more than filling them."""
+    """Let MLX keep large freed buffers on the CPU, where fresh pages are slow to get."""
     before = mx.set_cache_limit(1 << 30) if on_cpu() else None
     try:
         yield

@@ -10,7 +10,7 @@ import mlx.nn as nn
 import mlx_lm.utils
 from mlx.utils import tree_flatten
 from mlx_lm.tokenizer_utils import TokenizerWrapper
-from transformers import PreTrainedConfig
+from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from .. import kernels
 from ..errors import InputError, first_line
@@ -91,7 +91,7 @@ class Checkpoint:
 
     def tokenizer(self) -> TokenizerWrapper:
         settings: dict[str, object] = {"trust_remote_code": self.trust_remote_code}
-        if "hadamard" in self.config["model_type"]:
+        if self.config["model_type"] not in CONFIG_MAPPING:
             settings["config"] = PreTrainedConfig()  # transformers warns about types it lacks
         try:
             tokenizer = mlx_lm.utils.load_tokenizer(

@@ -2,9 +2,9 @@
 
 import json
 import socket
+import threading
 from argparse import Namespace
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
 from http.server import ThreadingHTTPServer
 from typing import Any
@@ -35,22 +35,23 @@ class _OneModel(server.ModelProvider):
 
     def __init__(self, checkpoint: Checkpoint, settings: Namespace) -> None:
         super().__init__(settings)
-        self._checkpoint = checkpoint
-        self.loaded: Future[None] = Future()
-
-    def load_default(self) -> None:
-        # MLX's streams belong to a thread, so the thread that generates must also load.
-        try:
-            self.tokenizer, self.model = self._checkpoint.tokenizer(), self._checkpoint.model()
-        except Exception as error:
-            self.loaded.set_exception(error)
-            return
-        self.model_key = self.cli_args.model, None, None
+        self.tokenizer, self.model = checkpoint.tokenizer(), checkpoint.model()
+        self.model_key = settings.model, None, None
         self.is_batchable = all(hasattr(layer, "merge") for layer in make_prompt_cache(self.model))
-        self.loaded.set_result(None)
 
     def load(self, *_: object) -> tuple[Any, Any]:
         return self.model, self.tokenizer
+
+
+class _Responses(server.ResponseGenerator):
+    """Generates on the main thread. MLX's streams belong to the thread that loaded the model, and
+    another thread that has used MLX can abort the process as it exits."""
+
+    def _run_generate(self) -> None:
+        """The thread that mlx-lm starts has nothing to do."""
+
+    def generation_available(self) -> bool:
+        return True
 
 
 class _Handler(server.APIHandler):
@@ -87,11 +88,11 @@ def serve(
     with _listen(*address) as http:
         provider = _OneModel(checkpoint, _settings(name, sampling, origins))
         cache = LRUPromptCache(provider.cli_args.prompt_cache_size)
-        responses = server.ResponseGenerator(provider, cache)
+        responses = _Responses(provider, cache)
+        http.RequestHandlerClass = partial(_Handler, responses)
+        threading.Thread(target=http.serve_forever, daemon=True).start()
         try:
-            provider.loaded.result()
-            http.RequestHandlerClass = partial(_Handler, responses)
             ready(f"http://{f'[{host}]' if ':' in host else host}:{http.server_port}/v1")
-            http.serve_forever()
+            responses._generate()
         finally:
-            responses.stop_and_join()
+            http.shutdown()

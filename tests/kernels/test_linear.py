@@ -6,8 +6,8 @@ from support.oracle import assert_close, normal, wide
 from mlx_hadamard import kernels
 from mlx_hadamard.kernels import Activation, Grid, Matrix, Norm, Rotation
 
-# Each count takes another path on the CPU. On a GPU, those between are MLX's own matmul.
-ROWS = [1, 3, 37, 1100] if kernels.on_cpu() else [1, 3, 1100]
+# Each count takes another path on the CPU.
+ROWS = [1, 3, 37, 1100]
 
 
 @pytest.fixture

@@ -62,7 +62,7 @@ def _build(source):
     ).groups()
     # A `constant` buffer cannot be passed where Metal expects a `device` pointer.
     assert not set(re.findall(r"constant \w+\* (\w+)", body)) & set(
-        re.findall(r"load8\((\w+)", body)
+        re.findall(r"load8<\w+>\((\w+)", body)
     )
     body = body.replace("#define SHARED threadgroup", "#define SHARED static")
     text = (

@@ -3,7 +3,7 @@
 Going through MLX to update the cache costs more than the block's arithmetic. But other arrays may
 share the cache's buffers: a deep copy, or a saved state. All that they can read lies below the
 furthest position that was ever written. So a step writes in place only at that position, and only
-for the cache object that last wrote there. Any other step goes through MLX, which copies if it must.
+for the cache object that last wrote there. Other steps go through MLX, which copies if it must.
 """
 
 import weakref

@@ -1,4 +1,4 @@
-"""The CUDA and Metal back end. Both compile the same sources, except the CUDA-only matvec.
+"""The CUDA and Metal back end. Both compile the same sources, except two for packed weights.
 
 Each function returns None for input that its kernel does not fit, and for a variant that failed
 its self-check. That leaves the work to the reference.
@@ -21,10 +21,12 @@ from .launch import Launch, is_cuda
 if TYPE_CHECKING:
     from ..block import Block
 
-# On CUDA, up to this many rows of x each take the matvec. From the second number on, unpacking the
-# weights for cuBLAS beats MLX's quantized matmul. scripts/benchmark_gpu.py shows both crossings.
+# On CUDA, up to this many rows of x each take the matvec. A prompt unpacks the weights for cuBLAS:
+# that is faster for a long one, and saves a short one minutes of compiling MLX's quantized matmul.
+# A batch of single tokens takes that matmul, up to the second number.
+# `scripts/benchmark_gpu.py --only matmuls` shows the crossings.
 _MATVEC_UP_TO = 4
-_UNPACK_FROM = 256
+_QUANTIZED_UP_TO = 128
 
 
 def _run(launch: Launch | None, trial: Callable[[], tuple[Any, Results]]) -> list[mx.array] | None:
@@ -72,6 +74,15 @@ def _matvec(
     return _run(launches.matvec(x, matrix, before, rotation, residual), trial)
 
 
+def unpacked(matrix: Matrix, dtype: mx.Dtype) -> mx.array:
+    def trial() -> tuple[Any, Results]:
+        top = matrix.rows(slice(67))
+        return launches.unpack(top, dtype), [reference.dequantize(top, mx.float32)]
+
+    result = _run(launches.unpack(matrix, dtype), trial)
+    return result[0] if result else reference.dequantize(matrix, dtype)
+
+
 def linear(
     x: mx.array,
     matrix: Matrix,
@@ -86,8 +97,9 @@ def linear(
     prepared = transform(x, before, rotation)
     if prepared is None:
         return None
-    if is_cuda() and matrix.grid is not None and rows >= _UNPACK_FROM:
-        matrix = Matrix(reference.dequantize(matrix, x.dtype), matrix.bias)
+    prompt = rows > _QUANTIZED_UP_TO or (rows > _MATVEC_UP_TO and x.shape[-2] > 1)
+    if is_cuda() and matrix.grid is not None and prompt:
+        matrix = Matrix(unpacked(matrix, x.dtype), matrix.bias)
     return reference.linear(prepared, matrix, residual=residual)
 
 

@@ -22,13 +22,17 @@ struct alignas(16) Eight {
   T at[8];
 };
 
-template <typename T>
-FUNCTION void load8(const T* source, float* v) {
+// v[item] = the 8 values from source[at[item]]. No branch lies between the loads, so all of them
+// are in flight together.
+template <int MANY, typename T>
+FUNCTION void load8(const T* source, const unsigned* at, float (*v)[8]) {
   if ((unsigned long long)source % 16 == 0) {  // a slice of an array may start anywhere
-    Eight<T> e = *(const Eight<T>*)source;
-    UNROLL for (int i = 0; i < 8; i++) v[i] = (float)e.at[i];
+    UNROLL for (int item = 0; item < MANY; item++) {
+      Eight<T> e = *(const Eight<T>*)(source + at[item]);
+      UNROLL for (int i = 0; i < 8; i++) v[item][i] = (float)e.at[i];
+    }
   } else {
-    UNROLL for (int i = 0; i < 8; i++) v[i] = (float)source[i];
+    UNROLL for (int i = 0; i < 8 * MANY; i++) v[i / 8][i % 8] = (float)source[at[i / 8] + i % 8];
   }
 }
 

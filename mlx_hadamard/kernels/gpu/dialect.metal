@@ -17,9 +17,10 @@
 
 typedef long i64;
 
-template <typename T>
-FUNCTION void load8(const device T* source, thread float* v) {
-  UNROLL for (int i = 0; i < 8; i++) v[i] = static_cast<float>(source[i]);
+template <int MANY, typename T>
+FUNCTION void load8(const device T* source, const thread unsigned* at, thread float (*v)[8]) {
+  UNROLL for (int i = 0; i < 8 * MANY; i++)
+    v[i / 8][i % 8] = static_cast<float>(source[at[i / 8] + i % 8]);
 }
 
 template <typename T>

@@ -13,6 +13,7 @@ FUNCTION float warp_sum(float value) {
 template <int WARPS>
 FUNCTION float group_sum(float value, SHARED_POINTER float* partial, int t) {
   value = warp_sum(value);
+  if (WARPS == 1) return value;
   if (t % 32 == 0) partial[t / 32] = value;
   BARRIER();
   return warp_sum(t % 32 < WARPS ? partial[t % 32] : 0.0f);
@@ -46,26 +47,41 @@ FUNCTION void butterflies(PRIVATE float* v) {
   }
 }
 
-// The unnormalized Hadamard transform, where thread t holds the values 8t to 8t + 7: three stages
-// in registers, five between the lanes of a warp, and any more through shared memory.
-template <int LENGTH, int COUNT>
-FUNCTION void hadamard(PRIVATE float* v, SHARED_POINTER float* exchange, int t) {
-  butterflies<8>(v);
-  UNROLL for (int mask = 1; mask < 32 && mask < LENGTH / 8; mask *= 2) {
-    float sign = t & mask ? -1.0f : 1.0f;
-    UNROLL for (int i = 0; i < 8; i++) v[i] = sign * v[i] + SHUFFLE_XOR(v[i], mask);
+// The unnormalized Hadamard transform of each LENGTH values, where v[item] of thread t holds the
+// 8 values from `8 * (item * COUNT + t)`. Three stages run in registers, and five between the lanes
+// of a warp. Any more run between warps through shared memory, and last between a thread's items.
+template <int LENGTH, int COUNT, int MANY>
+FUNCTION void hadamard(PRIVATE float (*v)[8], SHARED_POINTER float* exchange, int t) {
+  constexpr int SHARING = LENGTH / 8 < COUNT ? LENGTH / 8 : COUNT;  // threads that share a block
+  constexpr int WARPS = SHARING > 32 ? SHARING / 32 : 1;
+  UNROLL for (int item = 0; item < MANY; item++) {
+    butterflies<8>(v[item]);
+    UNROLL for (int mask = 1; mask < 32 && mask < SHARING; mask *= 2) {
+      float sign = t & mask ? -1.0f : 1.0f;
+      UNROLL for (int i = 0; i < 8; i++)
+        v[item][i] = sign * v[item][i] + SHUFFLE_XOR(v[item][i], mask);
+    }
+    if (WARPS == 1) continue;
+    UNROLL for (int i = 0; i < 8; i++) exchange[i * COUNT + t] = v[item][i];
+    BARRIER();
+    for (int column = t; column < 8 * COUNT / WARPS; column += COUNT) {
+      int first = column / 32 * 32 * WARPS + column % 32;
+      float across[WARPS];
+      UNROLL for (int w = 0; w < WARPS; w++) across[w] = exchange[first + 32 * w];
+      butterflies<WARPS>(across);
+      UNROLL for (int w = 0; w < WARPS; w++) exchange[first + 32 * w] = across[w];
+    }
+    BARRIER();
+    UNROLL for (int i = 0; i < 8; i++) v[item][i] = exchange[i * COUNT + t];
   }
-  if (LENGTH <= 256) return;
-  constexpr int WARPS = LENGTH > 256 ? LENGTH / 256 : 1;  // that share one block
-  UNROLL for (int i = 0; i < 8; i++) exchange[i * COUNT + t] = v[i];
-  BARRIER();
-  for (int column = t; column < 8 * COUNT / WARPS; column += COUNT) {
-    int first = column / 32 * 32 * WARPS + column % 32;
-    float across[WARPS];
-    UNROLL for (int w = 0; w < WARPS; w++) across[w] = exchange[first + 32 * w];
-    butterflies<WARPS>(across);
-    UNROLL for (int w = 0; w < WARPS; w++) exchange[first + 32 * w] = across[w];
+  UNROLL for (int gap = 1; gap < LENGTH / 8 / COUNT; gap *= 2) {
+    UNROLL for (int item = 0; item < MANY; item++) {
+      if (item & gap) continue;
+      UNROLL for (int i = 0; i < 8; i++) {
+        float a = v[item][i], b = v[item + gap][i];
+        v[item][i] = a + b;
+        v[item + gap][i] = a - b;
+      }
+    }
   }
-  BARRIER();
-  UNROLL for (int i = 0; i < 8; i++) v[i] = exchange[i * COUNT + t];
 }

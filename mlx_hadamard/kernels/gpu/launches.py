@@ -10,7 +10,9 @@ from .launch import Launch
 _FLOATS = (mx.float32, mx.float16, mx.bfloat16)
 _FUNCTIONS = {"silu": 1, "gelu": 2, "gelu_tanh": 3}
 _MOST_THREADS = 512
-_MOST_ITEMS = 6  # chunks of 8 values that a thread holds in registers
+_MOST_ITEMS = 8  # chunks of 8 values that a thread holds in registers
+# Threads and items, by block. A warp that holds a whole block needs no shared memory.
+_LARGE_BLOCKS = {512: (32, 2), 1024: (32, 4), 2048: (32, 8), 4096: (128, 4)}
 _MOST_SHARED_BYTES = 80 << 10  # with the static arrays, within every card's since Ampere
 _MATVEC_ROWS = 2  # of W, that a warp works on at once
 _MATVEC_GROUPS = 256
@@ -62,12 +64,13 @@ def transform(
         return None
     constants, inputs = prepared
     rows, chunks = x.size // x.shape[-1], output_width(x, before) // 8
-    unit = max(32, rotation.block // 8 if rotation else 0)  # threads come in whole blocks
-    if isinstance(before, Norm):  # a thread group takes a row
-        threads = min(_ceil(chunks, 2 * unit) * unit, _MOST_THREADS)
+    block = rotation.block if rotation else 0
+    if isinstance(before, Norm):  # a thread group takes a row, and its threads whole blocks
+        unit = max(32, block // 8)
+        threads = min(_ceil(chunks, 4 * unit) * unit, _MOST_THREADS)
         items, groups = _ceil(chunks, threads), rows
     else:
-        threads, items = max(256, unit), 2
+        threads, items = _LARGE_BLOCKS.get(block, (256, 2))
         groups = _ceil(rows * chunks, threads * items)
     if items > _MOST_ITEMS or groups * threads >= 2**31:
         return None
@@ -111,6 +114,16 @@ def matvec(
     needed = _ceil(outputs, _MATVEC_ROWS * _MOST_THREADS // 32)
     groups = _ceil(needed, _ceil(needed, _MATVEC_GROUPS)), x.size // x.shape[-1]
     return Launch("matvec.cu", constants, inputs, {"y": shape}, x.dtype, groups, shared_bytes)
+
+
+def unpack(matrix: Matrix, dtype: mx.Dtype) -> Launch | None:
+    grid, (rows, width) = matrix.grid, matrix.shape
+    if grid is None or matrix.scales is None or matrix.biases is None or not rows:
+        return None
+    constants: Constants = {"THREADS": 256, "ITEMS": 4, "BITS": grid.bits, "GROUP_SIZE": grid.group_size}
+    inputs = {"weight": matrix.weight, "scales": matrix.scales, "biases": matrix.biases}
+    groups = _ceil(rows * width, 8 * 256 * 4), 1
+    return Launch("unpack.cu", constants, inputs, {"y": (rows, width)}, dtype, groups)
 
 
 def split_heads(qkv: mx.array, heads: Heads, offsets: mx.array) -> Launch | None:

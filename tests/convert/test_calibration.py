@@ -1,0 +1,55 @@
+import mlx.core as mx
+import numpy as np
+import pytest
+from support import oracle
+from support.models import mean_kl
+from support.oracle import assert_close, normal, wide
+
+from mlx_hadamard import load
+from mlx_hadamard.convert.calibration import calibrate
+from mlx_hadamard.convert.notes import Notes
+from mlx_hadamard.convert.recipe import Recipe
+from mlx_hadamard.convert.source import open_source
+from mlx_hadamard.convert.statistics import Moments, RoutedInputs
+from mlx_hadamard.progress import silent
+
+
+def calibrated(folder, text, tokens):
+    recipe = Recipe(None, "online", "fast", tokens, 0, None)
+    return calibrate(open_source(folder, None, Notes()), text, recipe, Notes(), silent)
+
+
+def test_sampled_text_follows_the_model_and_half_of_it_opens_a_chat(source):
+    windows = calibrated(source(), None, 2048).windows
+    assert windows.shape == (16, 128) and (windows[:, 0] == 2).tolist() == [False, True] * 8
+    log_p = oracle.log_softmax(load(source())[0](mx.array(windows[:, :-1])))
+    loss, entropy = -np.take_along_axis(log_p, windows[:, 1:, None], -1), -(np.exp(log_p) * log_p).sum(-1)
+    assert loss.mean() == pytest.approx(entropy.mean(), rel=0.03) and entropy.mean() < 0.95 * np.log(260)
+
+
+def test_a_short_file_is_reported_and_still_holds_text_back(source, text):
+    with pytest.warns(UserWarning, match="gives only"):
+        result = calibrated(source(), text, 100_000)
+    assert len(result.held_out) and not {bytes(w) for w in result.held_out} & {bytes(w) for w in result.windows}
+
+
+def test_each_expert_gets_the_hessian_of_its_own_tokens():
+    x, chosen = normal(2, 30, 1, 1, 16), np.random.default_rng(0).integers(0, 3, (2, 30, 1))
+    routed, alone = RoutedInputs(), Moments()
+    routed.add(x, mx.array(chosen))
+    rows = wide(x).reshape(60, 16)[chosen.ravel() == 1]
+    alone.add(mx.array(rows))
+    off_diagonal, wanted = 1 - np.eye(16), rows.T @ rows / (len(rows) + 8)
+    for statistics in routed, alone:
+        assert_close(statistics.hessian(1) * mx.array(off_diagonal), wanted * off_diagonal)
+    assert routed.hessian(3) is None
+
+
+def test_fewer_tokens_than_columns_are_no_worse_than_plain_rounding(source, converted):
+    exact, plain = load(source("qwen2"))[0], load(source("qwen2"))[0]
+    mx.eval(plain.parameters())
+    for _, layer in plain.named_modules():
+        if "weight" in layer and layer.weight.ndim == 2:
+            layer.weight = mx.dequantize(*mx.quantize(layer.weight))
+    ours = load(converted(source("qwen2"), calibration_tokens=16))[0]
+    assert mean_kl(exact, ours) < mean_kl(exact, plain)

@@ -1,0 +1,87 @@
+"""The hub's client reads its settings once, so these run in a process of their own."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import hub
+
+import mlx_hadamard
+
+SCRIPT = """
+import json, os, sys, mlx_hadamard
+for name, (model, settings, token) in json.loads(sys.argv[1]).items():
+    os.environ["HF_TOKEN"] = token
+    try:
+        mlx_hadamard.convert(model, f"{sys.argv[2]}/{name}", calibration_tokens=8, **settings)
+        print(json.dumps("ok"))
+    except mlx_hadamard.InputError as error:
+        print(json.dumps(str(error)))
+"""
+
+
+def outcomes(scratch, url, cases, **extra):
+    clean = {k: v for k, v in os.environ.items() if not k.startswith("HF_") and "proxy" not in k.lower()}
+    settings = dict(HF_ENDPOINT=url, HF_HOME=str(scratch / "home"), HF_HUB_DISABLE_XET="1", **extra)
+    done = subprocess.run(
+        [sys.executable, "-c", SCRIPT, json.dumps(cases), scratch],
+        cwd=Path(mlx_hadamard.__file__).parents[1], env=clean | settings, capture_output=True, text=True,
+    )  # fmt: skip
+    assert done.returncode == 0, done.stderr
+    return dict(zip(cases, map(json.loads, done.stdout.splitlines()), strict=True))
+
+
+@pytest.fixture(scope="module")
+def online(source, tmp_path_factory):
+    scratch, model = tmp_path_factory.mktemp("hub"), str(source())
+    with hub.running() as server:
+        server.files["model-00001-of-00002.safetensors"] = b"an older model"
+        cases = {
+            "published": (model, {"upload_repo": "me/model"}, "good"),
+            "anonymous": (model, {"upload_repo": "me/model"}, "bad"),
+            "misnamed": (model, {"upload_repo": "a b/c/d"}, "good"),
+            "forbidden": (model, {"upload_repo": "me/forbidden"}, "good"),
+            "gated": ("them/gated", {}, "good"),
+            "misspelt": ("them/misspelt", {}, "good"),
+        }
+        return scratch, server.files, outcomes(scratch, server.url, cases)
+
+
+def test_an_upload_holds_every_file_and_no_older_shard(online):
+    scratch, files, said = online
+    assert said["published"] == "ok"
+    assert files == {path.name: path.read_bytes() for path in (scratch / "published").iterdir()}
+    assert b"library_name: mlx" in files["README.md"] and b"KL from the source" in files["README.md"]
+
+
+@pytest.mark.parametrize(
+    ("case", "cause", "kept"),
+    [
+        ("anonymous", "hf auth login", False),
+        ("misnamed", "not a hub name", False),
+        ("forbidden", "hf upload me/forbidden", True),
+        ("gated", "is gated", False),
+        ("misspelt", "Check the spelling", False),
+    ],
+)
+def test_a_refusal_names_the_cause_and_loses_no_work(online, case, cause, kept):
+    scratch, _, said = online
+    assert cause in said[case] and (scratch / case / "config.json").exists() == kept
+
+
+def test_without_a_network_a_cached_model_converts(source, tmp_path):
+    cached, commit = tmp_path / "home/hub/models--them--cached", "0" * 40
+    shutil.copytree(source(), cached / "snapshots" / commit)
+    (cached / "snapshots" / commit / "README.md").write_text("---\nlicense: apache-2.0\n---\n")
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
+    cases = {"cached": ("them/cached", {}, ""), "absent": ("them/absent", {}, "")}
+    with hub.running() as server:
+        said = outcomes(tmp_path, server.url, cases, HF_HUB_OFFLINE="1")
+    assert said["cached"] == "ok" and "is not cached" in said["absent"]
+    card = (tmp_path / "cached/README.md").read_text()
+    assert "base_model: them/cached" in card and "license: apache-2.0" in card
