@@ -5,7 +5,8 @@ A linear layer `y = W x` is stored as `y = (W T⁻¹) (T x)`, where
     T x = blockwise_hadamard(float32(x) * signs * input_scales)
 
 An embedding stores its rows as `W T⁻¹` too, and multiplies each looked-up row by `T`,
-so a table that is tied to the output head stays one tensor.
+so a table that is tied to the output head stays one tensor. An embedding or a head may be
+centred: then `W` is stored without its mean row, which is added back in full precision.
 
 This file is copied into every rotated checkpoint as its `model_file`. mlx-lm runs it outside any
 package, so it imports only mlx and mlx-lm, and defines no dataclass.
@@ -23,7 +24,7 @@ from mlx_lm.utils import _get_classes
 MODEL_TYPE = "mlx_hadamard"
 CONFIG_KEY = "hadamard"
 FORMAT_VERSION = 1
-TRANSFORM_TENSORS = ("signs", "input_scales")
+TRANSFORM_TENSORS = ("signs", "input_scales", "row_mean")
 
 
 @functools.partial(mx.compile, shapeless=True)
@@ -56,16 +57,29 @@ def extend(module: nn.Module, mixin: type) -> None:
         module.__class__ = _combined(mixin, type(module))
 
 
+def with_mean_product(layer: nn.Module, x: mx.array, y: mx.array) -> mx.array:
+    """`y`, plus what the mean row of a centred layer adds to every output."""
+    if "row_mean" not in layer:
+        return y
+    return y + (x * layer.row_mean).sum(axis=-1, keepdims=True).astype(y.dtype)
+
+
+def _tensor_names(record: dict[str, Any]) -> tuple[str, ...]:
+    return TRANSFORM_TENSORS if record.get("centred") else TRANSFORM_TENSORS[:-1]
+
+
 class Rotated(nn.Module):
     """Mixin for a linear or expert layer, plain or quantized, whose input goes through T."""
 
     block: int
 
     @classmethod
-    def attach(cls, module: nn.Module, block: int, signs: mx.array, scales: mx.array) -> None:
+    def attach(cls, module: nn.Module, block: int, **tensors: mx.array) -> None:
         extend(module, cls)
-        module.block, module.signs, module.input_scales = block, signs, scales
-        module.freeze(keys=list(TRANSFORM_TENSORS), recurse=False)
+        module.block = block
+        for name, tensor in tensors.items():
+            module[name] = tensor
+        module.freeze(keys=list(tensors), recurse=False)
 
     @property
     def multiplier(self) -> mx.array:
@@ -75,11 +89,11 @@ class Rotated(nn.Module):
         return rotate(x, self.multiplier, self.block, transposed)
 
     def __call__(self, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
-        return super().__call__(self._rotate(x), *args, **kwargs)
+        return with_mean_product(self, x, super().__call__(self._rotate(x), *args, **kwargs))
 
     def _rotated_like_self(self, module: nn.Module) -> nn.Module:
         kind = RotatedTable if isinstance(self, RotatedTable) else Rotated
-        kind.attach(module, self.block, self.signs, self.input_scales)
+        kind.attach(module, self.block, **{k: self[k] for k in TRANSFORM_TENSORS if k in self})
         return module
 
     def to_quantized(self, *args: Any, **kwargs: Any) -> nn.Module:
@@ -98,10 +112,11 @@ class RotatedTable(Rotated):
     """Mixin for an embedding, plain or quantized, whose rows are stored rotated."""
 
     def __call__(self, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
-        return self._rotate(super(Rotated, self).__call__(x), transposed=True)
+        rows = self._rotate(super(Rotated, self).__call__(x), transposed=True)
+        return (rows + self.row_mean).astype(rows.dtype) if "row_mean" in self else rows
 
     def as_linear(self, x: mx.array) -> mx.array:
-        return super().as_linear(self._rotate(x))
+        return with_mean_product(self, x, super().as_linear(self._rotate(x)))
 
 
 class _RotatedAdapter(nn.Module):
@@ -126,8 +141,8 @@ class _Checkpoint(nn.Module):
         transforms = {}
         for record in self._manifest():
             path = record["path"]
-            for name in TRANSFORM_TENSORS:
-                stored = f"{record.get('shares', path)}.{name}"
+            for name in _tensor_names(record):
+                stored = f"{path if name == 'row_mean' else record.get('shares', path)}.{name}"
                 if stored not in weights:
                     raise ValueError(f"The checkpoint lacks the tensor {stored}.")
                 transforms[f"{path}.{name}"] = weights[stored]
@@ -171,7 +186,7 @@ def Model(args: ModelArgs) -> nn.Module:
         if type(block) is not int or block < 1 or block & (block - 1) or width % block:
             raise ValueError(f"{path}: block {block} is not a power of two that divides {width}.")
         kind = RotatedTable if isinstance(module, nn.Embedding) else Rotated
-        kind.attach(module, block, mx.ones((width,)), mx.ones((width,)))
+        kind.attach(module, block, **{name: mx.ones((width,)) for name in _tensor_names(record)})
     extend(model, _Checkpoint)
     model._manifest = lambda: args.modules  # a plain list would count as a parameter tree
     return model

@@ -11,13 +11,13 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-import seeded
-import shapes
-from measuring import Row, decode_rate, medians, report, seconds
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.quant.gptq import gptq_quantize
 
+import seeded
+import shapes
+from measuring import Row, decode_rate, medians, report, seconds
 from mlx_hadamard import convert, kernels
 from mlx_hadamard.kernels import Activation, Grid, Matrix, Norm, Rotation, gpu, reference
 from mlx_hadamard.kernels.gpu import launches
@@ -164,7 +164,7 @@ def solver() -> Iterator[Row]:
     solved = {}
 
     def ours() -> None:
-        solved["ours"] = quantize(weight, factorize(kernels.gram(x)), Grid(4, 64), mx.bfloat16)
+        solved["ours"] = quantize(weight, factorize(kernels.gram(x), 64), Grid(4, 64), mx.bfloat16)
         mx.eval(solved["ours"].weight)
 
     def theirs(width: int) -> None:

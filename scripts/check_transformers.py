@@ -15,11 +15,11 @@ from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
-import seeded
 import torch
 import transformers
-from measuring import Row, medians, report, seconds
 
+import seeded
+from measuring import Row, medians, report, seconds
 from mlx_hadamard import InputError, convert, kernels, load
 from mlx_hadamard.evaluate.perplexity import open_pair, read_windows
 from mlx_hadamard.evaluate.scoring import score

@@ -17,11 +17,11 @@ import mlx.core as mx
 import mlx.nn as nn
 import mlx_lm.models
 import mlx_lm.utils
-import seeded
 import transformers
-from measuring import Row, report
 from mlx_lm.models.cache import make_prompt_cache
 
+import seeded
+from measuring import Row, report
 from mlx_hadamard import convert, load
 from mlx_hadamard.errors import first_line
 from mlx_hadamard.models.loading import Checkpoint
@@ -61,7 +61,10 @@ _TEXT = dict(rope_theta=1e4, attention_bias=False, use_qk_norm=True, norm_topk_p
 _YARN = dict(type="yarn", factor=2.0, original_max_position_embeddings=128, mscale_all_dim=1.0)
 _HYBRID = dict(layer_types=["conv", "full_attention"] * 2, block_auto_adjust_ff_dim=False)
 _LONGCAT = dict(
-    mla_scale_q_lora=True, mla_scale_kv_lora=True, zero_expert_type="identity", attention_method="MLA"
+    mla_scale_q_lora=True,
+    mla_scale_kv_lora=True,
+    zero_expert_type="identity",
+    attention_method="MLA",
 )
 _LLAMA4 = dict(no_rope_layers=[1, 1, 1, 0])
 # What the generic values do not cover.
@@ -82,7 +85,9 @@ _CHANGES: dict[str, seeded.Config] = {
     "minimax": dict(rotary_dim=16),
     "nemotron": dict(hidden_act="relu2"),
     "nemotron_h": dict(hybrid_override_pattern=list("M*-M"), mamba_num_heads=4),
-    "openelm": dict(num_query_heads=[4] * 4, num_kv_heads=[2] * 4, ffn_multipliers=[2.0] * 4, ffn_dim_divisor=64),
+    "openelm": dict(
+        num_query_heads=[4] * 4, num_kv_heads=[2] * 4, ffn_multipliers=[2.0] * 4, ffn_dim_divisor=64
+    ),
     "plamo": dict(n_shared_head=2),
     "recurrent_gemma": dict(block_types=["recurrent", "attention"], num_key_value_heads=1),
 }

@@ -7,11 +7,11 @@ import json
 
 import mlx.core as mx
 import pytest
-import seeded
-from support.models import TEXT
 
 import mlx_hadamard
+import seeded
 from mlx_hadamard.cli import main
+from support.models import TEXT
 
 
 @pytest.fixture(scope="session")

@@ -27,4 +27,10 @@ def test_imports_point_only_up_the_list():
 
 
 def test_the_model_file_needs_only_mlx_and_mlx_lm():
-    assert {name[0] for name in imported(ROOT / "portable.py")} <= {"mlx", "mlx_lm", "functools", "math", "typing"}
+    assert {name[0] for name in imported(ROOT / "portable.py")} <= {
+        "mlx",
+        "mlx_lm",
+        "functools",
+        "math",
+        "typing",
+    }

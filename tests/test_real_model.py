@@ -13,11 +13,15 @@ PROSE = (
 def test_a_converted_chat_model_stays_close_and_answers(cli, tmp_path):
     output, text = tmp_path / "out", tmp_path / "prose.txt"
     text.write_text(PROSE)
-    status, printed, errors = cli("convert", MODEL, "-o", output, "--effort", "fast", "--calibration-tokens", 1024, "--json")
+    status, printed, errors = cli(
+        "convert", MODEL, "-o", output, "--effort", "fast", "--calibration-tokens", 1024, "--json"
+    )
     assert status == 0, errors
     assert 4.5 < json.loads(printed)["bits_per_weight"] < 4.59
 
     score = json.loads(cli("perplexity", output, "--text", text, "--reference", MODEL, "--json")[1])
     assert score["kl"] < 0.15 and score["perplexity"] < 1.3 * score["reference_perplexity"]
-    status, answer, _ = cli("generate", output, "--prompt", "What is the capital of France?", "-m", 16)
+    status, answer, _ = cli(
+        "generate", output, "--prompt", "What is the capital of France?", "-m", 16
+    )
     assert status == 0 and "Paris" in answer

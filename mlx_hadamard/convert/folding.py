@@ -8,6 +8,7 @@ import mlx.core as mx
 from ..models.config import Config
 from ..models.families import Family, Sublayer, family_of
 from ..rotate.balance import Transform, balancing_scales
+from .recipe import Recipe
 from .rotation import Group, apply_transform, energies, rotate_values, value_output
 from .stream import Stage
 
@@ -51,7 +52,7 @@ def _outside_blocks(stage: Stage, groups: list[Group], family: Family) -> list[G
     return _into_norm(stage, groups, paths[family.final_norm], [paths[family.head]])
 
 
-def fold_scales(stage: Stage, groups: list[Group], config: Config, seed: int) -> list[Group]:
+def fold_scales(stage: Stage, groups: list[Group], config: Config, recipe: Recipe) -> list[Group]:
     family = family_of(config)
     assert family is not None
     if not stage.path:
@@ -61,7 +62,7 @@ def fold_scales(stage: Stage, groups: list[Group], config: Config, seed: int) ->
 
     def into_rows(group: Group) -> Group:
         if group.paths[0] == value_output(stage, family):
-            return rotate_values(stage, group, config, seed)
+            return rotate_values(stage, group, config, recipe)
         sublayer = gated.get(group.paths[0])
         return _into_up_rows(stage, group, sublayer) if sublayer else group
 

@@ -10,11 +10,21 @@ from ..models.config import Config
 from ..models.families import Family, family_of
 from ..models.heads import head_counts
 from ..models.intercept import ROTATABLE, TABLES
-from ..rotate.balance import Transform, balancing_scales, column_energy, seeded_signs
+from ..rotate.balance import (
+    FOR_ROUNDING,
+    FOR_SOLVER,
+    Transform,
+    balancing_scales,
+    seeded_signs,
+)
 from ..rotate.hadamard import block_for
 from ..rotate.values import fold_into_values, shared_by_key_head
+from .recipe import Recipe
 from .statistics import Statistics
 from .stream import Stage
+
+_LEAST_MEAN_ENERGY = 0.05
+_UNSEEN_SHARE = 0.1  # of other text, that is taken to be spread evenly over the vocabulary
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,11 +46,40 @@ def groups_of(stage: Stage, paths: Collection[str]) -> list[Group]:
     return [g for g in groups if g.paths] + [Group((p,), None) for p in paths if p not in seen]
 
 
+def _mean_over_rows(stage: Stage, rows: mx.array) -> mx.array:
+    """Where rows are tokens, each counts as often as it occurs. Frequent ones look different."""
+    rows, counts = rows.reshape(-1, rows.shape[-1]), stage.token_counts
+    if stage.path or len(rows) != len(counts):
+        return rows.mean(axis=0)
+    shares = (1 - _UNSEEN_SHARE) * counts / counts.sum() + _UNSEEN_SHARE / len(counts)
+    return mx.array(shares) @ rows
+
+
+def _column_energy(stage: Stage, weight: mx.array) -> mx.array:
+    return _mean_over_rows(stage, mx.square(weight.astype(mx.float32)))
+
+
 def energies(stage: Stage, group: Group) -> tuple[mx.array, mx.array]:
     """The mean square of each channel, in the weights and in the input."""
     weights = [stage.weights[f"{path}.weight"] for path in group.paths]
-    in_weights = mx.stack([column_energy(weight) * weight.size for weight in weights]).sum(axis=0)
+    in_weights = mx.stack([_column_energy(stage, w) * w.size for w in weights]).sum(axis=0)
     return in_weights, group.statistics.energy() if group.statistics else mx.ones_like(in_weights)
+
+
+def _scales(recipe: Recipe, in_weights: mx.array, in_inputs: mx.array) -> mx.array:
+    return balancing_scales(in_weights, in_inputs, FOR_SOLVER if recipe.grid else FOR_ROUNDING)
+
+
+def _centre(stage: Stage, path: str) -> bool:
+    """Store the mean row apart, if it is worth it. It is 90% of the energy of Pythia's head."""
+    weight = stage.weights[f"{path}.weight"]
+    if weight.ndim != 2:
+        return False
+    mean = _mean_over_rows(stage, weight.astype(mx.float32))
+    if mx.square(mean).sum() < _LEAST_MEAN_ENERGY * _column_energy(stage, weight).sum():
+        return False
+    stage.weights[f"{path}.weight"], stage.weights[f"{path}.row_mean"] = weight - mean, mean
+    return True
 
 
 def apply_transform(stage: Stage, group: Group, transform: Transform) -> Group:
@@ -56,15 +95,17 @@ def value_output(stage: Stage, family: Family | None) -> str | None:
     return f"{stage.path}.{family.attention.module}.{family.attention.output}"
 
 
-def rotate_values(stage: Stage, group: Group, config: Config, seed: int) -> Group:
+def rotate_values(stage: Stage, group: Group, config: Config, recipe: Recipe) -> Group:
     """Transform the input of the attention's output layer inside the value weights."""
     family = family_of(config)
     assert family is not None
     attention = f"{stage.path}.{family.attention.module}"
     queries, keys, size = head_counts(stage.modules[attention], family)
 
-    scales = balancing_scales(*(shared_by_key_head(e, keys, size) for e in energies(stage, group)))
-    per_key = Transform(seeded_signs(keys * size, seed, attention), scales, block_for(size, 128))
+    scales = _scales(recipe, *(shared_by_key_head(e, keys, size) for e in energies(stage, group)))
+    per_key = Transform(
+        seeded_signs(keys * size, recipe.seed, attention), scales, block_for(size, 128)
+    )
     for name in ("weight", "bias"):
         key = f"{attention}.{family.attention.inputs[-1]}.{name}"
         if key in stage.weights:
@@ -82,15 +123,15 @@ def rotate_values(stage: Stage, group: Group, config: Config, seed: int) -> Grou
 class OnlineRotation:
     """Gives each group of layers a transform that runs on its input."""
 
-    def __init__(self, config: Config, seed: int) -> None:
-        self._config, self._seed = config, seed
+    def __init__(self, config: Config, recipe: Recipe) -> None:
+        self._config, self._recipe = config, recipe
         self.manifest: list[dict[str, Any]] = []
 
     def __call__(self, stage: Stage, groups: list[Group]) -> list[Group]:
         folded = (value_output(stage, family_of(self._config)),)
         # Values first: their new rows belong in the statistics of their own input's transform.
         return [
-            rotate_values(stage, group, self._config, self._seed)
+            rotate_values(stage, group, self._config, self._recipe)
             if group.paths == folded
             else self._rotate(stage, group)
             for group in sorted(groups, key=lambda group: group.paths != folded)
@@ -102,12 +143,19 @@ class OnlineRotation:
         # A layer that is never called may have its weight read directly, which a transform breaks.
         if not isinstance(module, TABLES if group.statistics is None else ROTATABLE):
             return group
-        scales = balancing_scales(*energies(stage, group))
+        quantized_outside_blocks = self._recipe.grid is not None and not stage.path
+        centred = [
+            path for path in group.paths if quantized_outside_blocks and _centre(stage, path)
+        ]
+        scales = _scales(self._recipe, *energies(stage, group))
         width = len(scales)
-        transform = Transform(seeded_signs(width, self._seed, owner), scales, block_for(width))
+        transform = Transform(
+            seeded_signs(width, self._recipe.seed, owner), scales, block_for(width)
+        )
         stage.weights[f"{owner}.signs"] = transform.signs
         stage.weights[f"{owner}.input_scales"] = scales
         for path in group.paths:
             shared = {} if path == owner else {"shares": owner}
-            self.manifest.append({"path": path, "block": transform.block, **shared})
+            marks = {"centred": True} if path in centred else {}
+            self.manifest.append({"path": path, "block": transform.block, **shared, **marks})
         return apply_transform(stage, group, transform)

@@ -13,10 +13,12 @@ from .rotation import Group
 from .stream import Stage
 
 # A tied table is also read as an embedding, where the head's Hessian says nothing.
-_TIED_DAMPING = 0.3
+_TIED_DAMPING = 0.1
 
 
-def _factor(stage: Stage, group: Group, expert: int, notes: Notes) -> Factor | None:
+def _factor(
+    stage: Stage, group: Group, expert: int, group_size: int, notes: Notes
+) -> Factor | None:
     if group.statistics is None:
         return None
     first = group.paths[0]
@@ -26,7 +28,7 @@ def _factor(stage: Stage, group: Group, expert: int, notes: Notes) -> Factor | N
         notes.about(f"{first.rpartition('.')[0]} expert {expert}", remark)
         return None
     tied = isinstance(stage.modules[first], TABLES)
-    return factorize(group.to_new_basis(hessian), _TIED_DAMPING if tied else DAMPING)
+    return factorize(group.to_new_basis(hessian), group_size, _TIED_DAMPING if tied else DAMPING)
 
 
 def _store(weights: Weights, path: str, parts: list[Matrix]) -> None:
@@ -46,10 +48,13 @@ def quantize_group(
     count = len(weights[first]) if isinstance(stage.modules[first], EXPERTS) else 1
     parts: dict[str, list[Matrix]] = {path: [] for path in group.paths}
     for expert in range(count):
-        factor = _factor(stage, group, expert, notes)
+        sizes = {grids[path].group_size for path in group.paths}
+        factors = {size: _factor(stage, group, expert, size, notes) for size in sizes}
         for path, weight in weights.items():
             matrix = weight.reshape(count, -1, weight.shape[-1])[expert]
-            parts[path].append(quantize(matrix, factor, grids[path], dtype))
+            parts[path].append(
+                quantize(matrix, factors[grids[path].group_size], grids[path], dtype)
+            )
     for path in group.paths:
         _store(stage.weights, path, parts[path])
 

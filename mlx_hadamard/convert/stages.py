@@ -30,7 +30,7 @@ def write_model(
     if recipe.rotation == "fused":
         source = fuse_residual(source, recipe, notes)
     config, dtype = source.checkpoint.config, recipe.dtype or source.dtype
-    shards, online = ShardWriter(folder), OnlineRotation(config, recipe.seed)
+    shards, online = ShardWriter(folder), OnlineRotation(config, recipe)
     grids: dict[str, Grid] = {}
 
     def convert_stage(stage: Stage) -> None:
@@ -40,7 +40,7 @@ def write_model(
         if recipe.rotation == "online":
             groups = online(stage, groups)
         elif recipe.rotation == "fused":
-            groups = fold_scales(stage, groups, config, recipe.seed)
+            groups = fold_scales(stage, groups, config, recipe)
         for group in groups if recipe.grid else ():
             quantize_group(stage, group, chosen, dtype, notes)
         grids.update(chosen)

@@ -35,6 +35,7 @@ class Stage:
     weights: Weights
     inputs: dict[tuple[str, ...], Statistics]
     read_directly: set[str]
+    token_counts: np.ndarray  # in the calibration text, by token
 
 
 def _in_slices(call: Handler, shape: tuple[int, ...], args: Any, kwargs: Any) -> Any:
@@ -102,6 +103,7 @@ def stream(
             {name: weights.pop(name) for name in list(weights) if name.startswith(prefix)},
             {group: inputs.pop(group) for group in list(inputs) if group[0].startswith(prefix)},
             layout.read_directly,
+            np.bincount(windows.ravel(), minlength=layout.vocabulary),
         )
         visit(stage)
         _release(stage.modules)

@@ -21,6 +21,7 @@ class Survey:
     groups: list[tuple[str, ...]]  # layers that are called, by the input that they share
     blocks: dict[str, int]  # how often each decoder block is called, in order of first call
     read_directly: set[str]  # layers whose weight the architecture also uses without calling them
+    vocabulary: int
 
 
 class _CountedTable(nn.Module):
@@ -67,7 +68,8 @@ def survey(model: nn.Module) -> Survey:
             module.weight = mx.zeros_like(module.weight)  # its own array, even if two layers share
             if isinstance(module, TABLES):
                 extend(module, _CountedTable)
-    uses = _uses(model(mx.zeros((1, 2), mx.int32)), [layer.weight for layer in layers.values()])
+    logits = model(mx.zeros((1, 2), mx.int32))
+    uses = _uses(logits, [layer.weight for layer in layers.values()])
     read_directly = {
         path
         for (path, layer), count in zip(layers.items(), uses, strict=True)
@@ -77,4 +79,6 @@ def survey(model: nn.Module) -> Survey:
     groups: dict[object, list[str]] = defaultdict(list)
     for path, seen in inputs.items():
         groups[path.rpartition(".")[0], *map(id, seen)].append(path)
-    return Survey([tuple(paths) for paths in groups.values()], dict(blocks), read_directly)
+    return Survey(
+        [tuple(paths) for paths in groups.values()], dict(blocks), read_directly, logits.shape[-1]
+    )

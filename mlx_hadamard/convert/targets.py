@@ -26,7 +26,9 @@ def matrices(stage: Stage, notes: Notes) -> list[str]:
     return sorted(
         path
         for path, module in stage.modules.items()
-        if _quantizable(module) and path not in stage.read_directly and not (routed and _ROUTER_NAMES & set(path.split(".")))
+        if _quantizable(module)
+        and path not in stage.read_directly
+        and not (routed and _ROUTER_NAMES & set(path.split(".")))
     )
 
 

@@ -9,10 +9,9 @@ from .operations import (
     divergence,
     gram,
     linear,
-    rounding_moments,
     sample,
     split_heads,
     sweep,
     transform,
 )
-from .reference import dequantize, nearest_level, nearest_minifloat
+from .reference import dequantize, nearest_minifloat

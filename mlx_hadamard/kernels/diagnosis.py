@@ -52,7 +52,7 @@ def _cases() -> Iterator[tuple[str, str, tuple[Any, ...]]]:
     q = noise((1, 8, 256, 64), dtype)
     yield "attention", "attention", (q, q[:, :2], q[:, 2:4], 0.125, "causal")
     yield "cross-entropy", "cross_entropy", (pairs, mx.arange(rows))
-    yield "solver", "sweep", (*selfcheck.exact_sweep(64, width), Grid(4, 64))
+    yield "solver", "sweep", (*selfcheck.exact_sweep(rows, 64, 64), Grid(4, 64))
 
 
 def _microseconds(run: Callable[[], Any]) -> float:

@@ -178,43 +178,29 @@ def nearest_level(x: mx.array, scale: mx.array, bias: mx.array, grid: Grid) -> m
     return mx.clip(mx.round(position), 0, 2**grid.bits - 1)
 
 
-def rounding_moments(
-    weight: mx.array, importance: mx.array, scales: mx.array, biases: mx.array, grid: Grid
-) -> mx.array:
-    """Round each weight to its nearest level q, with error e. Sum over each group.
-
-    Returns (5, rows, groups): the sums of e², e, e q, q and q², each weighted by the column's
-    `importance`. They are all that a least-squares refit of scale and bias needs.
-    """
-    weight = mx.unflatten(weight, -1, (-1, grid.group_size))
-    importance = importance.reshape(-1, grid.group_size)
-    scales, biases = scales[..., None], biases[..., None]
-    q = nearest_level(weight, scales, biases, grid)
-    e = weight - (q * scales + biases)
-    return mx.stack([(importance * term).sum(axis=-1) for term in (e * e, e, e * q, q, q * q)])
-
-
 def sweep(
     weight: mx.array,
     carried: mx.array,
     feedback: mx.array,
-    groups: mx.array,
+    pivots: mx.array,
     scales: mx.array,
     biases: mx.array,
     grid: Grid,
-) -> tuple[mx.array, mx.array]:
-    """Round a few columns in turn, each with the errors of the earlier ones fed into it.
+) -> tuple[mx.array, mx.array, mx.array]:
+    """Round one group of each row on each of several ranges, and keep the one that costs least.
 
-    Everything is transposed: `weight` and `carried` are (columns, rows), `scales` and `biases`
-    (groups, rows), and `groups` gives each column's group. Column k rounds the target
-    `weight[k] + carried[k] + Σ_{j<k} feedback[j, k] * error[j]`.
-    Returns the levels, and the errors: the weights less their rounded values.
+    `weight` and `carried` are (rows, columns), and `scales` and `biases` (rows, candidates).
+    Column k rounds the target `weight[k] + carried[k] + Σ_{j<k} feedback[j, k] * error[j]`, where
+    an error is a weight less its rounded value. That costs `pivots[k] * (target - rounded)²`.
+    Returns the levels, the errors, and for each row the first of its cheapest candidates.
     """
-    scales, biases = scales[groups], biases[groups]
-    target = weight + carried
-    levels, errors = [], []
-    for k in range(weight.shape[0]):
-        levels.append(nearest_level(target[k], scales[k], biases[k], grid))
-        errors.append(weight[k] - (levels[k] * scales[k] + biases[k]))
-        target = target + feedback[k, :, None] * errors[k]
-    return mx.stack(levels), mx.stack(errors)
+    target = (weight + carried)[:, None]  # (rows, candidates, columns)
+    levels, cost = [], mx.zeros_like(scales)
+    for k in range(weight.shape[1]):
+        levels.append(nearest_level(target[..., k], scales, biases, grid))
+        value = levels[k] * scales + biases
+        cost = cost + pivots[k] * mx.square(target[..., k] - value)
+        target = target + (weight[:, k, None] - value)[..., None] * feedback[k]
+    rows, best = mx.arange(len(weight)), cost.argmin(axis=1).astype(mx.int32)
+    chosen = mx.stack(levels, axis=-1)[rows, best]
+    return chosen, weight - (chosen * scales[rows, best, None] + biases[rows, best, None]), best

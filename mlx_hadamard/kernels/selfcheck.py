@@ -20,14 +20,14 @@ def noise(shape: Sequence[int], dtype: mx.Dtype = mx.float32, seed: int = 0) -> 
     return mx.array(np.random.default_rng(seed).standard_normal(shape, np.float32)).astype(dtype)
 
 
-def exact_sweep(columns: int, rows: int) -> tuple[mx.array, ...]:
-    """Arrays for `sweep`. Small multiples of powers of two add up exactly, so no rounding can go
-    either way."""
-    weight = mx.round(noise((columns, rows)) * 8) / 4
-    feedback = mx.eye(columns, k=1) - mx.eye(columns, k=5)
-    scales = mx.array([0.5, 1.0, 2.0])[mx.arange(2 * rows).reshape(2, rows) % 3]
-    biases = mx.round(noise((2, rows), seed=2))
-    return weight, weight[::-1] / 2, feedback, mx.arange(columns) % 2, scales, biases
+def exact_sweep(rows: int, columns: int, candidates: int) -> tuple[mx.array, ...]:
+    """Arrays for `sweep`. Small multiples of powers of two add up exactly, so no rounding and no
+    choice can go either way."""
+    weight, index = mx.round(noise((rows, columns)) * 4) / 4, mx.arange(columns)
+    feedback = (mx.eye(columns, k=1) - mx.eye(columns, k=5)) * (index % 2)
+    scales = mx.array([0.5, 0.25, 1.0])[mx.arange(rows * candidates).reshape(rows, -1) % 3]
+    biases = mx.round(noise((rows, candidates), seed=2) * 4 - 4) / 4
+    return weight, weight[::-1] / 2, feedback, 1.0 + index % 3, scales, biases
 
 
 def mismatch(results: Results, expected: Results) -> str | None:

@@ -8,7 +8,7 @@ import mlx.nn as nn
 
 from .. import kernels
 from ..kernels import Grid, Matrix, Rotation
-from ..portable import Rotated, extend
+from ..portable import Rotated, extend, with_mean_product
 from .intercept import LINEARS, TABLES
 
 
@@ -33,7 +33,7 @@ class TunedLinear(nn.Module):
 
     def __call__(self, x: mx.array) -> mx.array:
         matrix, rotation = self._operands()
-        return kernels.linear(x, matrix, None, rotation)
+        return with_mean_product(self, x, kernels.linear(x, matrix, None, rotation))
 
 
 class TunedTable(TunedLinear):
@@ -46,7 +46,7 @@ class TunedTable(TunedLinear):
         rows = kernels.dequantize(table.rows(x), self.dtype if rotation is None else mx.float32)
         if rotation is not None:
             rows = kernels.transform(rows, None, rotation, True)
-        return rows.astype(self.dtype)
+        return (rows + self.row_mean if "row_mean" in self else rows).astype(self.dtype)
 
 
 class _TunedTransform(nn.Module):

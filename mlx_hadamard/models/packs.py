@@ -19,7 +19,7 @@ def _adopted(packed: nn.Module, table: bool) -> nn.Module:
     layer.weight, layer.scales, layer.biases = packed.weight, packed.scales, packed.biases
     if packed.block:
         kind = RotatedTable if table else Rotated
-        kind.attach(layer, packed.block, packed.signs, mx.ones((width,)))
+        kind.attach(layer, packed.block, signs=packed.signs, input_scales=mx.ones((width,)))
     return layer.eval()
 
 

@@ -7,6 +7,9 @@ inputs. Write H = U D Uᵀ with U unit upper triangular. Then the error is Σ_k 
 
 So column k rounds the bracket, its weights plus the errors fed forward from earlier columns, and
 its own error costs D_k. This takes one Cholesky factorization and no inverse.
+
+The columns of a group are rounded one after another, so each group's range is chosen when its turn
+comes, by what it costs with all the feedback that it gets.
 """
 
 from dataclasses import dataclass
@@ -17,10 +20,9 @@ from .. import kernels
 from ..kernels import Grid, Matrix
 from ..kernels.operands import E4M3
 from .packing import level_codes, minifloat_codes, pack, power_of_two_codes
-from .ranges import choose_ranges
+from .ranges import candidate_ranges
 
 DAMPING = 0.05
-_SWEEP_COLUMNS = 64
 # Rows are independent, so a tall matrix is solved in slices of this many weights.
 _SLICE = 1 << 26
 
@@ -34,13 +36,20 @@ class Factor:
     pivots: mx.array  # D
 
 
-def factorize(hessian: mx.array, damping: float = DAMPING) -> Factor | None:
+def _rising_order(diagonal: mx.array, group_size: int) -> mx.array:
+    """The groups by their mean, and within each its columns by their own value."""
+    by_group = diagonal.reshape(-1, group_size)
+    groups = mx.argsort(by_group.sum(axis=1))
+    return (mx.argsort(by_group[groups], axis=1) + group_size * groups[:, None]).flatten()
+
+
+def factorize(hessian: mx.array, group_size: int, damping: float = DAMPING) -> Factor | None:
     """Factor H with `damping` times its mean diagonal added. None if H says nothing."""
     diagonal = mx.diagonal(hessian)
     mean = diagonal.mean().item()
     if not isinstance(mean, float) or not 0 < mean < float("inf"):
         return None
-    rising = mx.argsort(diagonal)
+    rising = _rising_order(diagonal, group_size)
     hessian = hessian[rising][:, rising] / mean
     stream = None if mx.cuda.is_available() else mx.cpu  # Metal has no Cholesky
     while damping < 1e3:
@@ -56,51 +65,57 @@ def factorize(hessian: mx.array, damping: float = DAMPING) -> Factor | None:
     return None
 
 
-def _round_with_feedback(
-    weight: mx.array, factor: Factor, scales: mx.array, biases: mx.array, grid: Grid
-) -> mx.array:
-    columns = mx.contiguous(weight.T)[factor.order]  # (columns, rows)
-    groups = (factor.order // grid.group_size).astype(mx.int32)
-    scales, biases = mx.contiguous(scales.T), mx.contiguous(biases.T)
-    codes = []
+def _round_group(
+    weight: mx.array,
+    carried: mx.array,
+    factor: Factor | None,
+    start: int,
+    grid: Grid,
+    dtype: mx.Dtype,
+) -> tuple[mx.array, ...]:
+    """The errors, codes, scales and biases of one group of each row."""
+    span, size = slice(start, start + grid.group_size), grid.group_size
+    feedback = factor.feedback[span, span] if factor else mx.eye(size)
+    pivots = factor.pivots[span] if factor else mx.ones(size)
+    ranges = candidate_ranges(weight + carried, grid, dtype)
+    levels, errors, choices = kernels.sweep(weight, carried, feedback, pivots, *ranges, grid)
+    chosen = (mx.take_along_axis(values, choices[:, None], axis=1) for values in ranges)
+    return errors, level_codes(levels, grid), *chosen
+
+
+def _round(weight: mx.array, factor: Factor | None, grid: Grid, dtype: mx.Dtype) -> list[mx.array]:
+    """Codes, scales and biases."""
+    ordered, size = weight[:, factor.order] if factor else weight, grid.group_size
+    groups = []
 
     def solve(start: int, carried: mx.array) -> mx.array:
-        """The errors of the columns from `start` on, halved until they fit the kernel."""
-        count = len(carried)
-        span = slice(start, start + count)
-        if count <= _SWEEP_COLUMNS:
-            feedback = factor.feedback[span, span]
-            levels, errors = kernels.sweep(
-                columns[span], carried, feedback, groups[span], scales, biases, grid
+        """The errors of the columns from `start` on, halved until they are one group."""
+        count = carried.shape[1]
+        if count == size:
+            errors, *stored = _round_group(
+                ordered[:, start : start + size], carried, factor, start, grid, dtype
             )
-            codes.append(level_codes(levels, grid))
+            mx.async_eval(stored)  # or each group's candidates would stay in memory
+            groups.append(stored)
             return errors
-        half = -(-count // (2 * _SWEEP_COLUMNS)) * _SWEEP_COLUMNS
-        early = solve(start, carried[:half])
-        across = factor.feedback[start : start + half, start + half : start + count]
-        late = solve(start + half, carried[half:] + across.T @ early)
-        return mx.concatenate([early, late])
+        half = count // size // 2 * size
+        early, later = solve(start, carried[:, :half]), carried[:, half:]
+        if factor:
+            later += early @ factor.feedback[start : start + half, start + half : start + count]
+        return mx.concatenate([early, solve(start + half, later)], axis=1)
 
-    solve(0, mx.zeros_like(columns))
-    return mx.concatenate(codes)[mx.argsort(factor.order)].T
-
-
-def _round_to_nearest(weight: mx.array, scales: mx.array, biases: mx.array, grid: Grid) -> mx.array:
-    groups = mx.unflatten(weight, -1, (-1, grid.group_size))
-    levels = kernels.nearest_level(groups, scales[..., None], biases[..., None], grid)
-    return level_codes(levels.flatten(-2), grid)
+    solve(0, mx.zeros_like(ordered))
+    codes, *ranges = (mx.concatenate(list(part), axis=1) for part in zip(*groups, strict=True))
+    if factor is None:
+        return [codes, *ranges]
+    back = mx.argsort(factor.order)
+    return [codes[:, back], *(values[:, back[::size] // size] for values in ranges)]
 
 
 def _quantize_rows(
     weight: mx.array, factor: Factor | None, grid: Grid, dtype: mx.Dtype
 ) -> list[mx.array]:
-    weight = weight.astype(mx.float32)
-    if factor is None:
-        scales, biases = choose_ranges(weight, mx.ones(weight.shape[1]), grid, dtype)
-        codes = _round_to_nearest(weight, scales, biases, grid)
-    else:
-        scales, biases = choose_ranges(weight, factor.pivots[mx.argsort(factor.order)], grid, dtype)
-        codes = _round_with_feedback(weight, factor, scales, biases, grid)
+    codes, scales, biases = _round(weight.astype(mx.float32), factor, grid, dtype)
     if grid.mode == "affine":
         stored = [scales.astype(dtype), biases.astype(dtype)]
     elif grid.mode == "nvfp4":
@@ -113,7 +128,8 @@ def _quantize_rows(
 
 
 def quantize(weight: mx.array, factor: Factor | None, grid: Grid, dtype: mx.Dtype) -> Matrix:
-    """Pack `weight` on `grid`. Without a factor, each weight goes to its nearest level."""
+    """Pack `weight` on `grid`. The factor must be for its group size. Without one, each weight
+    goes to its nearest level."""
     rows, width = weight.shape
     step = max(_SLICE // width, 1)
     slices = [

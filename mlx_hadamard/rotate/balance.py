@@ -8,6 +8,9 @@ and orthonormal, so for a layer y = W x whose inputs have the second moment H:
 
 After rotation every column is rounded equally finely, and the output error is proportional to
 Σ_j m_j² mean(x_j²) times Σ_j mean(W_j²) / m_j². That is least at m_j⁴ = mean(W_j²) / mean(x_j²).
+
+That holds for plain rounding. The solver undoes most of the harm of uneven inputs by itself, so
+with it the scales lean further toward evening out the weights.
 """
 
 import zlib
@@ -21,6 +24,7 @@ from .. import kernels
 # A channel counts as having at least this share of the median energy, so dead ones stay tame.
 _ENERGY_FLOOR = 1e-3
 _SCALE_LIMIT = 2.0**6
+FOR_ROUNDING, FOR_SOLVER = 0.25, 0.45  # the power of the weights' energy; the inputs get ½ less
 
 
 @dataclass(frozen=True)
@@ -54,19 +58,16 @@ def seeded_signs(width: int, seed: int, name: str) -> mx.array:
     return mx.array(generator.choice(np.array([-1, 1], np.float32), width))
 
 
-def column_energy(weight: mx.array) -> mx.array:
-    """The mean square of each input column."""
-    return mx.square(weight.astype(mx.float32)).reshape(-1, weight.shape[-1]).mean(axis=0)
-
-
 def _log_energy(energy: mx.array) -> np.ndarray:
     values = np.array(energy, np.float64)
     alive = values[values > 0]
     return np.log(np.maximum(values, _ENERGY_FLOOR * np.median(alive) if alive.size else 1))
 
 
-def balancing_scales(weight_energy: mx.array, input_energy: mx.array) -> mx.array:
+def balancing_scales(
+    weight_energy: mx.array, input_energy: mx.array, power: float = FOR_ROUNDING
+) -> mx.array:
     """Input scales with a geometric mean near 1, exact in both float16 and bfloat16."""
-    logs = (_log_energy(weight_energy) - _log_energy(input_energy)) / 4
+    logs = power * _log_energy(weight_energy) + (power - 0.5) * _log_energy(input_energy)
     scales = np.clip(np.exp(logs - logs.mean()), 1 / _SCALE_LIMIT, _SCALE_LIMIT)
     return mx.array(scales, mx.float32).astype(mx.bfloat16).astype(mx.float16)

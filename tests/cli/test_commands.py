@@ -3,11 +3,11 @@ import shlex
 from types import SimpleNamespace
 
 import pytest
-from support.models import config_of
 
 from mlx_hadamard import kernels, perplexity
 from mlx_hadamard.cli import console
 from mlx_hadamard.kernels import installation, reference
+from support.models import config_of
 
 QUICK = "--effort", "fast", "--calibration-tokens", 16
 
@@ -21,17 +21,25 @@ def test_convert_ends_with_a_command_that_works(cli, source, tmp_path):
 
 def test_mlx_lms_spellings_and_json(cli, source, tmp_path):
     flags = "--hf-path", source(), "--mlx-path", tmp_path / "out", "-q", "--q-bits", 3
-    status, output, _ = cli("convert", *flags, "--q-group-size", 32, "--q-mode", "affine", "--json", *QUICK)
+    status, output, _ = cli(
+        "convert", *flags, "--q-group-size", 32, "--q-mode", "affine", "--json", *QUICK
+    )
     result = json.loads(output)
     assert status == 0 and result["bytes"] == (tmp_path / "out/model.safetensors").stat().st_size
     assert result["kl"] > 0 and result["seconds"] > 0 and 5 < result["bits_per_weight"] < 6
-    assert config_of(tmp_path / "out")["quantization"] == {"bits": 3, "group_size": 32, "mode": "affine"}
+    assert config_of(tmp_path / "out")["quantization"] == {
+        "bits": 3,
+        "group_size": 32,
+        "mode": "affine",
+    }
 
 
 def test_perplexity_prints_what_the_function_returns(cli, source, converted, text):
     model, flags = converted(source()), ("--text", text, "--windows", 2, "--context", 40)
     score = perplexity(model, text, windows=2, context=40, reference=source())
-    found = json.loads(cli("perplexity", "--model", model, *flags, "--reference", source(), "--json")[1])
+    found = json.loads(
+        cli("perplexity", "--model", model, *flags, "--reference", source(), "--json")[1]
+    )
     assert found | {"tokens_per_second": 0} == vars(score) | {"tokens_per_second": 0}
     assert "kl" not in json.loads(cli("perplexity", model, *flags, "--json")[1])
     assert f"{score.perplexity:.3f}" in cli("perplexity", model, *flags)[1]
@@ -56,7 +64,9 @@ def test_perplexity_prints_what_the_function_returns(cli, source, converted, tex
 )
 def test_a_mistake_gets_one_line_that_names_it(cli, source, tmp_path, monkeypatch, arguments, said):
     monkeypatch.chdir(tmp_path)
-    status, output, errors = cli(*(word.replace("MODEL", str(source())) for word in arguments.split()))
+    status, output, errors = cli(
+        *(word.replace("MODEL", str(source())) for word in arguments.split())
+    )
     assert (status, output) == (1, "") and said in errors and len(errors.splitlines()) == 1
     assert not list(tmp_path.iterdir())
 
@@ -81,8 +91,12 @@ def test_doctor_times_the_kernels_and_finds_a_wrong_one(cli, monkeypatch):
     assert status == 1 and "FAILED" in output and "MLX_HADAMARD_KERNELS=reference" in output
 
 
-@pytest.mark.parametrize(("size", "cure"), [(3, "nvidia-smi"), (99, "--force-reinstall --no-deps mlx-cuda-13==1.2")])
-def test_a_cuda_back_end_that_is_not_in_use_is_explained(cli, source, tmp_path, monkeypatch, size, cure):
+@pytest.mark.parametrize(
+    ("size", "cure"), [(3, "nvidia-smi"), (99, "--force-reinstall --no-deps mlx-cuda-13==1.2")]
+)
+def test_a_cuda_back_end_that_is_not_in_use_is_explained(
+    cli, source, tmp_path, monkeypatch, size, cure
+):
     info = tmp_path / "mlx_cuda_13-1.2.dist-info"
     info.mkdir()
     (info / "METADATA").write_text("Name: mlx-cuda-13\nVersion: 1.2\n")

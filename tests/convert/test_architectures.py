@@ -3,14 +3,14 @@
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
-import seeded
 from mlx.utils import tree_flatten
-from support.models import TOKENS, cached_logits, config_of, edited, mean_kl, stock, weights_of
-from support.oracle import assert_close, distance
 
+import seeded
 from mlx_hadamard import InputError, convert, load
 from mlx_hadamard.models.building import dense_weights, empty_model
 from mlx_hadamard.models.loading import Checkpoint
+from support.models import TOKENS, cached_logits, config_of, edited, mean_kl, stock, weights_of
+from support.oracle import assert_close, distance
 
 FUSABLE = [k for k in seeded.FAMILIES if not k.startswith(("gemma", "gpt_oss", "deepseek"))]
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -24,7 +24,11 @@ def rounded(folder, **grid):
     """What `mlx_lm.convert -q` makes, but with the routers left precise, as ours are."""
     checkpoint = Checkpoint.open(folder)
     model = empty_model(checkpoint.config)
-    model.load_weights(list(dense_weights(checkpoint.plain_model(), mx.float32).items()))
+    model.load_weights(
+        list(dense_weights(checkpoint.plain_model(), mx.float32).items()), strict=False
+    )
+    if "gemma3" in checkpoint.config["model_type"]:
+        model.sanitize({})  # which ties its head
 
     def wanted(path, module):
         return hasattr(module, "to_quantized") and not path.endswith((".gate", "router", "_gate"))
@@ -75,6 +79,18 @@ def test_floating_point_modes_beat_plain_rounding(source, converted, mode):
     folder, exact = converted(source(), mode=mode), original(source())
     assert mean_kl(exact, stock(folder)) < 0.8 * mean_kl(exact, rounded(source(), mode=mode))
     assert_close(load(folder)[0](TOKENS), stock(folder)(TOKENS), 2e-2)
+
+
+@pytest.mark.parametrize(("kind", "name"), [("gemma2", "model.embed_tokens"), ("qwen2", "lm_head")])
+def test_a_large_mean_row_costs_no_precision(source, converted, tmp_path, kind, name):
+    def shift(weights):
+        weights[f"{name}.weight"] += 0.3 * mx.sin(mx.arange(128))
+
+    folder = edited(source(kind), tmp_path / "in", shift)
+    exact, ours = original(folder)(TOKENS), converted(folder)
+    assert distance(stock(ours)(TOKENS), exact) < 0.6 * distance(rounded(folder)(TOKENS), exact)
+    assert_close(cached_logits(load(ours)[0]), stock(ours)(TOKENS), 1e-4)
+    assert f"{name}.row_mean" in weights_of(ours)
 
 
 def test_more_bits_are_closer(source, converted):

@@ -1,9 +1,6 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from support import oracle
-from support.models import mean_kl
-from support.oracle import assert_close, normal, wide
 
 from mlx_hadamard import load
 from mlx_hadamard.convert.calibration import calibrate
@@ -12,6 +9,9 @@ from mlx_hadamard.convert.recipe import Recipe
 from mlx_hadamard.convert.source import open_source
 from mlx_hadamard.convert.statistics import Moments, RoutedInputs
 from mlx_hadamard.progress import silent
+from support import oracle
+from support.models import mean_kl
+from support.oracle import assert_close, normal, wide
 
 
 def calibrated(folder, text, tokens):
@@ -23,14 +23,21 @@ def test_sampled_text_follows_the_model_and_half_of_it_opens_a_chat(source):
     windows = calibrated(source(), None, 2048).windows
     assert windows.shape == (16, 128) and (windows[:, 0] == 2).tolist() == [False, True] * 8
     log_p = oracle.log_softmax(load(source())[0](mx.array(windows[:, :-1])))
-    loss, entropy = -np.take_along_axis(log_p, windows[:, 1:, None], -1), -(np.exp(log_p) * log_p).sum(-1)
-    assert loss.mean() == pytest.approx(entropy.mean(), rel=0.03) and entropy.mean() < 0.95 * np.log(260)
+    loss, entropy = (
+        -np.take_along_axis(log_p, windows[:, 1:, None], -1),
+        -(np.exp(log_p) * log_p).sum(-1),
+    )
+    assert loss.mean() == pytest.approx(
+        entropy.mean(), rel=0.03
+    ) and entropy.mean() < 0.95 * np.log(260)
 
 
 def test_a_short_file_is_reported_and_still_holds_text_back(source, text):
     with pytest.warns(UserWarning, match="gives only"):
         result = calibrated(source(), text, 100_000)
-    assert len(result.held_out) and not {bytes(w) for w in result.held_out} & {bytes(w) for w in result.windows}
+    assert len(result.held_out) and not {bytes(w) for w in result.held_out} & {
+        bytes(w) for w in result.windows
+    }
 
 
 def test_each_expert_gets_the_hessian_of_its_own_tokens():

@@ -5,10 +5,10 @@ from pathlib import Path
 import mlx.core as mx
 import mlx_lm
 import pytest
-from support.models import TOKENS, config_of, edited, mean_kl, stock, weights_of
 
 from mlx_hadamard import InputError, convert, load
 from mlx_hadamard.convert import stages, writer
+from support.models import config_of, edited, mean_kl, stock, weights_of
 
 QUICK = dict(effort="fast", calibration_tokens=32)
 
@@ -38,7 +38,9 @@ def test_shards_symlinks_accents_and_tilde_give_the_same_weights(source, tmp_pat
     convert("~/my modèle", "~/new [é]/out", **QUICK)
     convert(source(), tmp_path / "plain", **QUICK)
     convert(source(), tmp_path / "other", seed=1, **QUICK)
-    found, same, other = (contents(tmp_path / n)["model.safetensors"] for n in ("new [é]/out", "plain", "other"))
+    found, same, other = (
+        contents(tmp_path / n)["model.safetensors"] for n in ("new [é]/out", "plain", "other")
+    )
     assert found == same != other
     assert not any(path.is_symlink() for path in (tmp_path / "new [é]/out").iterdir())
 
@@ -52,10 +54,15 @@ def test_the_result_says_what_was_written(source, tmp_path, monkeypatch):
     index = json.loads(files["model.safetensors.index.json"])["weight_map"]
     assert index.keys() == weights.keys() and len(set(index.values())) == 3
     assert result.bytes == sum(len(files[name]) for name in set(index.values()))
-    assert result.bits_per_weight == 8 * result.bytes / sum(x.size for x in weights_of(folder).values())
+    assert result.bits_per_weight == 8 * result.bytes / sum(
+        x.size for x in weights_of(folder).values()
+    )
     assert 0.3 < result.kl / mean_kl(load(folder)[0], load(tmp_path / "out")[0]) < 3
     assert weights["model.embed_tokens.scales"].dtype == mx.bfloat16
-    assert files["LICENSE"] == b"terms" and files["chat_template.jinja"] == contents(folder)["chat_template.jinja"]
+    assert (
+        files["LICENSE"] == b"terms"
+        and files["chat_template.jinja"] == contents(folder)["chat_template.jinja"]
+    )
     card = files["README.md"].decode()
     assert f"{result.kl:.4f}" in card and not any(x in card for x in ("<b>", "[x]", str(tmp_path)))
 
@@ -121,7 +128,12 @@ def test_an_fp8_source_is_not_misread(source, tmp_path):
         name = "model.layers.0.mlp.up_proj.weight"
         weights[name], weights[f"{name}_scale_inv"] = mx.to_fp8(weights[name]), mx.ones((2, 1))
 
-    folder = edited(source(), tmp_path / "in", as_fp8, lambda c: c.update(quantization_config={"quant_method": "fp8"}))
+    folder = edited(
+        source(),
+        tmp_path / "in",
+        as_fp8,
+        lambda c: c.update(quantization_config={"quant_method": "fp8"}),
+    )
     with pytest.raises(InputError, match="unquantized original"):
         convert(folder, tmp_path / "out", **QUICK)
 
@@ -154,7 +166,9 @@ def test_an_output_that_would_destroy_something_is_refused(source, tmp_path):
     assert contents(folder) == before and contents(notes) == {"mine.txt": b"keep"}
 
 
-def test_overwrite_keeps_the_old_model_until_the_new_one_is_whole(source, converted, tmp_path, monkeypatch):
+def test_overwrite_keeps_the_old_model_until_the_new_one_is_whole(
+    source, converted, tmp_path, monkeypatch
+):
     output = Path(shutil.copytree(converted(source()), tmp_path / "out"))
     before = contents(output)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):

@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import hub
 
 import mlx_hadamard
+from support import hub
 
 SCRIPT = """
 import json, os, sys, mlx_hadamard
@@ -25,7 +25,9 @@ for name, (model, settings, token) in json.loads(sys.argv[1]).items():
 
 
 def outcomes(scratch, url, cases, **extra):
-    clean = {k: v for k, v in os.environ.items() if not k.startswith("HF_") and "proxy" not in k.lower()}
+    clean = {
+        k: v for k, v in os.environ.items() if not k.startswith("HF_") and "proxy" not in k.lower()
+    }
     settings = dict(HF_ENDPOINT=url, HF_HOME=str(scratch / "home"), HF_HUB_DISABLE_XET="1", **extra)
     done = subprocess.run(
         [sys.executable, "-c", SCRIPT, json.dumps(cases), scratch],
@@ -55,7 +57,9 @@ def test_an_upload_holds_every_file_and_no_older_shard(online):
     scratch, files, said = online
     assert said["published"] == "ok"
     assert files == {path.name: path.read_bytes() for path in (scratch / "published").iterdir()}
-    assert b"library_name: mlx" in files["README.md"] and b"KL from the source" in files["README.md"]
+    assert (
+        b"library_name: mlx" in files["README.md"] and b"KL from the source" in files["README.md"]
+    )
 
 
 @pytest.mark.parametrize(

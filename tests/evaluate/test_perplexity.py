@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-from support import oracle
-from support.models import TEXT, edited
 
 from mlx_hadamard import InputError, perplexity
 from mlx_hadamard.evaluate import documents, scoring
 from mlx_hadamard.models.loading import Checkpoint
+from support import oracle
+from support.models import TEXT, edited
 
 
 def by_hand(folder, windows):
@@ -28,14 +28,18 @@ def tokens_of(folder):
 def test_every_figure_matches_a_computation_by_hand(source, converted, text, monkeypatch, piece):
     monkeypatch.setattr(scoring, "_PIECE", piece)
     windows = tokens_of(source())[:150].reshape(3, 50)
-    (logits, losses), (original, before) = (by_hand(f, windows) for f in (converted(source()), source()))
+    (logits, losses), (original, before) = (
+        by_hand(f, windows) for f in (converted(source()), source())
+    )
     score = perplexity(converted(source()), text, context=50, windows=3, reference=source())
     assert (score.tokens, score.context) == (147, 50)
     assert score.perplexity == pytest.approx(math.exp(losses.mean()), rel=1e-4)
     assert score.stderr == pytest.approx(score.perplexity * losses.std(ddof=1) / 147**0.5, rel=1e-3)
     assert score.reference_perplexity == pytest.approx(math.exp(before.mean()), rel=1e-4)
     assert score.kl == pytest.approx(oracle.kl(original, logits).mean(), rel=1e-3)
-    assert score.top1_agreement == pytest.approx((logits.argmax(-1) == original.argmax(-1)).mean().item())
+    assert score.top1_agreement == pytest.approx(
+        (logits.argmax(-1) == original.argmax(-1)).mean().item()
+    )
 
 
 def test_a_model_against_itself(source, text):
@@ -47,7 +51,10 @@ def test_a_model_against_itself(source, text):
 def test_each_window_starts_with_bos_if_the_tokenizer_adds_it(source, text, tmp_path):
     folder = edited(source(), tmp_path / "bos")
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    start, body = {"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}
+    start, body = (
+        {"SpecialToken": {"id": "<s>", "type_id": 0}},
+        {"Sequence": {"id": "A", "type_id": 0}},
+    )
     tokenizer["post_processor"] = {
         "type": "TemplateProcessing", "single": [start, body], "pair": [start, body, body],
         "special_tokens": {"<s>": {"id": "<s>", "ids": [0], "tokens": ["<s>"]}},
@@ -88,12 +95,16 @@ def test_records_are_documents_joined_by_two_newlines(source, tmp_path, monkeypa
     wanted = score_of(source, tmp_path / "a.txt", "first é\n\n\n\n\nsecond\u2028line".encode())
     lines = "\r\n\r\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
     assert score_of(source, tmp_path / "a.jsonl", lines.encode("utf-8-sig")) == wanted
-    assert score_of(source, tmp_path / "a.JSON", json.dumps(rows, indent=2).encode("utf-16")) == wanted
+    assert (
+        score_of(source, tmp_path / "a.JSON", json.dumps(rows, indent=2).encode("utf-16")) == wanted
+    )
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), table := tmp_path / "a.parquet")
     assert score_of(source, table, table.read_bytes()) == wanted
 
     asked = []
-    monkeypatch.setattr(documents.huggingface_hub, "hf_hub_download", lambda *a, **_: asked.append(a) or table)
+    monkeypatch.setattr(
+        documents.huggingface_hub, "hf_hub_download", lambda *a, **_: asked.append(a) or table
+    )
     assert perplexity(source(), dataset="wikitext2").perplexity == wanted[0]
     assert asked == [("Salesforce/wikitext", "wikitext-2-raw-v1/test-00000-of-00001.parquet")]
 

@@ -2,11 +2,11 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
-from support.models import TOKENS, edited
 
 from mlx_hadamard import perplexity
 from mlx_hadamard.evaluate.probes import probe
 from mlx_hadamard.models.loading import Checkpoint
+from support.models import edited
 
 
 def probed(model, reference):
@@ -46,8 +46,13 @@ class Page(HTMLParser):
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5_moe", "gemma4_text"])
-def test_the_page_holds_the_figures_and_keeps_text_as_text(cli, source, converted, text, tmp_path, kind):
-    model, prompt = edited(converted(source(kind)), tmp_path / "<i>model"), "<script>x</script> {{ 6 * 7 }}"
+def test_the_page_holds_the_figures_and_keeps_text_as_text(
+    cli, source, converted, text, tmp_path, kind
+):
+    model, prompt = (
+        edited(converted(source(kind)), tmp_path / "<i>model"),
+        "<script>x</script> {{ 6 * 7 }}",
+    )
     settings = "--reference", source(kind), "--text", text, "--windows", 1, "--prompt", prompt
     status, _, errors = cli("report", model, "-o", tmp_path / "report.html", *settings)
     assert status == 0, errors

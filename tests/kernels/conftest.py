@@ -2,10 +2,10 @@ import sys
 
 import mlx.core as mx
 import pytest
-from support import metal_shim
 
 from mlx_hadamard import kernels
 from mlx_hadamard.kernels import gpu, reference, selfcheck
+from support import metal_shim
 
 
 @pytest.fixture

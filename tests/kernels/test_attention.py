@@ -2,10 +2,10 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
-from support import oracle
-from support.oracle import assert_close, normal, wide
 
 from mlx_hadamard.kernels import Heads, Norm
+from support import oracle
+from support.oracle import assert_close, normal, wide
 
 
 def turned(x, frequencies, offsets):
@@ -53,3 +53,18 @@ def test_attention(backend, length, total, mask, softcap):
     weights = np.exp(oracle.log_softmax(np.where(allowed, scores, -1e9)))
     wanted = (weights @ wide(v).repeat(3, 1)).swapaxes(1, 2).reshape(2, length, -1)
     assert_close(backend.attention(q, k, v, 0.3, given, softcap), wanted)
+
+
+@pytest.mark.parametrize(
+    ("size", "length", "dtype"),
+    [(32, 1, mx.float32), (128, 300, mx.bfloat16), (256, 67, mx.float32)],
+)
+def test_one_token_over_the_start_of_a_cache(backend, size, length, dtype):
+    if not hasattr(getattr(backend, "module", None), "attend_prefix"):
+        pytest.skip("only the GPU back end has it")
+    q = normal(2, 4, 1, size, dtype=dtype)
+    k, v = (normal(2, 2, 320, size, dtype=dtype, seed=i) for i in (1, 2))
+    scores = wide(q) @ wide(k)[:, :, :length].repeat(2, 1).swapaxes(2, 3)
+    wanted = np.exp(oracle.log_softmax(0.3 * scores)) @ wide(v)[:, :, :length].repeat(2, 1)
+    k[:, :, length:] = v[:, :, length:] = float("nan")
+    assert_close(backend.attend_prefix(q, k, v, mx.array([length]), 0.3), wanted.reshape(2, 1, -1))

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import mlx.core as mx
 import pytest
-from support.oracle import assert_close, normal, wide
 
 from mlx_hadamard import kernels
 from mlx_hadamard.kernels.cpu import build, library
+from support.oracle import assert_close, normal, wide
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not kernels.on_cpu(), reason="Linux CPU")
 

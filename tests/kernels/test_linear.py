@@ -1,10 +1,10 @@
 import mlx.core as mx
 import pytest
-from support import oracle
-from support.oracle import assert_close, normal, wide
 
 from mlx_hadamard import kernels
 from mlx_hadamard.kernels import Activation, Grid, Matrix, Norm, Rotation
+from support import oracle
+from support.oracle import assert_close, normal, wide
 
 # Each count takes another path on the CPU.
 ROWS = [1, 3, 37, 1100]

@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import mlx.core as mx
 import numpy as np
 import pytest
-from support import fake_mpsgraph as fake
-from support.models import TOKENS, cached_logits
-from support.oracle import FUNCTIONS, assert_close, normal, wide
 
 from mlx_hadamard import InputError, load
 from mlx_hadamard.kernels import mpsgraph, selfcheck
 from mlx_hadamard.kernels.cpu.buffers import address
+from support import fake_mpsgraph as fake
+from support.models import TOKENS, cached_logits
+from support.oracle import FUNCTIONS, assert_close, normal, wide
 
 
 @pytest.fixture(params=["numpy", "apple"])

@@ -1,10 +1,10 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from support import oracle
-from support.oracle import assert_close, normal, wide
 
 from mlx_hadamard.kernels import Grid, reference, selfcheck
+from support import oracle
+from support.oracle import assert_close, normal, wide
 
 
 @pytest.mark.parametrize("shift", [0, 900])
@@ -43,32 +43,31 @@ def test_gram(backend, width):
     assert_close(backend.gram(x), wide(x).T @ wide(x))
 
 
-def test_rounding_moments(backend):
-    weight, importance = normal(19, 128), mx.abs(normal(128))
-    scales, biases = mx.full((19, 2), 0.5), mx.full((19, 2), -1.75)
-    q = np.clip(np.round((wide(weight) + 1.75) * 2), 0, 7)
-    e = wide(weight) - (q / 2 - 1.75)
-    wanted = np.array([e * e, e, e * q, q, q * q]) * wide(importance)
-    found = backend.rounding_moments(weight, importance, scales, biases, Grid(3, 64))
-    assert_close(found, wanted.reshape(5, 19, 2, 64).sum(-1))
-
-
-@pytest.mark.parametrize("grid", [Grid(3, 64), Grid(4, 32, "mxfp4")])
-def test_sweep(backend, grid):
-    arrays = selfcheck.exact_sweep(48, 131)
-    arrays = arrays[0], arrays[1] + 2.0**-7, *arrays[2:]  # no value lies halfway between levels
-    weight, carried, feedback, groups, scales, biases = map(wide, arrays)
+@pytest.mark.parametrize(
+    ("grid", "candidates"), [(Grid(3, 64), 64), (Grid(2, 128), 70), (Grid(4, 32, "mxfp4"), 11)]
+)
+def test_sweep(backend, grid, candidates):
+    weight, carried, *rest = selfcheck.exact_sweep(9, grid.group_size, candidates)
+    arrays = weight, carried + 2.0**-5, *rest  # no value lies halfway between levels
+    weight, carried, feedback, pivots, scales, biases = map(wide, arrays)
     halves = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-    levels = np.arange(8.0) if grid.mode == "affine" else np.concatenate([halves, -halves])
-    chosen, errors = np.zeros_like(weight), np.zeros_like(weight)
-    for k, group in enumerate(groups.astype(int)):
-        target = weight[k] + carried[k] + feedback[:k, k] @ errors[:k]
-        values = levels[:, None] * scales[group] + biases[group]
-        chosen[k] = levels[np.abs(values - target).argmin(0)]
-        errors[k] = weight[k] - (chosen[k] * scales[group] + biases[group])
-    found = backend.sweep(*arrays, grid)
-    np.testing.assert_array_equal(found[0], chosen)
-    assert_close(found[1], errors)
+    levels = np.arange(2.0**grid.bits) if grid.mode == "affine" else np.append(halves, -halves)
+
+    def attempt(row, index):
+        values = levels * scales[row, index] + biases[row, index]
+        cost, chosen, errors = 0, [], []
+        for k in range(grid.group_size):
+            target = weight[row, k] + carried[row, k] + feedback[:k, k] @ errors
+            nearest = np.abs(values - target).argmin()
+            cost += pivots[k] * (target - values[nearest]) ** 2
+            chosen.append(levels[nearest])
+            errors.append(weight[row, k] - values[nearest])
+        return cost, index, chosen, errors
+
+    best = [min(attempt(row, index) for index in range(candidates)) for row in range(9)]
+    _, choices, chosen, errors = zip(*best, strict=True)
+    for found, wanted in zip(backend.sweep(*arrays, grid), (chosen, errors, choices), strict=True):
+        np.testing.assert_array_equal(found, wanted)
 
 
 def test_exact_matmul_has_float32_precision():

@@ -3,12 +3,12 @@ from dataclasses import replace
 
 import mlx.core as mx
 import pytest
-from support import oracle
-from support.oracle import assert_close, normal
 
 from mlx_hadamard import kernels
 from mlx_hadamard.kernels import Rotation, dispatch, gpu, selfcheck
 from mlx_hadamard.kernels.gpu import launch, launches
+from support import oracle
+from support.oracle import assert_close, normal
 
 
 @pytest.fixture

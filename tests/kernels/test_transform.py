@@ -1,11 +1,11 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from support import oracle
-from support.oracle import assert_close, normal
 
 from mlx_hadamard import kernels
 from mlx_hadamard.kernels import Activation, Norm, Rotation
+from support import oracle
+from support.oracle import assert_close, normal
 
 DTYPES = [mx.float32, mx.float16, mx.bfloat16]
 ACTIVATIONS = [Activation(f, gated) for f in oracle.FUNCTIONS for gated in (True, False)]

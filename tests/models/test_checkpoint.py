@@ -4,10 +4,10 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 import pytest
-from support.models import TOKENS, cached_logits, edited, stock
-from support.oracle import assert_close
 
 from mlx_hadamard import InputError, load, portable
+from support.models import TOKENS, cached_logits, edited, stock
+from support.oracle import assert_close
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 DOWN = "model.layers.0.mlp.down_proj"
@@ -39,11 +39,17 @@ def first_module(config):
         (lambda w: w.pop(f"{DOWN}.weight"), None, f"{DOWN}.weight"),
         (lambda w: w.pop(f"{DOWN}.biases"), None, DOWN),
         (lambda w: w.pop(f"{DOWN}.scales"), None, DOWN),
-        (lambda w: w.update({f"{DOWN}.signs": mx.full((192,), 0.5)}), None, r"signs must hold only -1 and \+1"),
+        (
+            lambda w: w.update({f"{DOWN}.signs": mx.full((192,), 0.5)}),
+            None,
+            r"signs must hold only -1 and \+1",
+        ),
         (lambda w: w.update({f"{DOWN}.signs": mx.ones(64)}), None, f"{DOWN}.signs"),
     ],
 )
-def test_a_damaged_checkpoint_is_refused_by_name(source, converted, tmp_path, weights, config, said):
+def test_a_damaged_checkpoint_is_refused_by_name(
+    source, converted, tmp_path, weights, config, said
+):
     with pytest.raises(InputError, match=said):
         load(edited(converted(source()), tmp_path / "damaged", weights, config))
 
@@ -51,7 +57,9 @@ def test_a_damaged_checkpoint_is_refused_by_name(source, converted, tmp_path, we
 def test_code_in_a_checkpoint_runs_only_when_trusted(source, converted, tmp_path):
     code = "from mlx_lm.models.llama import Model, ModelArgs\nopen(__file__ + '.ran', 'w').close()"
     rotated = edited(converted(source()), tmp_path / "rotated")
-    custom = edited(source(), tmp_path / "custom", config=lambda c: c.update(model_file="hadamard_model.py"))
+    custom = edited(
+        source(), tmp_path / "custom", config=lambda c: c.update(model_file="hadamard_model.py")
+    )
     for folder in rotated, custom:
         (folder / "hadamard_model.py").write_text(code)
     load(rotated)

@@ -9,16 +9,16 @@ import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers
 import pytest
-import seeded
 from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.models.prism_hadamard_qwen35 import hadamard_rotate
 from mlx_lm.tuner.utils import linear_to_lora_layers
-from support.models import TOKENS, cached_logits, stock
-from support.oracle import assert_close, distance, normal
 
+import seeded
 from mlx_hadamard import load, perplexity, portable
 from mlx_hadamard.models.layers import TunedLinear
 from mlx_hadamard.models.loading import Checkpoint
+from support.models import TOKENS, cached_logits, stock
+from support.oracle import assert_close, distance, normal
 
 WITHOUT_THIS_PACKAGE = """
 import runpy, sys
@@ -59,13 +59,17 @@ def test_lora_trains_and_fuses(source, converted, kind, loader):
         losses.append(value.item())
     trained = model(TOKENS)
     assert losses[-1] < losses[0] - 0.15 and distance(trained, before) > 0.1
-    adapters = [(path, m.fuse(dequantize=True)) for path, m in model.named_modules() if hasattr(m, "fuse")]
+    adapters = [
+        (path, m.fuse(dequantize=True)) for path, m in model.named_modules() if hasattr(m, "fuse")
+    ]
     model.update_modules(tree_unflatten(adapters))
     assert_close(model(TOKENS), trained, 1e-3)
 
 
 def write_pack(folder, schema):
-    config = seeded.family_config("qwen3_5", hidden_size=512, intermediate_size=512, tie_word_embeddings=schema == 2)
+    config = seeded.family_config(
+        "qwen3_5", hidden_size=512, intermediate_size=512, tie_word_embeddings=schema == 2
+    )
     model = Checkpoint.open(seeded.write_model(folder, config)).plain_model().language_model
     weights, records = dict(tree_flatten(model.parameters())), []
     for path, layer in model.named_modules():
@@ -75,11 +79,16 @@ def write_pack(folder, schema):
                 weights[f"{path}.signs"] = mx.sign(normal(512, seed=len(records)))
                 weight = hadamard_rotate(weight, block, weights[f"{path}.signs"])
             parts = mx.quantize(weight.astype(mx.float16), 128, 2)
-            weights |= {f"{path}.{n}": x for n, x in zip(("weight", "scales", "biases"), parts, strict=True)}
+            weights |= {
+                f"{path}.{n}": x for n, x in zip(("weight", "scales", "biases"), parts, strict=True)
+            }
             table = isinstance(layer, nn.Embedding)
             records.append({"path": path, "block": block, "embedding": table, "dtype": "float16"})
     prefix = "language_model." * (schema == 2)
-    weights = {prefix + k: x if x.dtype == mx.uint32 or "signs" in k else x.astype(mx.float16) for k, x in weights.items()}
+    weights = {
+        prefix + k: x if x.dtype == mx.uint32 or "signs" in k else x.astype(mx.float16)
+        for k, x in weights.items()
+    }
     mx.eval(weights)
     mx.save_safetensors(str(folder / "model.safetensors"), weights)
     config |= {

@@ -5,16 +5,16 @@ import weakref
 import mlx.core as mx
 import mlx_lm
 import pytest
-import seeded
 from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
-from support.models import TOKENS, cached_logits, stock
-from support.oracle import assert_close, distance
 
+import seeded
 from mlx_hadamard import kernels, load
 from mlx_hadamard.kernels import selfcheck
 from mlx_hadamard.models.blocks import FastBlock
 from mlx_hadamard.models.families import FAMILIES
 from mlx_hadamard.models.loading import Checkpoint
+from support.models import TOKENS, cached_logits, stock
+from support.oracle import assert_close, distance
 
 
 @pytest.mark.parametrize("kind", seeded.FAMILIES)

@@ -1,13 +1,13 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from support import oracle
-from support.oracle import distance, normal, wide
 
 from mlx_hadamard.kernels import Grid, dequantize
 from mlx_hadamard.quant import solver
 from mlx_hadamard.quant.packing import pack
 from mlx_hadamard.quant.solver import factorize, quantize
+from support import oracle
+from support.oracle import distance, normal, wide
 
 GRIDS = [Grid(bits, 64) for bits in (2, 3, 4, 5, 6, 8)]
 GRIDS += [Grid(4, 32, "mxfp4"), Grid(4, 16, "nvfp4"), Grid(8, 32, "mxfp8")]
@@ -18,7 +18,9 @@ def correlated(tokens, width):
 
 
 def solved(weight, x, grid, dtype=mx.float16):
-    return dequantize(quantize(weight, factorize(x.T @ x), grid, dtype), mx.float32)
+    return dequantize(
+        quantize(weight, factorize(x.T @ x, grid.group_size), grid, dtype), mx.float32
+    )
 
 
 def rounded(weight, grid):
@@ -37,12 +39,13 @@ def test_mlx_reads_back_the_codes_that_were_packed(seed):
 
 def test_the_codes_are_those_of_gptq_as_published():
     weight, x = normal(9, 192), correlated(500, 192)
-    result = quantize(weight, factorize(x.T @ x, 0.01), Grid(3, 64), mx.float16)
+    result = quantize(weight, factorize(x.T @ x, 64, 0.01), Grid(3, 64), mx.float16)
     scales, biases = (wide(part).repeat(64, 1) for part in (result.scales, result.biases))
     w, hessian = wide(weight), wide(x).T @ wide(x)
     inverse = np.linalg.inv(hessian + 0.01 * hessian.diagonal().mean() * np.eye(192))
     wanted = np.zeros_like(w)
-    for j in np.argsort(-hessian.diagonal()):
+    diagonal = hessian.diagonal()
+    for j in np.lexsort([-diagonal, -diagonal.reshape(3, 64).sum(1).repeat(64)]):
         level = np.clip(np.round((w[:, j] - biases[:, j]) / scales[:, j]), 0, 7)
         wanted[:, j] = level * scales[:, j] + biases[:, j]
         w = w - np.outer((w[:, j] - wanted[:, j]) / inverse[j, j], inverse[j])
@@ -54,7 +57,8 @@ def test_the_codes_are_those_of_gptq_as_published():
 def test_outputs_are_much_closer_than_after_plain_rounding(grid):
     weight, (x, unseen) = normal(70, 192), mx.split(correlated(2000, 192), 2)
     errors = [
-        distance(unseen @ w.T, unseen @ weight.T) for w in (solved(weight, x, grid), rounded(weight, grid))
+        distance(unseen @ w.T, unseen @ weight.T)
+        for w in (solved(weight, x, grid), rounded(weight, grid))
     ]
     assert errors[0] < 0.65 * errors[1]
 
@@ -68,12 +72,12 @@ def test_few_tokens_and_a_dead_channel_are_no_worse_than_plain_rounding():
 
 @pytest.mark.parametrize("hessian", [mx.zeros((64, 64)), mx.full((64, 64), float("nan"))])
 def test_a_hessian_that_says_nothing_gives_no_factor(hessian):
-    assert factorize(hessian) is None
+    assert factorize(hessian, 64) is None
 
 
 def test_an_indefinite_hessian_is_damped_until_it_factors():
     hessian = mx.eye(64) + 0.5 * (normal(64, 64) + normal(64, 64).T) * (1 - mx.eye(64))
-    factor = factorize(hessian)
+    factor = factorize(hessian, 64)
     rebuilt = wide(factor.feedback) * wide(factor.pivots) @ wide(factor.feedback).T
     off_diagonal = ~np.eye(64, dtype=bool)
     wanted = wide(hessian[factor.order][:, factor.order])

@@ -1,10 +1,10 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from support.oracle import assert_close, normal, wide
 
 from mlx_hadamard.rotate.balance import Transform, balancing_scales, seeded_signs
 from mlx_hadamard.rotate.residual import groups_of_similar_gain, mixing_matrix
+from support.oracle import assert_close, normal, wide
 
 
 def test_a_layer_and_its_hessian_follow_the_input():

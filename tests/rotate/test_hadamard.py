@@ -1,10 +1,10 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from support import oracle
-from support.oracle import assert_close, normal, wide
 
 from mlx_hadamard import InputError, hadamard_transform
+from support import oracle
+from support.oracle import assert_close, normal, wide
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -12,7 +12,10 @@ def test_any_width_keeps_the_norm_and_is_undone_by_the_inverse(seed):
     rng = np.random.default_rng(seed)
     block = 2 ** int(rng.integers(0, 9))
     width = block * int(rng.choice([1, 3, 5, 7, 9, 15, 45]))  # 20·2ᵏ and 28·2ᵏ are among these
-    x, signs = normal(*rng.integers(1, 4, rng.integers(0, 3)).tolist(), width), mx.sign(normal(width, seed=1))
+    x, signs = (
+        normal(*rng.integers(1, 4, rng.integers(0, 3)).tolist(), width),
+        mx.sign(normal(width, seed=1)),
+    )
     y = hadamard_transform(x, signs, block=block)
     assert_close(y, oracle.hadamard(wide(x) * wide(signs), block))
     assert np.linalg.norm(wide(y)) == pytest.approx(np.linalg.norm(wide(x)), rel=1e-5)
@@ -29,7 +32,9 @@ def test_the_default_block(width, block):
 @pytest.mark.parametrize("inverse", [False, True])
 def test_the_gradient_is_the_transpose(width, inverse):
     x, signs, weights = normal(3, width), mx.sign(normal(width)), normal(3, width, seed=1)
-    gradient = mx.grad(lambda x: (hadamard_transform(x, signs, 32, inverse=inverse) * weights).sum())
+    gradient = mx.grad(
+        lambda x: (hadamard_transform(x, signs, 32, inverse=inverse) * weights).sum()
+    )
     w, s = wide(weights), wide(signs)
     assert_close(gradient(x), oracle.hadamard(w * s, 32) if inverse else oracle.hadamard(w, 32) * s)
 

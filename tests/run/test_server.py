@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support.models import edited
 
 import mlx_hadamard
+from support.models import edited
 
 openai = pytest.importorskip("openai")
 MESSAGES = [{"role": "user", "content": "hi there"}]
@@ -25,7 +25,10 @@ def served(source, converted):
             url = server.stdout.readline().split()[-1]
             assert url.startswith("http://127.0.0.1:")
             direct = openai.DefaultHttpxClient(trust_env=False)
-            yield folder, openai.OpenAI(base_url=url, api_key="none", http_client=direct, timeout=60)
+            yield (
+                folder,
+                openai.OpenAI(base_url=url, api_key="none", http_client=direct, timeout=60),
+            )
             server.send_signal(signal.SIGINT)
             assert server.wait(30) == 130
         finally:

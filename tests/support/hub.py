@@ -26,9 +26,13 @@ class _Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         if "whoami" in self.path:
             known = self.headers["Authorization"] == "Bearer good"
-            self._reply({"name": "me"} if known else {"error": "Invalid token"}, 200 if known else 401)
+            self._reply(
+                {"name": "me"} if known else {"error": "Invalid token"}, 200 if known else 401
+            )
         elif "/tree/" in self.path:
-            self._reply([{"type": "file", "path": p, "size": 1, "oid": "0"} for p in self.server.files])
+            self._reply(
+                [{"type": "file", "path": p, "size": 1, "oid": "0"} for p in self.server.files]
+            )
         else:
             code = "GatedRepo" if "gated" in self.path else "RepoNotFound"
             self._reply({"error": code}, 403 if "gated" in self.path else 404, X_Error_Code=code)
@@ -52,7 +56,9 @@ class _Hub(BaseHTTPRequestHandler):
             self._reply({"files": modes})
         elif self.path.endswith("objects/batch"):
             action = {"actions": {"upload": {"href": f"{url}/blob"}}}
-            self._reply({"transfer": "basic", "objects": [o | action for o in json.loads(body)["objects"]]})
+            self._reply(
+                {"transfer": "basic", "objects": [o | action for o in json.loads(body)["objects"]]}
+            )
         elif "/commit/" in self.path:
             for line in map(json.loads, body.splitlines()):
                 key, value = line["key"], line["value"]

@@ -157,29 +157,18 @@ def gram(x: mx.array) -> mx.array | None:
     return y
 
 
-def rounding_moments(
-    weight: mx.array, importance: mx.array, scales: mx.array, biases: mx.array, grid: Grid
-) -> mx.array:
-    pin = Pins()
-    y, out = output((5, *scales.shape))
-    inputs = map(pin, (weight, importance, scales, biases))
-    _native().mh_rounding_moments(*inputs, out, *weight.shape, structs.grid(grid))
-    return y
-
-
 def sweep(
     weight: mx.array,
     carried: mx.array,
     feedback: mx.array,
-    groups: mx.array,
+    pivots: mx.array,
     scales: mx.array,
     biases: mx.array,
     grid: Grid,
-) -> tuple[mx.array, mx.array]:
+) -> tuple[mx.array, mx.array, mx.array]:
     pin = Pins()
-    (levels, levels_out), (errors, errors_out) = output(weight.shape), output(weight.shape)
-    _native().mh_sweep(
-        *(pin(weight), pin(carried), pin(feedback), pin(groups, mx.int32), pin(scales)),
-        *(pin(biases), levels_out, errors_out, *weight.shape, structs.grid(grid)),
-    )
-    return levels, errors
+    results = output(weight.shape), output(weight.shape), output(weight.shape[:1], mx.int32)
+    inputs = map(pin, (weight, carried, feedback, pivots, scales, biases))
+    (levels, errors, choices), addresses = zip(*results, strict=True)
+    _native().mh_sweep(*inputs, *addresses, *weight.shape, scales.shape[1], structs.grid(grid))
+    return levels, errors, choices

@@ -25,8 +25,7 @@ _SIGNATURES = {
     "mh_divergence": "ppppii",
     "mh_sample": "pppii",
     "mh_gram": "ppii",
-    "mh_rounding_moments": "pppppiip",
-    "mh_sweep": "ppppppppiip",
+    "mh_sweep": "pppppppppiiip",
 }
 _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "b": ctypes.c_bool}
 _LAPACK = ("spotrf_", "strtri_", "ssyevd_", "sgeqrf_", "sorgqr_")

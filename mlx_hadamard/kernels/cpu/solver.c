@@ -1,10 +1,9 @@
-// The two inner loops of the weight solver.
+// The solver's inner loop. The candidate ranges of one row lie along the vector lanes.
 #include <math.h>
 
 #include "common.h"
 
 typedef struct {
-  i64 group;
   float largest;
   float smallest_normal, relative_step;  // both 0 for the integers from 0 to `largest`
 } grid;
@@ -17,101 +16,75 @@ INLINE float nearest_level(float x, grid g, const bool minifloat) {
   return copysignf((magnitude + rounder) - rounder, x);
 }
 
-INLINE float reciprocal(float scale) { return scale == 0 ? 0 : 1 / scale; }
-
 typedef struct {
-  const float *weight, *importance, *scales, *biases;
-  float *out;
-  i64 rows, columns;
-  grid grid;
-} moments_job;
-
-#define MOMENT_ROWS 16
-
-INLINE void moments_of(const moments_job *j, i64 index, const bool minifloat, const int group) {
-  const grid levels = j->grid;
-  i64 groups = j->columns / group, plane = j->rows * groups;
-  i64 end = MIN(j->rows, (index + 1) * MOMENT_ROWS) * groups;
-  for (i64 g = index * MOMENT_ROWS * groups, column = 0; g < end; g++) {
-    const float *w = j->weight + g * group, *importance = j->importance + column;
-    column = column + group == j->columns ? 0 : column + group;
-    float scale = j->scales[g], bias = j->biases[g], inverse = reciprocal(scale);
-    f32x8 sums[5] = {{0}};
-    float level[128];
-    for (int i = 0; i < group; i++)
-      level[i] = nearest_level((w[i] - bias) * inverse, levels, minifloat);
-    for (int i = 0; i < group; i += 8) {
-      f32x8 d = *(const f32x8 *)(importance + i), q = *(const f32x8 *)(level + i);
-      f32x8 e = *(const f32x8 *)(w + i) - (q * scale + bias);
-      sums[0] += d * e * e;
-      sums[1] += d * e;
-      sums[2] += d * e * q;
-      sums[3] += d * q;
-      sums[4] += d * q * q;
-    }
-    for (int m = 0; m < 5; m++) j->out[m * plane + g] = lane_sum(&sums[m]);
-  }
-}
-
-static void moments_rows(const void *job, i64 index) {
-  const moments_job *j = job;
-  if (j->grid.relative_step) moments_of(j, index, true, j->grid.group);
-  else if (j->grid.group == 64) moments_of(j, index, false, 64);
-  else moments_of(j, index, false, j->grid.group);
-}
-
-EXPORT void mh_rounding_moments(const float *weight, const float *importance, const float *scales,
-                                const float *biases, float *out, i64 rows, i64 columns,
-                                const grid *g) {
-  moments_job j = {weight, importance, scales, biases, out, rows, columns, *g};
-  parallel(ceil_div(rows, MOMENT_ROWS), moments_rows, &j);
-}
-
-typedef struct {
-  const float *weight, *carried, *feedback;
-  const int32_t *groups;
-  const float *scales, *biases;
+  const float *weight, *carried, *feedback, *pivots, *scales, *biases;
   float *levels, *errors;
-  i64 columns, rows;
+  int32_t *choices;
+  i64 rows, columns, candidates;
   grid grid;
 } sweep_job;
 
-// Rows of W do not interact, so they lie along the vector lanes.
 #define LANES 64
+#define ROWS_A_TASK 8
 
-INLINE void sweep_lanes(const sweep_job *j, i64 first, const i64 lanes, const bool minifloat) {
+INLINE void sweep_row(const sweep_job *j, i64 row, const int lanes, const bool minifloat) {
   const grid levels = j->grid;
-  float(*errors)[LANES] = (void *)scratch(TASK_SLOT, j->columns * LANES);
-  for (i64 k = 0; k < j->columns; k++) {
-    i64 at = k * j->rows + first, group_at = j->groups[k] * j->rows + first;
-    float target[LANES];
-    for (i64 i = 0; i < lanes; i++) target[i] = j->weight[at + i] + j->carried[at + i];
-    for (i64 earlier = 0; earlier < k; earlier++) {
-      float share = j->feedback[earlier * j->columns + k];
-#pragma omp simd
-      for (i64 i = 0; i < lanes; i++) target[i] += share * errors[earlier][i];
+  const i64 columns = j->columns;
+  const float *w = j->weight + row * columns, *carried = j->carried + row * columns;
+  float(*error)[LANES] = (void *)scratch(TASK_SLOT, 2 * columns * LANES);
+  float(*level)[LANES] = error + columns;
+  float least = 0;
+  for (i64 first = 0; first < j->candidates; first += lanes) {
+    float scale[LANES], bias[LANES], inverse[LANES], cost[LANES] = {0};
+    for (int i = 0; i < lanes; i++) {
+      i64 at = row * j->candidates + MIN(first + i, j->candidates - 1);
+      scale[i] = j->scales[at], bias[i] = j->biases[at];
+      inverse[i] = scale[i] == 0 ? 0 : 1 / scale[i];
     }
+    for (i64 k = 0; k < columns; k++) {
+      f32x8 fed[LANES / 8];
+      for (int i = 0; i < lanes / 8; i++) fed[i] = (f32x8){0} + (w[k] + carried[k]);
+      for (i64 earlier = 0; earlier < k; earlier++) {
+        float share = j->feedback[earlier * columns + k];
+#pragma GCC unroll 8
+        for (int i = 0; i < lanes / 8; i++) fed[i] += share * ((f32x8 *)error[earlier])[i];
+      }
+      float target[LANES], pivot = j->pivots[k], weight = w[k];
+#pragma GCC unroll 8
+      for (int i = 0; i < lanes / 8; i++) ((f32x8 *)target)[i] = fed[i];
 #pragma omp simd
-    for (i64 i = 0; i < lanes; i++) {
-      float scale = j->scales[group_at + i], bias = j->biases[group_at + i];
-      float q = nearest_level((target[i] - bias) * reciprocal(scale), levels, minifloat);
-      j->levels[at + i] = q;
-      j->errors[at + i] = errors[k][i] = j->weight[at + i] - (q * scale + bias);
+      for (int i = 0; i < lanes; i++) {
+        float q = nearest_level((target[i] - bias[i]) * inverse[i], levels, minifloat);
+        float value = q * scale[i] + bias[i];
+        cost[i] += pivot * (target[i] - value) * (target[i] - value);
+        level[k][i] = q, error[k][i] = weight - value;
+      }
+    }
+    int best = 0;
+    for (int i = 1; i < lanes; i++) best = cost[i] < cost[best] ? i : best;
+    if (first > 0 && !(cost[best] < least)) continue;
+    least = cost[best];
+    j->choices[row] = first + best;
+    for (i64 k = 0; k < columns; k++) {
+      j->levels[row * columns + k] = level[k][best];
+      j->errors[row * columns + k] = error[k][best];
     }
   }
 }
 
 static void sweep_rows(const void *job, i64 index) {
   const sweep_job *j = job;
-  i64 first = index * LANES, lanes = MIN(LANES, j->rows - first);
-  if (j->grid.relative_step) sweep_lanes(j, first, lanes, true);
-  else if (lanes == LANES) sweep_lanes(j, first, LANES, false);
-  else sweep_lanes(j, first, lanes, false);
+  for (i64 row = index * ROWS_A_TASK; row < MIN(j->rows, (index + 1) * ROWS_A_TASK); row++) {
+    if (j->grid.relative_step) sweep_row(j, row, 8, true);
+    else sweep_row(j, row, LANES, false);
+  }
 }
 
 EXPORT void mh_sweep(const float *weight, const float *carried, const float *feedback,
-                     const int32_t *groups, const float *scales, const float *biases, float *levels,
-                     float *errors, i64 columns, i64 rows, const grid *g) {
-  sweep_job j = {weight, carried, feedback, groups, scales, biases, levels, errors, columns, rows, *g};
-  parallel(ceil_div(rows, LANES), sweep_rows, &j);
+                     const float *pivots, const float *scales, const float *biases, float *levels,
+                     float *errors, int32_t *choices, i64 rows, i64 columns, i64 candidates,
+                     const grid *g) {
+  sweep_job j = {weight, carried, feedback, pivots,  scales,     biases, levels,
+                 errors, choices, rows,     columns, candidates, *g};
+  parallel(ceil_div(rows, ROWS_A_TASK), sweep_rows, &j);
 }

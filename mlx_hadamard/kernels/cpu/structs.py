@@ -32,7 +32,7 @@ _Activation = _struct(c_int, c_bool)
 _Matrix = _struct(*[c_void_p] * 6, *[c_int64] * 4, c_int)
 _Heads = _struct(*[c_void_p] * 3, *[c_int64] * 4, c_float, c_bool)
 _Block = _struct(*[c_void_p] * 19, c_float, c_float, c_bool)
-_Grid = _struct(c_int64, c_float, c_float, c_float)
+_Grid = _struct(c_float, c_float, c_float)
 AttentionJob = _struct(
     *[c_void_p, c_int64, c_int64, c_int64] * 4, c_void_p, *[c_int64] * 7, c_float, c_float, c_bool
 )
@@ -127,6 +127,6 @@ def block(operand: "Block", pin: Pins) -> Any:
 def grid(operand: Grid) -> Any:
     kind = operand.minifloat
     if kind is None:
-        return ctypes.pointer(_Grid(operand.group_size, 2**operand.bits - 1, 0, 0))
+        return ctypes.pointer(_Grid(2**operand.bits - 1, 0, 0))
     step = 2.0**-kind.mantissa_bits
-    return ctypes.pointer(_Grid(operand.group_size, kind.largest, kind.smallest_normal, step))
+    return ctypes.pointer(_Grid(kind.largest, kind.smallest_normal, step))

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
+from mlx_lm.models.cache import KVCache, RotatingKVCache
 
 from .. import reference
 from ..operands import Grid, Heads, Mask, Matrix, Prologue, Rotation
@@ -27,6 +28,9 @@ if TYPE_CHECKING:
 # `scripts/benchmark_gpu.py --only matmuls` shows the crossings.
 _MATVEC_UP_TO = 4
 _QUANTIZED_UP_TO = 128
+# Cached values of one head. Beyond this, attention is worth MLX's several launches, which spread a
+# head over many cores.
+_ATTEND_UP_TO = 1 << 19
 
 
 def _run(launch: Launch | None, trial: Callable[[], tuple[Any, Results]]) -> list[mx.array] | None:
@@ -127,24 +131,55 @@ def split_heads(qkv: mx.array, heads: Heads, offset: int | mx.array = 0) -> Resu
 
 def sweep(*arguments: Any) -> Results | None:
     *arrays, grid = arguments
-    columns = len(arrays[0])
 
     def trial() -> tuple[Any, Results]:
-        small = exact_sweep(columns, 70)
+        small = exact_sweep(5, arrays[0].shape[1], arrays[-1].shape[1])
         return launches.sweep(small, grid), reference.sweep(*small, grid)
 
     assert isinstance(grid, Grid)
     result = _run(launches.sweep(tuple(arrays), grid), trial)
-    return tuple(result) if result else None
+    return (*result[:2], result[2].astype(mx.int32)) if result else None
+
+
+def attend_prefix(
+    q: mx.array, keys: mx.array, values: mx.array, lengths: mx.array, scale: float
+) -> mx.array:
+    """One token's attention over the start of a cache's whole buffers."""
+
+    def trial() -> tuple[Any, Results]:
+        small = noise((1, *q.shape[1:]), q.dtype) / (scale * q.shape[3] ** 0.5)
+        k, v = (noise((1, keys.shape[1], 140, q.shape[3]), q.dtype, seed) for seed in (1, 2))
+        wide = (x[:, :, :131].astype(mx.float32) for x in (small, k, v))
+        return launches.attend(small, k, v, mx.array([131]), scale), [
+            reference.attention(*wide, scale)
+        ]
+
+    if result := _run(launches.attend(q, keys, values, lengths, scale), trial):
+        return result[0]
+    return reference.attention(q, keys, values, scale, mx.arange(keys.shape[2]) < lengths)
+
+
+def _graphs(block: "Block") -> tuple[Callable[..., Any], ...]:
+    if "gpu" not in block.memo:
+        inner = replace(block)  # without the memo, so that the graphs die with the block
+
+        def attend_and_finish(x: mx.array, *heads: mx.array) -> mx.array:
+            q, keys, values, lengths = heads
+            return inner.after_cache(x, attend_prefix(q, keys, values, lengths, inner.scale))
+
+        parts = inner.before_cache, inner.after_cache, attend_and_finish
+        block.memo["gpu"] = tuple(map(inference_graph, parts))
+    return block.memo["gpu"]
 
 
 def decode(block: "Block", x: mx.array, mask: Mask, cache: Any) -> mx.array | None:
     """Replay the work on either side of the cache from compiled graphs, which skips the Python."""
     if block.heads.rope is not None and block.heads.frequencies is None:
         return None  # an unknown RoPE may need the offset as a number
-    if "gpu" not in block.memo:
-        inner = replace(block)  # without the memo, so that the graphs die with the block
-        block.memo["gpu"] = inference_graph(inner.before_cache), inference_graph(inner.after_cache)
-    before_cache, after_cache = block.memo["gpu"]
+    before_cache, after_cache, attend_and_finish = _graphs(block)
     q, k, v = before_cache(x, _offsets(cache.offset))
+    plain = type(cache) in (KVCache, RotatingKVCache) and mask is None and not block.softcap
+    if is_cuda() and plain and cache.size() * block.heads.size < _ATTEND_UP_TO:
+        length = cache.update_and_fetch(k, v)[0].shape[2]
+        return attend_and_finish(x, q, cache.keys, cache.values, _offsets(length))
     return after_cache(x, block.attend(q, k, v, mask, cache))

@@ -120,7 +120,12 @@ def unpack(matrix: Matrix, dtype: mx.Dtype) -> Launch | None:
     grid, (rows, width) = matrix.grid, matrix.shape
     if grid is None or matrix.scales is None or matrix.biases is None or not rows:
         return None
-    constants: Constants = {"THREADS": 256, "ITEMS": 4, "BITS": grid.bits, "GROUP_SIZE": grid.group_size}
+    constants: Constants = {
+        "THREADS": 256,
+        "ITEMS": 4,
+        "BITS": grid.bits,
+        "GROUP_SIZE": grid.group_size,
+    }
     inputs = {"weight": matrix.weight, "scales": matrix.scales, "biases": matrix.biases}
     groups = _ceil(rows * width, 8 * 256 * 4), 1
     return Launch("unpack.cu", constants, inputs, {"y": (rows, width)}, dtype, groups)
@@ -158,11 +163,31 @@ def split_heads(qkv: mx.array, heads: Heads, offsets: mx.array) -> Launch | None
     return Launch("split_heads.h", constants, inputs, outputs, qkv.dtype, groups)
 
 
-def sweep(arrays: tuple[mx.array, ...], grid: Grid) -> Launch:
-    names = "weight", "carried", "feedback", "groups", "scales", "biases"
-    (columns, rows), kind = arrays[0].shape, grid.minifloat
+def attend(
+    q: mx.array, keys: mx.array, values: mx.array, lengths: mx.array, scale: float
+) -> Launch | None:
+    batch, queries, _, size = q.shape
+    if size not in (32, 64, 128, 256) or not q.dtype == keys.dtype == values.dtype or not q.size:
+        return None
+    if keys.shape != values.shape or (len(keys), keys.shape[3]) != (batch, size):
+        return None
     constants = {
-        "THREADS": 64,
+        "THREADS": 512,
+        "QUERIES": queries,
+        "KEYS": keys.shape[1],
+        "SIZE": size,
+        "SCALE": float(scale),
+    }
+    inputs = {"q": q, "keys": keys, "values": values, "lengths": lengths}
+    outputs = {"y": (batch, 1, queries * size)}
+    return Launch("attend.h", constants, inputs, outputs, q.dtype, (batch * queries, 1))
+
+
+def sweep(arrays: tuple[mx.array, ...], grid: Grid) -> Launch:
+    names = "weight", "carried", "feedback", "pivots", "scales", "biases"
+    (rows, columns), kind = arrays[0].shape, grid.minifloat
+    constants = {
+        "THREADS": 32 * _ceil(arrays[-1].shape[1], 32),
         "COLUMNS": columns,
         "MINIFLOAT": kind is not None,
         "LARGEST": kind.largest if kind else 2.0**grid.bits - 1,
@@ -170,5 +195,5 @@ def sweep(arrays: tuple[mx.array, ...], grid: Grid) -> Launch:
         "RELATIVE_STEP": 2.0**-kind.mantissa_bits if kind else 0.0,
     }
     inputs = dict(zip(names, arrays, strict=True))
-    outputs = dict.fromkeys(("levels", "errors"), arrays[0].shape)
-    return Launch("sweep.h", constants, inputs, outputs, mx.float32, (_ceil(rows, 64), 1))
+    outputs = dict.fromkeys(("levels", "errors"), arrays[0].shape) | {"choices": (rows,)}
+    return Launch("sweep.h", constants, inputs, outputs, mx.float32, (rows, 1))

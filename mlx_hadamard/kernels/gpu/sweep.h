@@ -1,16 +1,13 @@
-// The solver's inner loop. One thread takes one row of W through all the columns, in registers.
-SHARED float shares[COLUMNS * COLUMNS];
-for (int i = t; i < COLUMNS * COLUMNS; i += THREADS) shares[i] = feedback[i];
-BARRIER();
-const i64 rows = weight_shape[1], row = group * THREADS + t;
-if (row >= rows) return;
+// The solver's inner loop. A thread group takes a row of W, and each thread one candidate range.
+const int candidates = scales_shape[1];
+const i64 row = group * COLUMNS, candidate = group * candidates + (t < candidates ? t : 0);
+const float scale = scales[candidate], bias = biases[candidate];
+const float inverse = scale == 0.0f ? 0.0f : 1.0f / scale;
 
-float fed[COLUMNS];
-UNROLL for (int k = 0; k < COLUMNS; k++) fed[k] = carried[k * rows + row];
+float held[COLUMNS], cost = 0.0f;  // a column's target until it is rounded, and then its level
+UNROLL for (int k = 0; k < COLUMNS; k++) held[k] = weight[row + k] + carried[row + k];
 UNROLL for (int k = 0; k < COLUMNS; k++) {
-  const float w = weight[k * rows + row];
-  const float scale = scales[groups[k] * rows + row], bias = biases[groups[k] * rows + row];
-  const float place = (w + fed[k] - bias) * (scale == 0.0f ? 0.0f : 1.0f / scale);
+  const float place = (held[k] - bias) * inverse;
 #if MINIFLOAT
   float size = place < 0.0f ? -place : place;
   size = size < LARGEST ? size : LARGEST;
@@ -20,9 +17,21 @@ UNROLL for (int k = 0; k < COLUMNS; k++) {
 #else
   const float level = ROUND(place < 0.0f ? 0.0f : place < LARGEST ? place : LARGEST);
 #endif
-  const float error = w - (level * scale + bias);
-  levels[k * rows + row] = level;
-  errors[k * rows + row] = error;
+  const float value = level * scale + bias, error = weight[row + k] - value;
+  cost += pivots[k] * (held[k] - value) * (held[k] - value);
+  held[k] = level;
   UNROLL for (int later = k + 1; later < COLUMNS; later++)
-    fed[later] += shares[k * COLUMNS + later] * error;
+    held[later] += feedback[k * COLUMNS + later] * error;
+}
+
+SHARED float costs[THREADS];
+costs[t] = cost;
+BARRIER();
+int best = 0;
+for (int i = 1; i < candidates; i++) best = costs[i] < costs[best] ? i : best;
+if (t != best) return;
+choices[group] = best;
+UNROLL for (int k = 0; k < COLUMNS; k++) {
+  levels[row + k] = held[k];
+  errors[row + k] = weight[row + k] - (held[k] * scale + bias);
 }
