@@ -54,7 +54,7 @@ def _combined(mixin: type, base: type) -> type:
 def extend(module: nn.Module, mixin: type) -> None:
     """Give `module` the methods of `mixin`. Its parameters and `isinstance` answers stay."""
     if not isinstance(module, mixin):
-        module.__class__ = _combined(mixin, type(module))
+        module.__class__ = _combined(mixin, type(module))  # type: ignore[arg-type]
 
 
 def with_mean_product(layer: nn.Module, x: mx.array, y: mx.array) -> mx.array:
@@ -121,6 +121,8 @@ class RotatedTable(Rotated):
 
 class _RotatedAdapter(nn.Module):
     """Mixin for a LoRA layer. It trains on unrotated inputs, so fusing must rotate its update."""
+
+    lora_a: mx.array
 
     def fuse(self, dequantize: bool = False) -> nn.Module:
         base, trained = self.linear, self.lora_a

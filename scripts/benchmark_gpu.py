@@ -1,4 +1,4 @@
-"""Speed on a GPU, each figure beside its peer's from the same run. Weights are seeded and random."""
+"""Speed on a GPU, each figure beside its peer's from the same run. Weights are seeded."""
 
 import argparse
 import json
@@ -128,7 +128,7 @@ def model_speed(name: str, config: shapes.Config) -> Iterator[Row]:
 
 
 def parity() -> Iterator[Row]:
-    """Both paths in bfloat16 against the same weights in float32, which shows what rounding costs."""
+    """Both paths in bfloat16 against the same weights in float32: the cost of rounding."""
     for name, full in ("Llama-3-8B", shapes.LLAMA_3_8B), ("Gemma-3-4B", shapes.GEMMA_3_4B):
         config = full | {"num_hidden_layers": 6, "vocab_size": 32768}
         weights, tokens = shapes.packed_weights(config), mx.random.randint(0, 32768, (520,))

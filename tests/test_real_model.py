@@ -2,6 +2,9 @@
 
 import json
 
+from mlx_hadamard.evaluate.windows import tokenize
+from mlx_hadamard.models.loading import Checkpoint
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROSE = (
     "The old bridge crossed the river at its narrowest point, and for two hundred years every cart "
@@ -25,3 +28,9 @@ def test_a_converted_chat_model_stays_close_and_answers(cli, tmp_path):
         "generate", output, "--prompt", "What is the capital of France?", "-m", 16
     )
     assert status == 0 and "Paris" in answer
+
+
+def test_a_long_text_read_in_pieces_has_the_tokens_of_one_pass():
+    tokenizer = Checkpoint.open(MODEL).tokenizer()
+    text = "".join(f"{PROSE[i % 97 :]} {i**3}é日本語{' ' * (i % 5)}\n\n" for i in range(900))
+    assert tokenize([text], tokenizer).tolist() == tokenizer.encode(text, add_special_tokens=False)

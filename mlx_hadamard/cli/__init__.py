@@ -25,5 +25,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             console.note(f"error: {error}", "red")
             return 1
         except KeyboardInterrupt:
-            console.note("Interrupted.")
+            resumes = " The same command goes on from here." * (arguments.command == "convert")
+            console.note(f"Interrupted.{resumes}")
             return 130

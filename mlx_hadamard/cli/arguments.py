@@ -20,6 +20,7 @@ def _convert(parser: Parser) -> None:
     add("--bits", "--q-bits", type=int, choices=recipe.BITS, help="default: 4")
     add("--group-size", "--q-group-size", type=int, metavar="N", help="32, 64 (default) or 128")
     add("--mode", "--q-mode", choices=recipe.MODES, default="affine", help="default: affine")
+    add("--bpw", type=float, metavar="X", help="mixed precision within X bits per weight in all")
     quantize = parser.add_mutually_exclusive_group()
     quantize.add_argument("-q", "--quantize", action="store_true", help="the default")
     quantize.add_argument("--no-quantize", action="store_true", help="rotate only")

@@ -1,10 +1,13 @@
 """What each command calls, and what it prints."""
 
 import contextlib
+import os
 import shlex
 import sys
 from argparse import Namespace
 from typing import Any
+
+import mlx.core as mx
 
 from ..convert import pipeline
 from ..errors import InputError
@@ -13,6 +16,7 @@ from ..evaluate.page import write_page
 from ..evaluate.perplexity import perplexity as measure
 from ..models.loading import Checkpoint
 from ..run.generation import Generator, Messages, Sampling
+from ..team import Team
 from . import console
 
 
@@ -20,8 +24,19 @@ def _named(args: Namespace, *names: str) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names}
 
 
+def _launched() -> mx.distributed.Group | None:
+    """The ranks, under `mlx.launch`."""
+    if not {"MLX_RANK", "OMPI_COMM_WORLD_RANK"} & os.environ.keys():
+        return None
+    try:
+        return mx.distributed.init()
+    except RuntimeError as error:
+        raise InputError(f"The ranks could not connect: {error}") from None
+
+
 def convert(args: Namespace) -> None:
-    with console.progress() as progress:
+    team = Team(_launched())
+    with console.progress(shown=team.rank == 0) as progress:
         result = pipeline.convert(
             args.model,
             args.output,
@@ -29,8 +44,11 @@ def convert(args: Namespace) -> None:
             progress=progress,
             **_named(args, "bits", "group_size", "mode", "rotation", "effort", "calibration"),
             **_named(args, "calibration_tokens", "seed", "dtype", "revision", "overwrite"),
-            **_named(args, "upload_repo"),
+            **_named(args, "bpw", "upload_repo"),
+            group=team.group,
         )
+    if team.rank > 0:
+        return None
     if args.json:
         return console.print_json(result)
     folder = f"./{result.path}" if result.path.startswith("-") else result.path
@@ -118,8 +136,13 @@ def _text_settings(args: Namespace) -> dict[str, Any]:
 
 
 def perplexity(args: Namespace) -> None:
-    with console.progress() as progress:
-        score = measure(args.model, gelu=args.gelu, progress=progress, **_text_settings(args))
+    team = Team(_launched())
+    with console.progress(shown=team.rank == 0) as progress:
+        score = measure(
+            args.model, gelu=args.gelu, group=team.group, progress=progress, **_text_settings(args)
+        )
+    if team.rank > 0:
+        return None
     if args.json:
         return console.print_json(score)
     rows = {"Perplexity": f"{score.perplexity:.3f} ± {score.stderr:.3f}"}

@@ -15,7 +15,7 @@ import transformers
 from huggingface_hub import utils as hub_utils
 from rich.console import Console
 
-from ..progress import Progress
+from ..progress import Progress, silent
 
 _stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 _LOG_EVERY_SECONDS = 15
@@ -71,9 +71,9 @@ def _logged_progress() -> Progress:
 
 
 @contextlib.contextmanager
-def progress() -> Iterator[Progress]:
-    if not _stderr.is_terminal:
-        yield _logged_progress()
+def progress(shown: bool = True) -> Iterator[Progress]:
+    if not shown or not _stderr.is_terminal:
+        yield _logged_progress() if shown else silent
         return
     bars = rich.progress.Progress(
         rich.progress.TextColumn("{task.description}"),

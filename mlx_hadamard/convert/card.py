@@ -12,6 +12,7 @@ from ..models.files import display_name
 from ..version import __version__
 from .recipe import Recipe
 from .source import Source
+from .writer import MODEL_FILE
 
 _INHERITED = ("license", "license_name", "license_link", "language")
 
@@ -43,7 +44,7 @@ def _inherited_metadata(folder: Path) -> dict[str, Any]:
 
 
 def write_card(
-    folder: Path, source: Source, recipe: Recipe, calibration: str, result: Conversion, online: bool
+    folder: Path, source: Source, recipe: Recipe, calibration: str, result: Conversion
 ) -> None:
     name = display_name(source.name)
     metadata = _inherited_metadata(source.checkpoint.folder)
@@ -56,11 +57,10 @@ def write_card(
         library_name="mlx", pipeline_tag="text-generation", tags=["mlx", "mlx-hadamard"], **metadata
     )
     grid = recipe.grid
+    packing = f"{grid.bits}-bit {grid.mode}, groups of {grid.group_size}" if grid else "unquantized"
     rows = {
         "Source": name,
-        "Weights": f"{grid.bits}-bit {grid.mode}, groups of {grid.group_size}"
-        if grid
-        else "unquantized",
+        "Weights": f"mixed, within {recipe.bpw:g} bits each" if recipe.bpw else packing,
         "Rotation": recipe.rotation,
         "Effort and seed": f"{recipe.effort}, {recipe.seed}",
         "Calibration": calibration,
@@ -68,7 +68,7 @@ def write_card(
         "KL from the source, on held-out text of that kind": f"{result.kl:.4f} nats",
         "Same most likely token as the source": f"{result.top1_agreement:.1%}",
     }
-    trust = " --trust-remote-code" if online else ""
+    trust = " --trust-remote-code" if (folder / MODEL_FILE).exists() else ""
     lines = [
         f"---\n{header.to_yaml()}\n---\n",
         f"# {_literal(name)} for MLX\n",

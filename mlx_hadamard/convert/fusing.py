@@ -20,6 +20,7 @@ from ..rotate.residual import even_groups, groups_of_similar_gain, mixing_matrix
 from .notes import Notes
 from .recipe import Recipe
 from .source import Source
+from .survey import survey
 
 
 @dataclass(frozen=True)
@@ -161,4 +162,4 @@ def fuse_residual(source: Source, recipe: Recipe, notes: Notes) -> Source:
     fused = _Fused(
         source.checkpoint.folder, config, original=source.checkpoint, q=q, kept_gain=kept_gain
     )
-    return replace(source, checkpoint=fused)
+    return replace(source, checkpoint=fused, layout=survey(fused.plain_model()))

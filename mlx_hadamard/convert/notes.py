@@ -7,19 +7,23 @@ from ..models.building import some
 
 
 class Notes:
-    def __init__(self) -> None:
+    def __init__(self, silent: bool = False) -> None:
         self.lines: list[str] = []
-        self._layers: dict[str, set[str]] = defaultdict(set)
+        self.remarks: list[tuple[str, str]] = []
+        self._silent = silent
 
     def add(self, line: str) -> None:
         self.lines.append(line)
-        warnings.warn(line, stacklevel=2)
+        if not self._silent:
+            warnings.warn(line, stacklevel=2)
 
     def about(self, layer: str, remark: str) -> None:
         """Hold a remark until `summarize`, which lists together all the layers that earned it."""
-        self._layers[remark].add(layer)
+        self.remarks.append((layer, remark))
 
     def summarize(self) -> None:
-        for remark, layers in self._layers.items():
-            self.add(f"{remark}: {some(layers)}.")
-        self._layers.clear()
+        layers = defaultdict(set)
+        for layer, remark in self.remarks:
+            layers[remark].add(layer)
+        for remark in sorted(layers):
+            self.add(f"{remark}: {some(layers[remark])}.")

@@ -1,25 +1,86 @@
 """The `convert` function: open, calibrate, solve, write, verify."""
 
 import time
+from contextlib import nullcontext
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
 
 from .. import kernels
 from ..evaluate.scoring import score
+from ..kernels import Grid
+from ..models.files import weight_files
 from ..models.loading import Checkpoint, PathLike
+from ..models.streaming import Streamed
 from ..progress import Progress, silent
+from ..team import Team
+from .budget import allot
 from .calibration import calibrate
 from .card import Conversion, write_card
-from .fusing import check_fusable
+from .fusing import fuse_residual
+from .job import Job
+from .journal import Journal, fingerprint
 from .notes import Notes
-from .recipe import make_recipe
-from .source import open_source
-from .stages import write_model
-from .staging import check_output, staged
+from .output import Workspace, workspace
+from .recipe import Recipe, make_recipe
+from .resources import check_resources
+from .sampling import check_sampler
+from .source import open_source, refuse_non_finite
+from .stages import solve_stages, write_model
 from .upload import check_upload, upload
 from .writer import copy_side_files
 
 
-@kernels.recycling_buffers()
+def _open(
+    model: PathLike, revision: str | None, recipe: Recipe, team: Team, progress: Progress
+) -> Job:
+    notes = Notes(silent=team.rank > 0)
+    original = open_source(model, revision, notes)
+    source = fuse_residual(original, recipe, notes) if recipe.rotation == "fused" else original
+    return Job(original, source, recipe, notes, team, progress)
+
+
+def _start(job: Job, calibration: PathLike | None, work: Workspace | None) -> Journal:
+    """Find what an earlier run finished, and refuse now what could not succeed."""
+    files = [*job.original.checkpoint.folder.iterdir(), Path(calibration or "").expanduser()]
+    folder = work.journal if work else None
+    journal = Journal(folder, fingerprint((job.recipe, calibration), files), job.team)
+    check_resources(job.source, job.recipe, job.team.size, folder, journal.size())
+    if calibration is None or job.recipe.bpw:
+        cure = "Give --calibration FILE" + ", and --bits instead of --bpw" * bool(job.recipe.bpw)
+        check_sampler(job.original, cure)
+    refuse_non_finite(job.original)
+    return journal
+
+
+def _solve(job: Job, calibration: PathLike | None, journal: Journal) -> tuple[int, np.ndarray]:
+    """Returns the number of calibration tokens, and the windows that were held out."""
+    text = journal.once("text", job.notes, partial(calibrate, job, calibration))
+    windows, held_out = (np.array(part, np.int32) for part in text)
+    allotted = (
+        journal.once("grids", job.notes, partial(allot, job, windows)) if job.recipe.bpw else {}
+    )
+    solve_stages(job, windows, {path: Grid(*grid) for path, grid in allotted.items()}, journal)
+    return windows.size, held_out
+
+
+def _verify(job: Job, folder: Path, windows: np.ndarray, target: Path, began: float) -> Conversion:
+    """Read back what was written, and compare it with the original."""
+    pair = Checkpoint.open(folder), job.original.checkpoint
+    written, original = (Streamed(each, job.source.layout.blocks) for each in pair)
+    check = score(written, windows, original, job.progress)
+    assert check.kl is not None and check.top1_agreement is not None
+    size = sum(path.stat().st_size for path in weight_files(folder))
+    return Conversion(
+        str(target), size, 8 * size / job.source.parameters, check.kl, check.top1_agreement,
+        time.perf_counter() - began, tuple(job.notes.lines),
+    )  # fmt: skip
+
+
+@kernels.recycling_buffers(128 << 20)
 def convert(
     model: PathLike,
     output: PathLike,
@@ -27,6 +88,7 @@ def convert(
     bits: int | None = None,
     group_size: int | None = None,
     mode: str = "affine",
+    bpw: float | None = None,
     quantize: bool = True,
     rotation: str = "online",
     effort: str = "default",
@@ -37,9 +99,12 @@ def convert(
     revision: str | None = None,
     overwrite: bool = False,
     upload_repo: str | None = None,
+    group: mx.distributed.Group | None = None,
     progress: Progress | None = None,
 ) -> Conversion:
     """Rotate and quantize a language model into a new folder.
+
+    After an interruption, the same call goes on from the last finished block.
 
     Args:
         model: A folder or a hub name.
@@ -47,6 +112,7 @@ def convert(
         bits: 2, 3, 4 (the default), 5, 6 or 8.
         group_size: Weights that share a scale: 32, 64 (the default) or 128.
         mode: "affine", or "mxfp4", "nvfp4" or "mxfp8", which fix the bits and the group size.
+        bpw: Instead of those three: mixed precision, within this many bits for each weight.
         quantize: False only rotates.
         rotation: "online" transforms each layer's input at run time. "fused" rotates inside
             the weights, and "none" not at all: both make an ordinary MLX model.
@@ -58,37 +124,34 @@ def convert(
         revision: A branch, tag or commit on the hub.
         overwrite: Replace a model that is in `output`, once the new one is whole.
         upload_repo: A hub name under which to publish the result.
+        group: Ranks that share the work. Each makes this call, and rank 0 writes.
         progress: Called with a stage's name, its finished steps and its total steps.
     """
-    began, notes, progress = time.perf_counter(), Notes(), progress or silent
+    began, team, target = time.perf_counter(), Team(group), Path(output).expanduser()
     recipe = make_recipe(
-        bits, group_size, mode, quantize, rotation, effort, calibration_tokens, seed, dtype
+        bits, group_size, mode, quantize, rotation, effort, calibration_tokens, seed, dtype, bpw
     )
-    target = Path(output).expanduser()
-    given = [Path(path).expanduser() for path in (model, calibration, ".") if path is not None]
-    check_output(target, overwrite, filter(Path.exists, given))
-    if upload_repo is not None:
-        check_upload(upload_repo)
-    source = open_source(model, revision, notes)
-    if rotation == "fused":
-        check_fusable(source.checkpoint.config)
-    check_output(target, overwrite, source.checkpoint.folder.iterdir())
-
-    with staged(target, overwrite) as folder:
-        text = calibrate(source, calibration, recipe, notes, progress)
-        size = write_model(folder, source, recipe, text.windows, notes, progress)
-        copy_side_files(folder, source)
-
-        written = Checkpoint.open(folder)
-        check = score(written.model(), text.held_out, source.checkpoint.model(), progress)
-        assert check.kl is not None and check.top1_agreement is not None
-        result = Conversion(
-            str(target), size, 8 * size / source.parameters, check.kl, check.top1_agreement,
-            time.perf_counter() - began, tuple(notes.lines),
-        )  # fmt: skip
-        origin = "the model's own samples" if calibration is None else Path(calibration).name
-        described = f"{text.windows.size:,} tokens of {origin}"
-        write_card(folder, source, recipe, described, result, "model_file" in written.config)
-    if upload_repo is not None:
+    with (
+        workspace(target, overwrite, [model, calibration, "."])
+        if team.rank == 0
+        else nullcontext() as work
+    ):
+        if work and upload_repo is not None:
+            check_upload(upload_repo)
+        job, result = _open(model, revision, recipe, team, progress or silent), None
+        if work:
+            work.check(job.original.checkpoint.folder.iterdir())
+        journal = _start(job, calibration, work)
+        tokens, held_out = _solve(job, calibration, journal)
+        if work:
+            folder = work.fresh_model_folder()
+            write_model(job, journal, folder)
+            copy_side_files(folder, job.original)
+            result = _verify(job, folder, held_out, target, began)
+            origin = "the model's own samples" if calibration is None else Path(calibration).name
+            write_card(folder, job.original, recipe, f"{tokens:,} tokens of {origin}", result)
+            work.publish(folder)
+    fields = team.from_first(result and asdict(result))
+    if work and upload_repo is not None:
         upload(target, upload_repo)
-    return result
+    return Conversion(**fields | {"notes": tuple(fields["notes"])})

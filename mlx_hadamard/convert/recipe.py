@@ -39,6 +39,7 @@ class Recipe:
     calibration_tokens: int
     seed: int
     dtype: mx.Dtype | None  # None keeps the source's
+    bpw: float | None = None  # with it, each layer gets a grid of its own
 
 
 def _one_of(name: str, value: object, allowed: Collection[object]) -> None:
@@ -68,6 +69,7 @@ def make_recipe(
     calibration_tokens: int | None,
     seed: int,
     dtype: str | None,
+    bpw: float | None,
 ) -> Recipe:
     _one_of("rotation", rotation, ROTATIONS)
     _one_of("effort", effort, EFFORTS)
@@ -75,6 +77,12 @@ def make_recipe(
         _one_of("dtype", dtype, DTYPES)
     if not quantize and (bits, group_size, mode) != (None, None, "affine"):
         raise InputError("Bits, a group size or a mode cannot be given for an unquantized model.")
+    if bpw is not None and (not quantize or (bits, group_size, mode) != (None, None, "affine")):
+        raise InputError(
+            "--bpw chooses the bits and group sizes itself, in affine mode. Give it alone."
+        )
+    if bpw is not None and not 2 < bpw <= 32:
+        raise InputError(f"--bpw must be above 2 and at most 32, not {bpw}.")
     if seed < 0:
         raise InputError(f"The seed must not be negative, as {seed} is.")
     if calibration_tokens is None:
@@ -83,4 +91,4 @@ def make_recipe(
     if calibration_tokens < 2:
         raise InputError(f"Calibration needs at least 2 tokens, not {calibration_tokens}.")
     grid = _grid(bits, group_size, mode) if quantize else None
-    return Recipe(grid, rotation, effort, calibration_tokens, seed, DTYPES.get(dtype or ""))
+    return Recipe(grid, rotation, effort, calibration_tokens, seed, DTYPES.get(dtype or ""), bpw)

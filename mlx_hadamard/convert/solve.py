@@ -8,6 +8,7 @@ from ..models.building import Weights
 from ..models.intercept import EXPERTS, TABLES
 from ..portable import TRANSFORM_TENSORS
 from ..quant.solver import DAMPING, Factor, factorize, quantize
+from ..team import Team
 from .notes import Notes
 from .rotation import Group
 from .stream import Stage
@@ -40,7 +41,7 @@ def _store(weights: Weights, path: str, parts: list[Matrix]) -> None:
 
 
 def quantize_group(
-    stage: Stage, group: Group, grids: dict[str, Grid], dtype: mx.Dtype, notes: Notes
+    stage: Stage, group: Group, grids: dict[str, Grid], dtype: mx.Dtype, notes: Notes, team: Team
 ) -> None:
     """Replace the group's weights with packed ones. Each expert gets its own Hessian."""
     weights = {path: stage.weights[f"{path}.weight"] for path in group.paths}
@@ -53,7 +54,7 @@ def quantize_group(
         for path, weight in weights.items():
             matrix = weight.reshape(count, -1, weight.shape[-1])[expert]
             parts[path].append(
-                quantize(matrix, factors[grids[path].group_size], grids[path], dtype)
+                quantize(matrix, factors[grids[path].group_size], grids[path], dtype, team)
             )
     for path in group.paths:
         _store(stage.weights, path, parts[path])
@@ -66,6 +67,13 @@ def refuse_overflow(stage: Stage) -> None:
                 f"The input of {paths[0]} is not finite: the source overflows in its own dtype. "
                 "Save it as bfloat16 or float32."
             )
+
+
+def note_half_overflow(stage: Stage, notes: Notes) -> None:
+    """A CPU calibrates in float32, and would not show what a GPU will do in float16."""
+    for paths, statistics in stage.inputs.items():
+        if statistics.peak > mx.finfo(mx.float16).max:
+            notes.about(paths[0], "Use --dtype bfloat16. On a GPU these inputs overflow float16")
 
 
 def stored(weights: Weights, precise: frozenset[str], dtype: mx.Dtype) -> Weights:

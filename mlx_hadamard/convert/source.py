@@ -11,6 +11,7 @@ from ..models.building import Weights, dense_weights, parameter_count, some
 from ..models.files import read_weights
 from ..models.loading import Checkpoint, PathLike, main_dtype
 from .notes import Notes
+from .survey import Survey, survey
 
 _OTHER_PARTS = re.compile(r"vision|visual|audio|multi_modal|mm_projector|^mtp$")
 
@@ -23,9 +24,11 @@ class Source:
     dtype: mx.Dtype
     parameters: int
     precise: frozenset[str]  # tensors that come wider than the rest, such as decay rates
+    layout: Survey
 
 
-def _refuse_non_finite(weights: Weights) -> None:
+def refuse_non_finite(source: Source) -> None:
+    weights = dense_weights(source.checkpoint.plain_model(), source.dtype)
     while weights:
         name, tensor = weights.popitem()  # so that each is freed once it has been read
         if mx.issubdtype(tensor.dtype, mx.floating) and not mx.isfinite(tensor).all():
@@ -52,7 +55,6 @@ def open_source(model: PathLike, revision: str | None, notes: Notes) -> Source:
         notes.add(f"Only the language model is converted. Dropped: {some(dropped, 8)}.")
     parameters = parameter_count(plain)
     precise = frozenset(name for name, tensor in weights.items() if tensor.itemsize > dtype.size)
-    del plain
-    tokenizer = checkpoint.tokenizer()
-    _refuse_non_finite(weights)
-    return Source(str(model), checkpoint, tokenizer, dtype, parameters, precise)
+    return Source(
+        str(model), checkpoint, checkpoint.tokenizer(), dtype, parameters, precise, survey(plain)
+    )

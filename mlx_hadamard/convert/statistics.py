@@ -4,6 +4,7 @@ import mlx.core as mx
 import numpy as np
 
 from .. import kernels
+from ..team import Team
 
 # The covariances shrink toward zero as if this many tokens for each column had shown none.
 _PRIOR_TOKENS_PER_COLUMN = 0.5
@@ -15,12 +16,19 @@ def _shrunk(total: mx.array, tokens: int, energy: mx.array) -> mx.array:
     return (total + mx.diag(prior * energy)) / (tokens + prior)
 
 
+def _higher(peak: mx.array, x: mx.array) -> mx.array:
+    peak = mx.maximum(peak, mx.maximum(x.max(), -x.min()))
+    mx.async_eval(peak)
+    return peak
+
+
 class Moments:
     """The running sum of x xᵀ."""
 
     def __init__(self) -> None:
         self._total = mx.array(0.0)
         self._tokens = 0
+        self.peak = mx.array(0.0)
 
     def add(self, x: mx.array, *_: object, **__: object) -> None:
         rows = x.reshape(-1, x.shape[-1])
@@ -28,12 +36,18 @@ class Moments:
             self._total = self._total + kernels.gram(rows[start : start + 4096])
             mx.async_eval(self._total)
         self._tokens += len(rows)
+        self.peak = _higher(self.peak, rows)
+
+    def joined(self, team: Team) -> "Moments":
+        self._total = team.total(self._total)
+        self._tokens = int(team.total(mx.array([self._tokens])))
+        return self
 
     def energy(self) -> mx.array:
         """The mean square of each channel."""
         return mx.diagonal(self._total) / self._tokens
 
-    def hessian(self, expert: int = 0) -> mx.array | None:
+    def hessian(self, expert: int | None = None) -> mx.array:
         return _shrunk(self._total, self._tokens, self.energy())
 
 
@@ -44,6 +58,7 @@ class RoutedInputs:
         self._rows: list[mx.array] = []
         self._experts: list[np.ndarray] = []
         self._energy: mx.array | None = None
+        self.peak = mx.array(0.0)
 
     def add(self, x: mx.array, indices: mx.array, *_: object, **__: object) -> None:
         width = x.shape[-1]  # x is (..., 1, width), and its leading axes broadcast with indices
@@ -51,7 +66,13 @@ class RoutedInputs:
         self._rows.append(mx.broadcast_to(x.squeeze(-2), (*shape, width)).reshape(-1, width))
         mx.eval(self._rows[-1])
         self._experts.append(np.array(mx.broadcast_to(indices, shape)).ravel())
-        self._energy = None
+        self._energy, self.peak = None, _higher(self.peak, x)
+
+    def joined(self, team: Team) -> "RoutedInputs":
+        if team.size > 1:
+            self._rows = [team.joined(mx.concatenate(self._rows))]
+            self._experts = [np.array(team.joined(mx.array(np.concatenate(self._experts))))]
+        return self
 
     def energy(self) -> mx.array:
         """The mean square of each channel, over all experts."""
@@ -60,8 +81,11 @@ class RoutedInputs:
             self._energy = mx.stack(sums).sum(axis=0) / sum(map(len, self._rows))
         return self._energy
 
-    def hessian(self, expert: int = 0) -> mx.array | None:
-        """None if the router never picked this expert."""
+    def hessian(self, expert: int | None = None) -> mx.array | None:
+        """That of one expert, or None if the router never picked it. By default, of all."""
+        if expert is None:
+            total = sum(map(kernels.gram, self._rows), mx.array(0.0))
+            return _shrunk(total, sum(map(len, self._rows)), self.energy())
         chosen = [
             rows[mx.array(np.flatnonzero(experts == expert))]
             for rows, experts in zip(self._rows, self._experts, strict=True)

@@ -7,78 +7,110 @@ import io
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..models.intercept import ROTATABLE, TABLES, Handler, intercept
-from ..portable import extend
+from ..models.intercept import ROTATABLE, TABLES, Handler, intercept, intercept_lookup
 
 
 @dataclass(frozen=True)
 class Survey:
+    shapes: dict[str, tuple[int, ...]]  # of the weight of each layer that could be rotated
     groups: list[tuple[str, ...]]  # layers that are called, by the input that they share
     blocks: dict[str, int]  # how often each decoder block is called, in order of first call
     read_directly: set[str]  # layers whose weight the architecture also uses without calling them
+    chained: bool  # each block runs once, and only the next one reads what it gives
+    width: int
     vocabulary: int
 
+    @property
+    def stages(self) -> list[str]:
+        """The blocks, and last an empty path for all that lies outside them."""
+        return [*self.blocks, ""]
 
-class _CountedTable(nn.Module):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._lookups += 1
-        return super().__call__(*args, **kwargs)
+    def stage_of(self, path: str) -> str:
+        while path and path not in self.blocks:
+            path = path.rpartition(".")[0]
+        return path
 
 
-def _uses(result: mx.array, weights: list[mx.array]) -> list[int]:
-    """How many operations read each weight on the way to `result`."""
+def _uses(result: mx.array, arrays: list[mx.array]) -> list[int]:
+    """How many operations read each array on the way to `result`."""
     graph = io.StringIO()
-    mx.export_to_dot(graph, result, **{f"weight_{i}": x for i, x in enumerate(weights)})
-    edges = Counter(re.findall(r'"weight_(\d+)" ->', graph.getvalue()))
-    return [edges[str(i)] for i in range(len(weights))]
+    mx.export_to_dot(graph, result, **{f"watched_{i}": x for i, x in enumerate(arrays)})
+    edges = Counter(re.findall(r'"watched_(\d+)" ->', graph.getvalue()))
+    return [edges[str(i)] for i in range(len(arrays))]
+
+
+def _dense_shape(layer: nn.Module) -> tuple[int, ...]:
+    *leading, stored = layer.weight.shape
+    return *leading, stored * 32 // layer.bits if "scales" in layer else stored
+
+
+class _Watcher:
+    def __init__(self) -> None:
+        self.inputs: dict[str, list[mx.array]] = defaultdict(list)  # held, so that ids stay unique
+        self.lookups: Counter[str] = Counter()
+        self.blocks: Counter[str] = Counter()
+        self.links: list[tuple[Any, Any]] = []  # what each call of a block took and gave
+
+    def layer(self, path: str, call: Handler, x: mx.array, *args: Any, **kwargs: Any) -> Any:
+        self.inputs[path].append(x)
+        return call(x, *args, **kwargs)
+
+    def lookup(self, path: str, call: Handler, *args: Any, **kwargs: Any) -> Any:
+        self.lookups[path] += 1
+        return call(*args, **kwargs)
+
+    def block(self, path: str, call: Handler, *args: Any, **kwargs: Any) -> Any:
+        self.blocks[path] += 1
+        x = args[0] if args and isinstance(args[0], mx.array) else None
+        # Inside the block it is another array, so any second use of x lies outside.
+        result = call(*args, **kwargs) if x is None else call(-x, *args[1:], **kwargs)
+        self.links.append((x, result))
+        return result
+
+    def chained(self, logits: mx.array) -> bool:
+        results = [result for _, result in self.links]
+        if max(self.blocks.values(), default=0) != 1 or not all(
+            isinstance(y, mx.array) for y in results
+        ):
+            return False
+        passed_on = all(x is y for (x, _), y in zip(self.links[1:], results, strict=False))
+        return (
+            passed_on and self.links[0][0] is not None and set(_uses(logits, results[:-1])) <= {1}
+        )
 
 
 def survey(model: nn.Module) -> Survey:
     """`model` is spent afterwards."""
-    inputs: dict[str, list[mx.array]] = defaultdict(list)  # held, so that no id is used twice
-    blocks: dict[str, int] = defaultdict(int)
-
-    def watch_layer(path: str) -> Handler:
-        def handler(call: Handler, x: mx.array, *args: Any, **kwargs: Any) -> Any:
-            inputs[path].append(x)
-            return call(x, *args, **kwargs)
-
-        return handler
-
-    def watch_block(path: str) -> Handler:
-        def handler(call: Handler, *args: Any, **kwargs: Any) -> Any:
-            blocks[path] += 1
-            return call(*args, **kwargs)
-
-        return handler
-
-    decoder = {id(block) for block in model.layers}
+    watcher, decoder = _Watcher(), {id(block) for block in model.layers}
     layers: dict[str, nn.Module] = {}
     for path, module in model.named_modules():
         if id(module) in decoder:
-            intercept(module, watch_block(path))
+            intercept(module, partial(watcher.block, path))
         elif type(module) in ROTATABLE:
-            intercept(module, watch_layer(path))
-            layers[path], module._lookups = module, 0
+            layers[path] = module
             module.weight = mx.zeros_like(module.weight)  # its own array, even if two layers share
+            intercept(module, partial(watcher.layer, path))
             if isinstance(module, TABLES):
-                extend(module, _CountedTable)
+                intercept_lookup(module, partial(watcher.lookup, path))
     logits = model(mx.zeros((1, 2), mx.int32))
-    uses = _uses(logits, [layer.weight for layer in layers.values()])
-    read_directly = {
-        path
-        for (path, layer), count in zip(layers.items(), uses, strict=True)
-        if count > len(inputs.get(path, ())) + layer._lookups
-    }
 
+    uses = dict(zip(layers, _uses(logits, [x.weight for x in layers.values()]), strict=True))
+    calls = {path: len(watcher.inputs.get(path, ())) + watcher.lookups[path] for path in layers}
     groups: dict[object, list[str]] = defaultdict(list)
-    for path, seen in inputs.items():
+    for path, seen in watcher.inputs.items():
         groups[path.rpartition(".")[0], *map(id, seen)].append(path)
     return Survey(
-        [tuple(paths) for paths in groups.values()], dict(blocks), read_directly, logits.shape[-1]
+        {path: _dense_shape(layer) for path, layer in sorted(layers.items())},
+        [tuple(paths) for paths in groups.values()],
+        dict(watcher.blocks),
+        {path for path in layers if uses[path] > calls[path]},
+        watcher.chained(logits),
+        next((x.shape[-1] for x, _ in watcher.links if x is not None), 0),
+        logits.shape[-1],
     )

@@ -32,7 +32,7 @@ def matrices(stage: Stage, notes: Notes) -> list[str]:
     )
 
 
-def grids(stage: Stage, grid: Grid, notes: Notes) -> dict[str, Grid]:
+def grids(stage: Stage, grid: Grid, notes: Notes, allotted: dict[str, Grid]) -> dict[str, Grid]:
     """Each layer's grid: the one asked for, or the nearest whose groups divide its width."""
     sizes = GROUP_SIZES if grid.mode == "affine" else (grid.group_size,)
     chosen = {}
@@ -42,7 +42,7 @@ def grids(stage: Stage, grid: Grid, notes: Notes) -> dict[str, Grid]:
         if size is None:
             notes.about(path, f"Left unquantized, because no group size divides the width {width}")
             continue
-        if size != grid.group_size:
+        if size != grid.group_size and path not in allotted:
             notes.about(path, f"Quantized in groups of {size}, because the width is {width}")
-        chosen[path] = replace(grid, group_size=size)
+        chosen[path] = allotted.get(path) or replace(grid, group_size=size)
     return chosen

@@ -1,4 +1,4 @@
-"""Writes a checkpoint's files, in mlx-lm's layout."""
+"""Writes the files of a checkpoint that are not weights, in mlx-lm's layout."""
 
 import json
 import shutil
@@ -12,15 +12,13 @@ from mlx_lm.utils import _encode_tagged_floats
 
 from .. import portable
 from ..kernels import Grid
-from ..models.building import Weights
-from ..models.config import Config, read_json
-from ..models.files import INDEX, SIDE_FILES
+from ..models.config import Config, as_utf8, read_json
+from ..models.files import INDEX, side_files
 from ..version import __version__
 from .recipe import Recipe
 from .source import Source
 
 MODEL_FILE = "hadamard_model.py"
-_SHARD_BYTES = 1 << 30
 # These describe the source's packing or code, and would mislead a reader of the output.
 _STALE_KEYS = ("quantization", "quantization_config", "auto_map", "_name_or_path")
 
@@ -28,46 +26,6 @@ _STALE_KEYS = ("quantization", "quantization_config", "auto_map", "_name_or_path
 def _write_json(path: Path, value: Any) -> None:
     text = json.dumps(_encode_tagged_floats(value), indent=2, ensure_ascii=False)
     path.write_text(text + "\n", encoding="utf-8")
-
-
-class ShardWriter:
-    """Takes tensors as they are made, and holds at most a shard of them."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._pending: Weights = {}
-        self._shards: list[tuple[Path, list[str]]] = []
-        self._tensor_bytes = 0
-
-    def add(self, tensors: Weights) -> None:
-        self._pending |= tensors
-        self._tensor_bytes += sum(tensor.nbytes for tensor in tensors.values())
-        if sum(tensor.nbytes for tensor in self._pending.values()) >= _SHARD_BYTES:
-            self._flush()
-
-    def _flush(self) -> None:
-        path = self._folder / f"part-{len(self._shards)}.safetensors"
-        try:
-            mx.save_safetensors(str(path), dict(sorted(self._pending.items())), {"format": "mlx"})
-        except RuntimeError as error:
-            raise OSError(f"Could not write {path}. Is the disk full? ({error})") from None
-        self._shards.append((path, list(self._pending)))
-        self._pending = {}
-
-    def close(self, parameters: int) -> int:
-        """Name the shards, write their index, and return their size in bytes."""
-        if self._pending:
-            self._flush()
-        count, size, weight_map = len(self._shards), 0, {}
-        for number, (path, names) in enumerate(self._shards, 1):
-            name = f"model-{number:05}-of-{count:05}" if count > 1 else "model"
-            shard = path.rename(path.with_stem(name))
-            size += shard.stat().st_size
-            weight_map |= dict.fromkeys(names, shard.name)
-        metadata = {"total_size": self._tensor_bytes, "total_parameters": parameters}
-        index = {"metadata": metadata, "weight_map": dict(sorted(weight_map.items()))}
-        _write_json(self._folder / INDEX, index)
-        return size
 
 
 def _restated(settings: Config, dtype: mx.Dtype) -> Config:
@@ -83,6 +41,7 @@ def write_config(
     dtype: mx.Dtype,
     grids: dict[str, Grid],
     manifest: list[dict[str, Any]],
+    index: dict[str, Any],
 ) -> None:
     config = _restated(source, dtype)
     if "text_config" in config:
@@ -101,14 +60,14 @@ def write_config(
     if manifest:
         config |= {"model_type": portable.MODEL_TYPE, "model_file": MODEL_FILE}
         shutil.copyfile(portable.__file__, folder / MODEL_FILE)
+    _write_json(folder / INDEX, index)
     _write_json(folder / "config.json", config)
 
 
 def copy_side_files(folder: Path, source: Source) -> None:
     """The tokenizer, chat template, generation config and licence."""
-    for pattern in SIDE_FILES:
-        for path in filter(Path.is_file, source.checkpoint.folder.glob(pattern)):
-            shutil.copyfile(path, folder / path.name)
+    for path in side_files(source.checkpoint.folder):
+        (folder / path.name).write_bytes(as_utf8(path))
     # transformers picks a tokenizer class by `model_type`, which a rotated checkpoint changes.
     path = folder / "tokenizer_config.json"
     settings = read_json(path) if path.exists() else {}

@@ -62,7 +62,8 @@ def compare(
     blocks = probe(checkpoints[0], checkpoints[1], rows[0, :_PROBED_TOKENS])
     progress("Probing blocks", 1, 1)
 
-    models, sides = [checkpoint.model() for checkpoint in checkpoints], []
+    models = [checkpoint.model() for checkpoint in checkpoints]
+    sides: list[Side] = []
     for name, checkpoint, loaded in zip((model, reference), checkpoints, models, strict=True):
         progress("Sampling", len(sides), 2)
         limit = context_limit(checkpoint.config)

@@ -1,12 +1,15 @@
 """The `perplexity` function: from names and paths to a score."""
 
+import mlx.core as mx
 import numpy as np
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from .. import kernels
 from ..errors import InputError
 from ..models.config import context_limit
 from ..models.loading import Checkpoint, PathLike
 from ..progress import Progress, silent
+from ..team import Team
 from .documents import WIKITEXT2, read_dataset, read_file
 from .scoring import Score, score
 from .windows import bos_prefix, cut, tokenize
@@ -58,9 +61,11 @@ def read_windows(
         documents = read_dataset(dataset or WIKITEXT2, "test", tokenizer)
     else:
         documents = read_file(text, tokenizer)
-    return cut(tokenize(documents, tokenizer), length, bos_prefix(tokenizer) if bos else [])[
-        :windows
-    ]
+    return cut(
+        tokenize(documents, tokenizer, windows and windows * length),
+        length,
+        bos_prefix(tokenizer) if bos else [],
+    )[:windows]
 
 
 def perplexity(
@@ -74,6 +79,7 @@ def perplexity(
     bos: bool = True,
     trust_remote_code: bool = False,
     gelu: str = "mlx",
+    group: mx.distributed.Group | None = None,
     progress: Progress | None = None,
 ) -> Score:
     """Measure a model's perplexity, and its distance from a reference model.
@@ -88,9 +94,13 @@ def perplexity(
         bos: Start each window with BOS, if the tokenizer adds one.
         trust_remote_code: Allow code from the checkpoints to run.
         gelu: "mpsgraph" runs a tanh GELU through Apple's MPSGraph instead of MLX.
+        group: Ranks that share the windows. Each makes this call, and gets the same score.
         progress: Called with a stage's name, its finished steps and its total steps.
     """
     checkpoints, tokenizer = open_pair(model, reference, trust_remote_code, gelu)
     rows = read_windows(checkpoints, tokenizer, text, dataset, context, windows, bos)
     scored, *original = (checkpoint.model() for checkpoint in checkpoints)
-    return score(scored, rows, original[0] if original else None, progress or silent)
+    with kernels.recycling_buffers(1 << 30):
+        return score(
+            scored, rows, original[0] if original else None, progress or silent, Team(group)
+        )

@@ -13,6 +13,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from .. import kernels
 from ..errors import InputError
 from ..progress import Progress
+from ..team import ALONE, Team
 
 # A longer window is read in pieces through a cache, which bounds the logits held at once.
 _PIECE = 2048
@@ -51,14 +52,18 @@ def _perplexity(mean_loss: float) -> float:
     return math.exp(min(mean_loss, 709))
 
 
-@kernels.recycling_buffers()
 def score(
-    model: nn.Module, windows: np.ndarray, reference: nn.Module | None, progress: Progress
+    model: nn.Module,
+    windows: np.ndarray,
+    reference: nn.Module | None,
+    progress: Progress,
+    team: Team = ALONE,
 ) -> Score:
     """Score every token of each window but the first."""
     loss = squares = reference_loss = kl = agreed = seconds = 0.0
-    progress("Scoring", 0, len(windows))
-    for done, window in enumerate(windows, 1):
+    own = windows[team.share(len(windows))]
+    progress("Scoring", 0, len(own))
+    for done, window in enumerate(own, 1):
         pieces = _logits(model, window[:-1])
         reference_pieces = None if reference is None else _logits(reference, window[:-1])
         for start in range(1, len(window), _PIECE):
@@ -79,9 +84,12 @@ def score(
             reference_loss += _per_token(kernels.cross_entropy(original, targets)).sum()
             divergences, agreements = kernels.divergence(original, logits)
             kl, agreed = kl + _per_token(divergences).sum(), agreed + _per_token(agreements).sum()
-        progress("Scoring", done, len(windows))
+        progress("Scoring", done, len(own))
 
-    tokens = windows[:, 1:].size
+    sums = np.array([[loss, squares, reference_loss, kl, agreed, seconds]])
+    by_rank = np.array(team.joined(mx.array(sums.view(np.uint32)))).view(np.float64)
+    loss, squares, reference_loss, kl, agreed, _ = by_rank.sum(axis=0).tolist()
+    tokens, seconds = windows[:, 1:].size, float(by_rank[:, -1].max())
     perplexity = _perplexity(loss / tokens)
     variance = max(squares - loss * loss / tokens, 0) / max(tokens - 1, 1)
     alone = perplexity, perplexity * math.sqrt(variance / tokens), tokens, windows.shape[1]

@@ -55,9 +55,9 @@ def tuned(reference: Operation) -> Operation:
 
 
 @contextlib.contextmanager
-def recycling_buffers() -> Iterator[None]:
+def recycling_buffers(limit: int) -> Iterator[None]:
     """Let MLX keep large freed buffers on the CPU, where fresh pages are slow to get."""
-    before = mx.set_cache_limit(1 << 30) if on_cpu() else None
+    before = mx.set_cache_limit(limit) if on_cpu() else None
     try:
         yield
     finally:

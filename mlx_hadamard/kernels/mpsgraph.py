@@ -98,7 +98,7 @@ class _Runner:
         )
 
     def run(self, source: int, target: int, size: int, dtype: mx.Dtype) -> None:
-        """GELU of `size` bytes, between two page-aligned addresses. It returns when that is done."""
+        """GELU of `size` bytes, between two page-aligned addresses. It returns when done."""
         with self._lock, self._objc.autorelease_pool():
             executable = self._executable(size // dtype.size, _DATA_TYPES[dtype])
             x, y = self._wrap(source, size, dtype), self._wrap(target, size, dtype)
@@ -120,8 +120,8 @@ def runner() -> _Runner:
         return _Runner(*modules)
     except ImportError:
         raise InputError(
-            "--gelu mpsgraph needs PyObjC. "
-            "Run `pip install pyobjc-framework-Metal pyobjc-framework-MetalPerformanceShadersGraph`."
+            "--gelu mpsgraph needs PyObjC. Run "
+            "`pip install pyobjc-framework-Metal pyobjc-framework-MetalPerformanceShadersGraph`."
         ) from None
 
 
@@ -133,7 +133,7 @@ def unchecked_gelu(x: mx.array) -> mx.array:
     start = pin(padded, None) or 0
     lead = start % page
     size = -(-(lead + x.nbytes) // page) * page
-    # Rows of a page keep every axis within 32 bits. The spare one leaves room to align.
+    # Rows of a page keep every axis within 32 bits. The spare one is room to align.
     pages = mx.contiguous(mx.zeros((size // page + 1, page // item), x.dtype))
     mx.eval(pages)
     skip = -address(pages) % page

@@ -154,7 +154,7 @@ def gram(x: mx.array) -> mx.array:
 
 
 def exact_matmul(a: mx.array, b: mx.array) -> mx.array:
-    """`a @ b` in true float32, lazily. CUDA's own keeps 10 bits of each factor, so it takes three."""
+    """`a @ b` in true float32, lazily. CUDA's own keeps 10 bits of each factor, hence three."""
     a, b = a.astype(mx.float32), b.astype(mx.float32)
     if not mx.cuda.is_available():
         return a @ b

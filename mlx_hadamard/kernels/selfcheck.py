@@ -20,7 +20,9 @@ def noise(shape: Sequence[int], dtype: mx.Dtype = mx.float32, seed: int = 0) -> 
     return mx.array(np.random.default_rng(seed).standard_normal(shape, np.float32)).astype(dtype)
 
 
-def exact_sweep(rows: int, columns: int, candidates: int) -> tuple[mx.array, ...]:
+def exact_sweep(
+    rows: int, columns: int, candidates: int
+) -> tuple[mx.array, mx.array, mx.array, mx.array, mx.array, mx.array]:
     """Arrays for `sweep`. Small multiples of powers of two add up exactly, so no rounding and no
     choice can go either way."""
     weight, index = mx.round(noise((rows, columns)) * 4) / 4, mx.arange(columns)

@@ -41,7 +41,7 @@ def _detector() -> Callable[[], bool]:
         if _works(detector := functools.partial(is_tracer, _FLAGGED_ARRAY)):
             return detector
     warnings.warn(
-        f"The tuned kernels are off: they do not know mlx {mx.__version__}. Upgrade mlx-hadamard.",
+        "The tuned kernels are off: they do not know this mlx. Upgrade mlx-hadamard.",
         stacklevel=1,
     )
     return lambda: True

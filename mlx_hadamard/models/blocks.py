@@ -66,6 +66,9 @@ def _plan(block: nn.Module, layout: _Layout, project: Projector) -> Block:
 class FastBlock(nn.Module):
     """Mixin for a described family's decoder block."""
 
+    _merged: Block | None
+    _snapshot: Any
+
     def __call__(self, x: mx.array, mask: Mask = None, cache: Any = None) -> mx.array:
         if self._merged is not None and not self._snapshot.matches(self):
             self._merged = self._snapshot = None
@@ -78,7 +81,8 @@ def install_fast_path(model: nn.Module, config: dict[str, Any], merged: bool, ge
     Merging reads the weights now. Without it they stay lazy, and each linear layer is still called.
     """
     family, settings = family_of(config), text_config(config)
-    function = family and _ACTIVATIONS.get(settings.get(family.activation_key) or family.activation)
+    named = (settings.get(family.activation_key) or family.activation) if family else ""
+    function = _ACTIVATIONS.get(named)
     if gelu == "mpsgraph" and function != "gelu_tanh":
         raise InputError(
             "--gelu mpsgraph is for a model with tanh GELU and a fast path, such as Gemma or "

@@ -9,10 +9,11 @@ from mlx.utils import tree_flatten
 from mlx_lm.utils import _get_classes, infer_quant_config
 
 from .. import kernels, portable
-from ..errors import InputError
+from ..errors import InputError, first_line
 from ..kernels import Grid, Matrix
 from . import packs
-from .config import Config, text_config
+from .config import Config, base_config, text_config
+from .families import family_of
 
 Weights = dict[str, mx.array]
 
@@ -41,15 +42,25 @@ def empty_model(config: Config) -> nn.Module:
             ) from None
     try:
         return model_class(args_class.from_dict(config))
-    except (ValueError, TypeError, KeyError, AssertionError, ZeroDivisionError) as error:
-        raise InputError(f"config.json does not describe a {kind} model: {error}") from None
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        AssertionError,
+        ArithmeticError,
+    ) as error:
+        raise InputError(
+            f"config.json does not describe a {kind} model: {first_line(error)}"
+        ) from None
 
 
 def _as_mlx_lm_names(weights: Weights, config: Config) -> Weights:
     if config["model_type"] != "gpt2":
         return weights
     # Fine-tunes carry transformers' prefix, and may repeat the tied head and old mask buffers.
-    spare = ("attn.masked_bias", *(["lm_head.weight"] * config.get("tie_word_embeddings", True)))
+    tied = config.get("tie_word_embeddings", True)
+    spare = ("attn.masked_bias", "lm_head.weight") if tied else ("attn.masked_bias",)
     return {k.removeprefix("transformer."): v for k, v in weights.items() if not k.endswith(spare)}
 
 
@@ -89,6 +100,19 @@ def _check_agreement(model: nn.Module, weights: Weights) -> None:
             raise InputError(f"The tensor {name} must hold only -1 and +1.")
 
 
+def _try_out(model: nn.Module, config: Config) -> None:
+    """Some wrong settings show only in a forward pass. This one is lazy, and computes nothing."""
+    if family_of(base_config(config)) is None:  # others may compute as they go
+        return
+    try:
+        with kernels.reference_only():
+            model(mx.zeros((1, 2), mx.int32))
+    except (ValueError, TypeError, ArithmeticError) as error:
+        raise InputError(
+            f"config.json has a setting that cannot run: {first_line(error)}"
+        ) from None
+
+
 def build(config: Config, weights: Weights) -> nn.Module:
     """The model in plain mlx-lm modules, with its weights still lazy."""
     model = empty_model(config)
@@ -105,7 +129,7 @@ def build(config: Config, weights: Weights) -> nn.Module:
     model.load_weights(list(weights.items()), strict=False)
     if config["model_type"] == packs.MODEL_TYPE:
         packs.adopt_pack(model)
-    model.eval()
+    _try_out(model.eval(), config)
     return model
 
 

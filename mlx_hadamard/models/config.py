@@ -8,11 +8,31 @@ from mlx_lm.utils import _decode_tagged_floats
 
 from ..errors import InputError
 from ..portable import CONFIG_KEY, MODEL_TYPE
+from .limits import MAX_JSON_BYTES, check_sizes
 
 Config = dict[str, Any]
 
-MAX_JSON_BYTES = 64 << 20
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
+# The settings that this package reads itself.
+_KINDS: dict[str, Any] = {
+    **dict.fromkeys(_CONTEXT_KEYS, int),
+    **dict.fromkeys(
+        ("quantization", "quantization_config", "rope_parameters", "text_config"), dict
+    ),
+    **dict.fromkeys(("model_file", "hidden_act", "activation_function"), str),
+    "eos_token_id": int | list,
+}
+
+
+def as_utf8(path: Path) -> bytes:
+    """The bytes of a file. JSON and templates that Windows saved become plain UTF-8."""
+    data = path.read_bytes()
+    if (
+        path.suffix not in (".json", ".jinja")
+        or (encoding := json.detect_encoding(data)) == "utf-8"
+    ):
+        return data
+    return data.decode(encoding, errors="replace").encode()
 
 
 def read_json(path: Path) -> Config:
@@ -65,7 +85,11 @@ def _older_rope_keys(settings: Config) -> Config:
     return older
 
 
-def _with_older_keys(settings: Config) -> Config:
+def _with_older_keys(settings: Config, path: Path) -> Config:
+    check_sizes(settings, path)
+    for key, kind in _KINDS.items():
+        if settings.get(key) is not None and not isinstance(settings[key], kind):
+            raise InputError(f"{path}: {key} cannot be {settings[key]!r}.")
     settings = settings | _older_rope_keys(settings)
     if settings.get("model_type") == "gpt2" and "n_positions" in settings:
         settings.setdefault("n_ctx", settings["n_positions"])
@@ -84,11 +108,15 @@ def read_config(folder: Path) -> Config:
         if any(folder.glob("*.gguf")):
             raise InputError(f"{folder} holds GGUF. Give the original safetensors model instead.")
         raise InputError(f"{folder} has no config.json. Give a Hugging Face or MLX model's folder.")
-    config = _with_older_keys(read_json(path))
+    config = read_json(path)
     if not isinstance(config.get("model_type"), str):
         raise InputError(f"{path} names no model_type.")
-    if isinstance(config.get("text_config"), dict):
-        config["text_config"] = _with_older_keys(config["text_config"])
+    try:
+        config = _with_older_keys(config, path)
+        if config.get("text_config") is not None:
+            config["text_config"] = _with_older_keys(config["text_config"], path)
+    except (TypeError, AttributeError) as error:
+        raise InputError(f"{path} has malformed RoPE settings: {error}.") from None
     generation = folder / "generation_config.json"
     if generation.is_file() and (stops := read_json(generation).get("eos_token_id")) is not None:
         config["eos_token_id"] = stops

@@ -1,6 +1,9 @@
 """Finds a model's folder, here or on the hub, and opens its weight files."""
 
+import contextlib
 import os
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import huggingface_hub
@@ -9,16 +12,17 @@ from huggingface_hub import errors as hub_errors
 from safetensors import SafetensorError, safe_open
 
 from ..errors import InputError, first_line
-from .config import read_json
+from .config import as_utf8, read_json
+from .limits import MAX_HEADER_BYTES
 
 INDEX = "model.safetensors.index.json"
 # Everything that travels with the weights.
-SIDE_FILES = (
+_SIDE_FILES = (
     *("tokenizer*", "*.tiktoken", "tiktoken.model", "spiece.model", "vocab.*", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.*", "generation_config.json"),
     *("LICEN[CS]E*", "NOTICE*", "USE_POLICY*"),
 )
-_DOWNLOADED = ("*.json", "model*.safetensors", "README.md", *SIDE_FILES)
+_DOWNLOADED = ("*.json", "model*.safetensors", "README.md", *_SIDE_FILES)
 _GIVE_SAFETENSORS = (
     "Give a model saved as safetensors; transformers' save_pretrained writes one. "
     "Pickles (.bin, .pt) and GGUF are never opened."
@@ -72,6 +76,25 @@ def display_name(model: str | os.PathLike[str]) -> str:
     return path.resolve().name if path.exists() else os.fspath(model)
 
 
+def side_files(folder: Path) -> list[Path]:
+    return sorted(
+        {path for pattern in _SIDE_FILES for path in folder.glob(pattern) if path.is_file()}
+    )
+
+
+@contextlib.contextmanager
+def readable_by_transformers(folder: Path) -> Iterator[Path]:
+    """`folder`, or if it has files that are not plain UTF-8, a copy without the weights."""
+    files = [folder / "config.json", *side_files(folder), *folder.glob("*.py")]
+    if all(as_utf8(path) == path.read_bytes() for path in files):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        for path in files:
+            Path(scratch, path.name).write_bytes(as_utf8(path))
+        yield Path(scratch)
+
+
 def weight_files(folder: Path) -> list[Path]:
     if not (folder / INDEX).is_file():
         files = sorted(folder.glob("model*.safetensors"))
@@ -91,8 +114,13 @@ def _check(path: Path) -> None:
     if not path.is_file():
         raise InputError(f"The shard {path} is missing. Download the model again.")
     with path.open("rb") as file:
-        if file.read(64).startswith(b"version https://git-lfs"):
-            raise InputError(f"{path} is a Git LFS pointer, not weights. Run `git lfs pull`.")
+        start = file.read(64)
+    if start.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not weights. Run `git lfs pull`.")
+    if int.from_bytes(start[:8], "little") > MAX_HEADER_BYTES:
+        raise InputError(
+            f"{path} is damaged, or its header is above the limit of {MAX_HEADER_BYTES >> 20} MiB."
+        )
     try:
         with safe_open(path, framework="numpy"):
             pass
@@ -105,5 +133,5 @@ def read_weights(folder: Path) -> dict[str, mx.array]:
     weights: dict[str, mx.array] = {}
     for path in weight_files(folder):
         _check(path)
-        weights.update(mx.load(str(path), format="safetensors"))
+        weights.update(mx.load(str(path), format="safetensors"))  # type: ignore[arg-type]
     return weights

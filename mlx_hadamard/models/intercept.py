@@ -28,6 +28,16 @@ class _InterceptedHead(nn.Module):
         return self._handler(super().as_linear, x)
 
 
+class _InterceptedLookup(nn.Module):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._lookup_handler(super().__call__, *args, **kwargs)
+
+
+def intercept_lookup(table: nn.Module, handler: Handler) -> None:
+    extend(table, _InterceptedLookup)
+    table._lookup_handler = handler
+
+
 def intercept(module: nn.Module, handler: Handler) -> None:
     """Route the module's calls through `handler`. For an embedding, only its use as a head."""
     extend(module, _InterceptedHead if isinstance(module, TABLES) else _InterceptedCall)

@@ -19,7 +19,7 @@ from ..portable import MODEL_TYPE, TRANSFORM_TENSORS
 from .blocks import install_fast_path
 from .building import build
 from .config import Config, base_config, read_config
-from .files import locate, read_weights
+from .files import locate, read_weights, readable_by_transformers
 from .layers import tune_layers
 
 PathLike = str | os.PathLike[str]
@@ -94,9 +94,9 @@ class Checkpoint:
         if self.config["model_type"] not in CONFIG_MAPPING:
             settings["config"] = PreTrainedConfig()  # transformers warns about types it lacks
         try:
-            tokenizer = mlx_lm.utils.load_tokenizer(
-                self.folder, settings, self.config.get("eos_token_id")
-            )
+            with readable_by_transformers(self.folder) as folder:
+                stops = self.config.get("eos_token_id")
+                tokenizer = mlx_lm.utils.load_tokenizer(folder, settings, stops)
         except Exception as error:  # the tokenizers library raises plain Exception
             cause = first_line(error)
             raise InputError(f"The tokenizer in {self.folder} does not load: {cause}") from None

@@ -19,12 +19,14 @@ import mlx.core as mx
 from .. import kernels
 from ..kernels import Grid, Matrix
 from ..kernels.operands import E4M3
+from ..team import ALONE, Team
 from .packing import level_codes, minifloat_codes, pack, power_of_two_codes
 from .ranges import candidate_ranges
 
 DAMPING = 0.05
-# Rows are independent, so a tall matrix is solved in slices of this many weights.
-_SLICE = 1 << 26
+# Rows are independent, so a tall matrix is solved in slices of this many weights. A GPU needs
+# larger ones to be kept busy.
+_SLICE = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -65,50 +67,47 @@ def factorize(hessian: mx.array, group_size: int, damping: float = DAMPING) -> F
     return None
 
 
-def _round_group(
-    weight: mx.array,
-    carried: mx.array,
-    factor: Factor | None,
-    start: int,
-    grid: Grid,
-    dtype: mx.Dtype,
-) -> tuple[mx.array, ...]:
-    """The errors, codes, scales and biases of one group of each row."""
-    span, size = slice(start, start + grid.group_size), grid.group_size
-    feedback = factor.feedback[span, span] if factor else mx.eye(size)
-    pivots = factor.pivots[span] if factor else mx.ones(size)
-    ranges = candidate_ranges(weight + carried, grid, dtype)
-    levels, errors, choices = kernels.sweep(weight, carried, feedback, pivots, *ranges, grid)
-    chosen = (mx.take_along_axis(values, choices[:, None], axis=1) for values in ranges)
-    return errors, level_codes(levels, grid), *chosen
+@dataclass(frozen=True)
+class _Rounding:
+    weight: mx.array  # with its columns in the factor's order
+    factor: Factor | None
+    grid: Grid
+    dtype: mx.Dtype
+    groups: list[list[mx.array]]  # the codes, scales and biases of each that is done
+
+    def _one_group(self, start: int, carried: mx.array) -> mx.array:
+        factor, grid, size = self.factor, self.grid, self.grid.group_size
+        weight, span = self.weight[:, start : start + size], slice(start, start + size)
+        feedback = factor.feedback[span, span] if factor else mx.eye(size)
+        pivots = factor.pivots[span] if factor else mx.ones(size)
+        ranges = candidate_ranges(weight + carried, grid, self.dtype)
+        levels, errors, choices = kernels.sweep(weight, carried, feedback, pivots, *ranges, grid)
+        chosen = (mx.take_along_axis(values, choices[:, None], axis=1) for values in ranges)
+        self.groups.append([level_codes(levels, grid), *chosen])
+        mx.async_eval(self.groups[-1])  # or every group's candidates would stay in memory
+        return errors
+
+    def columns(self, start: int, carried: mx.array) -> mx.array:
+        """Round as many columns as `carried` has, halving them down to groups. Gives the errors."""
+        count, size = carried.shape[1], self.grid.group_size
+        if count == size:
+            return self._one_group(start, carried)
+        half = count // size // 2 * size
+        early, later = self.columns(start, carried[:, :half]), carried[:, half:]
+        if self.factor:
+            middle = start + half
+            later += early @ self.factor.feedback[start:middle, middle : start + count]
+        return mx.concatenate([early, self.columns(start + half, later)], axis=1)
 
 
 def _round(weight: mx.array, factor: Factor | None, grid: Grid, dtype: mx.Dtype) -> list[mx.array]:
     """Codes, scales and biases."""
-    ordered, size = weight[:, factor.order] if factor else weight, grid.group_size
-    groups = []
-
-    def solve(start: int, carried: mx.array) -> mx.array:
-        """The errors of the columns from `start` on, halved until they are one group."""
-        count = carried.shape[1]
-        if count == size:
-            errors, *stored = _round_group(
-                ordered[:, start : start + size], carried, factor, start, grid, dtype
-            )
-            mx.async_eval(stored)  # or each group's candidates would stay in memory
-            groups.append(stored)
-            return errors
-        half = count // size // 2 * size
-        early, later = solve(start, carried[:, :half]), carried[:, half:]
-        if factor:
-            later += early @ factor.feedback[start : start + half, start + half : start + count]
-        return mx.concatenate([early, solve(start + half, later)], axis=1)
-
-    solve(0, mx.zeros_like(ordered))
-    codes, *ranges = (mx.concatenate(list(part), axis=1) for part in zip(*groups, strict=True))
+    rounding = _Rounding(weight[:, factor.order] if factor else weight, factor, grid, dtype, [])
+    rounding.columns(0, mx.zeros_like(weight))
+    codes, *ranges = (mx.concatenate(list(x), axis=1) for x in zip(*rounding.groups, strict=True))
     if factor is None:
         return [codes, *ranges]
-    back = mx.argsort(factor.order)
+    back, size = mx.argsort(factor.order), grid.group_size
     return [codes[:, back], *(values[:, back[::size] // size] for values in ranges)]
 
 
@@ -127,13 +126,21 @@ def _quantize_rows(
     return parts
 
 
-def quantize(weight: mx.array, factor: Factor | None, grid: Grid, dtype: mx.Dtype) -> Matrix:
-    """Pack `weight` on `grid`. The factor must be for its group size. Without one, each weight
-    goes to its nearest level."""
+def quantize(
+    weight: mx.array, factor: Factor | None, grid: Grid, dtype: mx.Dtype, team: Team = ALONE
+) -> Matrix:
+    """Pack `weight` on `grid`. The ranks of `team` share its rows.
+
+    The factor must be for the grid's group size. Without one, no error is fed forward.
+    """
     rows, width = weight.shape
-    step = max(_SLICE // width, 1)
+    team = team if rows >= team.size else ALONE
+    own = weight[team.share(rows)]
+    step = max(_SLICE // width if kernels.on_cpu() else 16 * _SLICE // width, 1)
     slices = [
-        _quantize_rows(weight[i : i + step], factor, grid, dtype) for i in range(0, rows, step)
+        _quantize_rows(own[i : i + step], factor, grid, dtype) for i in range(0, len(own), step)
     ]
-    packed, scales, *biases = (mx.concatenate(list(part)) for part in zip(*slices, strict=True))
+    packed, scales, *biases = (
+        team.joined(mx.concatenate(list(part))) for part in zip(*slices, strict=True)
+    )
     return Matrix(packed, None, grid, scales, biases[0] if biases else None)

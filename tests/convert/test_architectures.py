@@ -139,8 +139,13 @@ def test_untying_is_reported(source, text, tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "reason"),
-    [("gemma2", "norms after"), ("gemma3_text", "norms after"), ("gemma4_text", "norms after"), ("gpt_oss", "no description")],
-)  # fmt: skip
+    [
+        ("gemma2", "norms after"),
+        ("gemma3_text", "norms after"),
+        ("gemma4_text", "norms after"),
+        ("gpt_oss", "no description"),
+    ],
+)
 def test_fusing_is_refused_with_the_reason(source, tmp_path, kind, reason):
     with pytest.raises(InputError, match=reason):
         convert(source(kind), tmp_path / "out", rotation="fused")

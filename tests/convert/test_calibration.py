@@ -1,14 +1,18 @@
+from types import SimpleNamespace
+
 import mlx.core as mx
 import numpy as np
 import pytest
 
 from mlx_hadamard import load
 from mlx_hadamard.convert.calibration import calibrate
+from mlx_hadamard.convert.job import Job
 from mlx_hadamard.convert.notes import Notes
 from mlx_hadamard.convert.recipe import Recipe
 from mlx_hadamard.convert.source import open_source
 from mlx_hadamard.convert.statistics import Moments, RoutedInputs
 from mlx_hadamard.progress import silent
+from mlx_hadamard.team import ALONE
 from support import oracle
 from support.models import mean_kl
 from support.oracle import assert_close, normal, wide
@@ -16,7 +20,9 @@ from support.oracle import assert_close, normal, wide
 
 def calibrated(folder, text, tokens):
     recipe = Recipe(None, "online", "fast", tokens, 0, None)
-    return calibrate(open_source(folder, None, Notes()), text, recipe, Notes(), silent)
+    opened = open_source(folder, None, Notes())
+    parts = calibrate(Job(opened, opened, recipe, Notes(), ALONE, silent), text, Notes())
+    return SimpleNamespace(windows=np.array(parts[0]), held_out=np.array(parts[1]))
 
 
 def test_sampled_text_follows_the_model_and_half_of_it_opens_a_chat(source):

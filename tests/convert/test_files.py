@@ -7,7 +7,7 @@ import mlx_lm
 import pytest
 
 from mlx_hadamard import InputError, convert, load
-from mlx_hadamard.convert import stages, writer
+from mlx_hadamard.convert import shards, stages
 from support.models import config_of, edited, mean_kl, stock, weights_of
 
 QUICK = dict(effort="fast", calibration_tokens=32)
@@ -46,7 +46,7 @@ def test_shards_symlinks_accents_and_tilde_give_the_same_weights(source, tmp_pat
 
 
 def test_the_result_says_what_was_written(source, tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "_SHARD_BYTES", 50_000)
+    monkeypatch.setattr(shards, "_SHARD_BYTES", 50_000)
     folder = edited(source(dtype="bfloat16"), tmp_path / "<b>[x](y)")
     (folder / "LICENSE").write_text("terms")
     result = convert(folder, tmp_path / "out", **QUICK)
@@ -85,17 +85,23 @@ SECOND, INDEX = "model-00002-of-00002.safetensors", "model.safetensors.index.jso
 DAMAGE = {
     f"{SECOND} is missing": lambda folder: (folder / SECOND).unlink(),
     f"{SECOND} is cut off": rewrite(SECOND, lambda data: data[:-100]),
-    f"{SECOND} is a Git LFS pointer": rewrite(SECOND, lambda _: b"version https://git-lfs.github.com/spec/v1"),
-    "outside the folder": rewrite(INDEX, lambda data: data.replace(b'"model-00002', b'"../model-00002')),
+    f"{SECOND} is a Git LFS pointer": rewrite(
+        SECOND, lambda _: b"version https://git-lfs.github.com/spec/v1"
+    ),
+    "outside the folder": rewrite(
+        INDEX, lambda data: data.replace(b'"model-00002', b'"../model-00002')
+    ),
     "Pickles": only("pytorch_model.bin"),
     "holds GGUF": only("model.gguf"),
     "LoRA adapter": only("adapter_config.json"),
     "decoder-only": rewrite("config.json", lambda data: data.replace(b'"llama"', b'"bert"')),
     "not valid JSON": rewrite("config.json", lambda data: data[:-5]),
     "config.json implies": rewrite("config.json", lambda data: data.replace(b"192", b"256")),
-    "quantized with gptq": rewrite("config.json", lambda data: b'{"quantization_config": {"quant_method": "gptq"},' + data[1:]),
+    "quantized with gptq": rewrite(
+        "config.json", lambda data: b'{"quantization_config": {"quant_method": "gptq"},' + data[1:]
+    ),
     "tokenizer": lambda folder: (folder / "tokenizer.json").unlink(),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("said", DAMAGE)

@@ -31,8 +31,11 @@ def outcomes(scratch, url, cases, **extra):
     settings = dict(HF_ENDPOINT=url, HF_HOME=str(scratch / "home"), HF_HUB_DISABLE_XET="1", **extra)
     done = subprocess.run(
         [sys.executable, "-c", SCRIPT, json.dumps(cases), scratch],
-        cwd=Path(mlx_hadamard.__file__).parents[1], env=clean | settings, capture_output=True, text=True,
-    )  # fmt: skip
+        cwd=Path(mlx_hadamard.__file__).parents[1],
+        env=clean | settings,
+        capture_output=True,
+        text=True,
+    )
     assert done.returncode == 0, done.stderr
     return dict(zip(cases, map(json.loads, done.stdout.splitlines()), strict=True))
 

@@ -56,9 +56,11 @@ def test_each_window_starts_with_bos_if_the_tokenizer_adds_it(source, text, tmp_
         {"Sequence": {"id": "A", "type_id": 0}},
     )
     tokenizer["post_processor"] = {
-        "type": "TemplateProcessing", "single": [start, body], "pair": [start, body, body],
+        "type": "TemplateProcessing",
+        "single": [start, body],
+        "pair": [start, body, body],
         "special_tokens": {"<s>": {"id": "<s>", "ids": [0], "tokens": ["<s>"]}},
-    }  # fmt: skip
+    }
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     windows = np.pad(tokens_of(folder)[:38].reshape(2, 19), ((0, 0), (1, 0)))
     found = perplexity(folder, text, context=20, windows=2).perplexity
@@ -137,8 +139,13 @@ def test_unreadable_text_is_refused_with_the_cause(source, tmp_path, name, data,
 
 @pytest.mark.parametrize(
     ("settings", "said"),
-    [({"context": 257}, "limit of 256"), ({"context": 1}, "at least 2"), ({"windows": 0}, "at least 1"), ({"dataset": "wikitext2"}, "not both")],
-)  # fmt: skip
+    [
+        ({"context": 257}, "limit of 256"),
+        ({"context": 1}, "at least 2"),
+        ({"windows": 0}, "at least 1"),
+        ({"dataset": "wikitext2"}, "not both"),
+    ],
+)
 def test_bad_settings(source, text, settings, said):
     with pytest.raises(InputError, match=said):
         perplexity(source(), text, **settings)

@@ -35,7 +35,7 @@ def compiler():
 
 
 def _generated_source(kernel, inputs, call):
-    with tempfile.TemporaryDirectory() as scratch, open(f"{scratch}/out", "w+") as printed:
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as printed:
         stdout = os.dup(1)
         os.dup2(printed.fileno(), 1)
         try:

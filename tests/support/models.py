@@ -10,10 +10,8 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from support.oracle import kl
 
-_WORDS = (
-    "the a café river quietly 7 über measures, stone. Light falls on\nwide fields {x} of".split(" ")
-)
-TEXT = " ".join(np.random.default_rng(0).choice(_WORDS, 600)) + "\n"
+_SENTENCE = "the a café river quietly 7 über measures, stone. Light falls on\nwide fields {x} of"
+TEXT = " ".join(np.random.default_rng(0).choice(_SENTENCE.split(" "), 600)) + "\n"
 TOKENS = mx.array([[4 + byte for byte in TEXT.encode()[:24]], list(range(230, 254))])
 
 

@@ -167,8 +167,10 @@ def sweep(
     grid: Grid,
 ) -> tuple[mx.array, mx.array, mx.array]:
     pin = Pins()
-    results = output(weight.shape), output(weight.shape), output(weight.shape[:1], mx.int32)
-    inputs = map(pin, (weight, carried, feedback, pivots, scales, biases))
-    (levels, errors, choices), addresses = zip(*results, strict=True)
-    _native().mh_sweep(*inputs, *addresses, *weight.shape, scales.shape[1], structs.grid(grid))
+    (levels, levels_out), (errors, errors_out) = output(weight.shape), output(weight.shape)
+    choices, choices_out = output(weight.shape[:1], mx.int32)
+    _native().mh_sweep(
+        *map(pin, (weight, carried, feedback, pivots, scales, biases)),
+        *(levels_out, errors_out, choices_out, *weight.shape, scales.shape[1], structs.grid(grid)),
+    )
     return levels, errors, choices

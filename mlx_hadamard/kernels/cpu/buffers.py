@@ -15,7 +15,7 @@ _NUMPY = {mx.float32: np.float32, mx.int32: np.int32, mx.bool_: np.bool_}
 
 def address(x: mx.array) -> int:
     """Where an evaluated, row-contiguous array starts. Other layouts raise TypeError."""
-    return ctypes.addressof(ctypes.c_char.from_buffer(x))
+    return ctypes.addressof(ctypes.c_char.from_buffer(x))  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=64)

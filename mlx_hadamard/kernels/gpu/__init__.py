@@ -149,10 +149,9 @@ def attend_prefix(
     def trial() -> tuple[Any, Results]:
         small = noise((1, *q.shape[1:]), q.dtype) / (scale * q.shape[3] ** 0.5)
         k, v = (noise((1, keys.shape[1], 140, q.shape[3]), q.dtype, seed) for seed in (1, 2))
-        wide = (x[:, :, :131].astype(mx.float32) for x in (small, k, v))
-        return launches.attend(small, k, v, mx.array([131]), scale), [
-            reference.attention(*wide, scale)
-        ]
+        one, seen_k, seen_v = (x[:, :, :131].astype(mx.float32) for x in (small, k, v))
+        expected = reference.attention(one, seen_k, seen_v, scale)
+        return launches.attend(small, k, v, mx.array([131]), scale), [expected]
 
     if result := _run(launches.attend(q, keys, values, lengths, scale), trial):
         return result[0]

@@ -3,6 +3,7 @@
 import functools
 import re
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -53,7 +54,7 @@ class Launch:
     file: str
     constants: dict[str, float]
     inputs: dict[str, mx.array]
-    outputs: dict[str, tuple[int, ...]]
+    outputs: Mapping[str, tuple[int, ...]]
     dtype: mx.Dtype
     groups: tuple[int, int]
     shared_bytes: int = 0

@@ -1,0 +1,69 @@
+"""What a conversion needs and what the machine has, compared before any work."""
+
+import contextlib
+import math
+import os
+import re
+import shutil
+from pathlib import Path
+
+import mlx.core as mx
+
+from .. import kernels
+from ..errors import InputError
+from .recipe import Recipe
+from .source import Source
+
+
+def _container_room() -> int:
+    folder = Path("/sys/fs/cgroup")
+    held = re.search(r"^anon (\d+)", (folder / "memory.stat").read_text(), re.MULTILINE)
+    return int((folder / "memory.max").read_text()) - int(held[1] if held else 0)
+
+
+def free_memory() -> int:
+    """Bytes that the default device could still give."""
+    if not kernels.on_cpu():
+        info = mx.device_info()
+        return int(info.get("free_memory") or info["memory_size"]) + mx.get_cache_memory()
+    rooms = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    with contextlib.suppress(OSError):
+        free = re.findall(r"(?:MemAvailable|SwapFree): +(\d+)", Path("/proc/meminfo").read_text())
+        rooms = [1024 * sum(map(int, free))] if free else rooms
+    with contextlib.suppress(OSError, ValueError):  # no container, or one without a limit
+        rooms.append(_container_room())
+    return min(rooms)
+
+
+def memory_needed(source: Source, tokens: int) -> int:
+    """A lower bound: the largest stage in float32, its largest Hessian, and the activations."""
+    layout = source.layout
+    stages = dict.fromkeys(layout.stages, 0)
+    for path, shape in layout.shapes.items():
+        stages[layout.stage_of(path)] += 4 * math.prod(shape)
+    widest = max((shape[-1] for shape in layout.shapes.values()), default=0)
+    return max(stages.values()) + 3 * 4 * widest**2 + 2 * tokens * layout.width * source.dtype.size
+
+
+def disk_needed(source: Source, recipe: Recipe) -> int:
+    """The weights twice: block by block as they are finished, and then as shards."""
+    bits = recipe.grid.bits if recipe.grid else 8 * (recipe.dtype or source.dtype).size
+    return int(2 * source.parameters * (recipe.bpw or bits) / 8)
+
+
+def check_resources(
+    source: Source, recipe: Recipe, ranks: int, folder: Path | None, kept: int
+) -> None:
+    """`folder` is where this rank writes, if it does. `kept` bytes are written there already."""
+    needed, free = memory_needed(source, recipe.calibration_tokens // ranks), free_memory()
+    if needed > free:
+        raise InputError(
+            f"This needs at least {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB are "
+            "free. Lower --calibration-tokens, or use a larger machine."
+        )
+    needed = disk_needed(source, recipe) - kept
+    if folder is not None and needed > (free := shutil.disk_usage(folder).free):
+        raise InputError(
+            f"This needs {needed / 1e9:.2f} GB of disk in {folder.parents[1]}, and "
+            f"{free / 1e9:.2f} GB are free. Make room, or choose another output."
+        )

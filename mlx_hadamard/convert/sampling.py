@@ -1,0 +1,116 @@
+"""Text that the model writes itself."""
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+from .. import kernels
+from ..errors import InputError
+from ..evaluate.windows import bos_prefix
+from ..models.loading import accelerate
+from ..progress import Progress
+from ..team import Team
+from .resources import free_memory
+from .source import Source
+
+_FREE = -1  # a position that the model fills
+_MOST_ROWS = 128
+_ALWAYS_HELD_BYTES = 1 << 30
+_COPY_GRID = {"group_size": 64, "bits": 4}
+
+
+def _held_whole(source: Source) -> bool:
+    """Where memory is the host's, a large source is never held: the peak would follow its depth."""
+    size = source.parameters * source.dtype.size
+    own_memory = not kernels.on_cpu() and mx.cuda.is_available()
+    return size <= (
+        free_memory() // 2 if own_memory else min(_ALWAYS_HELD_BYTES, free_memory() // 2)
+    )
+
+
+def check_sampler(source: Source, cure: str) -> None:
+    """Refuse at once if not even a 4-bit copy fits."""
+    needed, free = source.parameters * 4.5 / 8, free_memory()
+    if not _held_whole(source) and needed > 0.9 * free:
+        raise InputError(
+            f"A 4-bit copy of the model takes {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are "
+            f"free. {cure}."
+        )
+
+
+def sampler(source: Source, merged: bool = True) -> nn.Module:
+    """The source, or if that is large a copy with plain 4-bit rounding, made a layer at a time."""
+    model = source.checkpoint.plain_model()
+    for path in () if _held_whole(source) else source.layout.shapes:
+        width = source.layout.shapes[path][-1]
+        if width % _COPY_GRID["group_size"] == 0 and path not in source.layout.read_directly:
+            nn.quantize(
+                model,
+                **_COPY_GRID,
+                class_predicate=lambda at, layer, path=path: at == path and "scales" not in layer,
+            )
+            mx.eval(dict(model.named_modules())[path].parameters())
+    return accelerate(model, source.checkpoint.config, merged)
+
+
+def _user_turn_opening(tokenizer: TokenizerWrapper) -> list[int]:
+    """The chat template up to the user's first word. From there the model plays both sides."""
+    marker = "WRITTEN-BY-THE-MODEL"
+    if not tokenizer.has_chat_template:
+        return []
+    text = tokenizer.apply_chat_template([{"role": "user", "content": marker}], tokenize=False)
+    return tokenizer.encode(text.partition(marker)[0], add_special_tokens=False)
+
+
+def _openings(source: Source, count: int, length: int, rng: np.random.Generator) -> np.ndarray:
+    """Every other window opens a chat, if it can. The rest start at a random ordinary token."""
+    tokenizer = source.tokenizer
+    known = np.arange(min(tokenizer.vocab_size, source.layout.vocabulary))
+    ordinary = np.setdiff1d(known, tokenizer.all_special_ids)
+    chat, bos = _user_turn_opening(tokenizer)[: length // 2], bos_prefix(tokenizer)
+    windows = np.full((count, length), _FREE, np.int32)
+    for index, window in enumerate(windows):
+        opening = chat if chat and index % 2 else [*bos, rng.choice(ordinary)]
+        window[: len(opening)] = opening
+    return windows
+
+
+def _fresh_cache(model: nn.Module, length: int) -> list[object]:
+    cache = make_prompt_cache(model)
+    for layer in cache:
+        if hasattr(layer, "step"):
+            layer.step = length  # grow once, and no further than is needed
+    return cache
+
+
+def _rows_at_once(source: Source, model: nn.Module, length: int) -> int:
+    """It must not depend on what is free just now, or a second run could sample other text."""
+    cache = _fresh_cache(model, length)
+    model(mx.zeros((1, 1), mx.int32), cache=cache)
+    per_row = sum(layer.nbytes for layer in cache)  # type: ignore[attr-defined]
+    size = source.parameters * source.dtype.size
+    room = max(2 << 30, size // 2) if _held_whole(source) else size // 20
+    return int(np.clip(room // max(per_row, 1), 1, _MOST_ROWS))
+
+
+def sample(
+    source: Source, count: int, length: int, seed: int, team: Team, progress: Progress
+) -> np.ndarray:
+    """(count, length) tokens, on every rank."""
+    rng, own = np.random.default_rng(seed), team.share(count)
+    windows = _openings(source, count, length, rng)[own]
+    uniform = rng.random((count, length), np.float32)[own]
+    model = sampler(source)
+    mx.eval(model.parameters())
+    needed = -(-len(windows) // _rows_at_once(source, model, length))
+    batches = np.array_split(np.arange(len(windows)), needed) if needed else []
+    for index, rows in enumerate(batches):
+        cache = _fresh_cache(model, length)
+        for at in range(1, length):
+            logits = model(mx.array(windows[rows, at - 1 : at]), cache=cache)[:, -1]
+            drawn = np.array(kernels.sample(logits, mx.array(uniform[rows, at])))
+            windows[rows, at] = np.where(windows[rows, at] == _FREE, drawn, windows[rows, at])
+            progress("Sampling text", index * (length - 1) + at, len(batches) * (length - 1))
+    return np.array(team.joined(mx.array(windows)))
