@@ -76,9 +76,12 @@ def large(scratch: Path, text: Path) -> Row:
     result = run("convert", source, "-o", scratch / "large", "--effort", "fast")
     size = (source / "model.safetensors").stat().st_size / 1e6
     return {
-        "what": "a large source, sampling its own text", "source_mb": size,
-        "peak_mb": result["peak_mb"], "ratio": result["peak_mb"] / size, "seconds": result["seconds"],
-    }  # fmt: skip
+        "what": "a large source, sampling its own text",
+        "source_mb": size,
+        "peak_mb": result["peak_mb"],
+        "ratio": result["peak_mb"] / size,
+        "seconds": result["seconds"],
+    }
 
 
 def long_text(scratch: Path, text: Path) -> Row:

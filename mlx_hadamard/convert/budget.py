@@ -125,7 +125,7 @@ def _survey_costs(
     def visit(stage: Stage) -> None:
         paths = list(targets.grids(stage, Grid(4, max(GROUP_SIZES)), Notes(silent=True), {}))
         prices = {path: _price(path, stage.weights[f"{path}.weight"], found) for path in paths}
-        groups, _ = rotate_stage(stage, paths, job)
+        groups = rotate_stage(stage, paths, job, [])
         units.extend(_unit(stage, group, prices, job.dtype) for group in groups)
         others.append(_other_bytes(stage, paths, job))
 

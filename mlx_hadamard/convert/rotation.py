@@ -1,10 +1,11 @@
 """Rotates the weights of one stage, and says how each layer's input now differs."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from ..models.config import Config
 from ..models.families import Family, family_of
@@ -23,6 +24,7 @@ from .recipe import Recipe
 from .statistics import Statistics
 from .stream import Stage
 
+_ROWS_AT_ONCE = 4096
 _LEAST_MEAN_ENERGY = 0.05
 _UNSEEN_SHARE = 0.1  # of other text, that is taken to be spread evenly over the vocabulary
 
@@ -46,17 +48,22 @@ def groups_of(stage: Stage, paths: Collection[str]) -> list[Group]:
     return [g for g in groups if g.paths] + [Group((p,), None) for p in paths if p not in seen]
 
 
-def _mean_over_rows(stage: Stage, rows: mx.array) -> mx.array:
+def _mean_over_rows(stage: Stage, weight: mx.array, squared: bool = False) -> mx.array:
     """Where rows are tokens, each counts as often as it occurs. Frequent ones look different."""
-    rows, counts = rows.reshape(-1, rows.shape[-1]), stage.token_counts
-    if stage.path or len(rows) != len(counts):
-        return rows.mean(axis=0)
-    shares = (1 - _UNSEEN_SHARE) * counts / counts.sum() + _UNSEEN_SHARE / len(counts)
-    return mx.array(shares) @ rows
+    rows, counts = weight.reshape(-1, weight.shape[-1]), stage.token_counts
+    shares = np.full(len(rows), 1 / len(rows))
+    if not stage.path and len(rows) == len(counts):
+        shares = (1 - _UNSEEN_SHARE) * counts / counts.sum() + _UNSEEN_SHARE * shares
+    mean = mx.zeros(rows.shape[1])
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        part = rows[start : start + _ROWS_AT_ONCE].astype(mx.float32)
+        mean += mx.array(shares[start : start + len(part)]) @ (part * part if squared else part)
+        mx.eval(mean)
+    return mean
 
 
 def _column_energy(stage: Stage, weight: mx.array) -> mx.array:
-    return _mean_over_rows(stage, mx.square(weight.astype(mx.float32)))
+    return _mean_over_rows(stage, weight, squared=True)
 
 
 def energies(stage: Stage, group: Group) -> tuple[mx.array, mx.array]:
@@ -75,7 +82,7 @@ def _centre(stage: Stage, path: str) -> bool:
     weight = stage.weights[f"{path}.weight"]
     if weight.ndim != 2:
         return False
-    mean = _mean_over_rows(stage, weight.astype(mx.float32))
+    mean = _mean_over_rows(stage, weight)
     if mx.square(mean).sum() < _LEAST_MEAN_ENERGY * _column_energy(stage, weight).sum():
         return False
     stage.weights[f"{path}.weight"], stage.weights[f"{path}.row_mean"] = weight - mean, mean
@@ -123,19 +130,18 @@ def rotate_values(stage: Stage, group: Group, config: Config, recipe: Recipe) ->
 class OnlineRotation:
     """Gives each group of layers a transform that runs on its input."""
 
-    def __init__(self, config: Config, recipe: Recipe) -> None:
-        self._config, self._recipe = config, recipe
-        self.manifest: list[dict[str, Any]] = []
+    def __init__(self, config: Config, recipe: Recipe, manifest: list[dict[str, Any]]) -> None:
+        self._config, self._recipe, self.manifest = config, recipe, manifest
 
-    def __call__(self, stage: Stage, groups: list[Group]) -> list[Group]:
+    def __call__(self, stage: Stage, groups: list[Group]) -> Iterator[Group]:
+        """One group at a time, so that each can be packed before the next is widened to float32."""
         folded = (value_output(stage, family_of(self._config)),)
         # Values first: their new rows belong in the statistics of their own input's transform.
-        return [
-            rotate_values(stage, group, self._config, self._recipe)
-            if group.paths == folded
-            else self._rotate(stage, group)
-            for group in sorted(groups, key=lambda group: group.paths != folded)
-        ]
+        for group in sorted(groups, key=lambda group: group.paths != folded):
+            if group.paths == folded:
+                yield rotate_values(stage, group, self._config, self._recipe)
+            else:
+                yield self._rotate(stage, group)
 
     def _rotate(self, stage: Stage, group: Group) -> Group:
         owner = group.paths[0]

@@ -28,8 +28,8 @@ def _factor(
         remark = "Rounded without data, because the router never picked them"
         notes.about(f"{first.rpartition('.')[0]} expert {expert}", remark)
         return None
-    tied = isinstance(stage.modules[first], TABLES)
-    return factorize(group.to_new_basis(hessian), group_size, _TIED_DAMPING if tied else DAMPING)
+    tied, hessian = isinstance(stage.modules[first], TABLES), group.to_new_basis(hessian)
+    return factorize(hessian, group_size, _TIED_DAMPING if tied else DAMPING)
 
 
 def _store(weights: Weights, path: str, parts: list[Matrix]) -> None:

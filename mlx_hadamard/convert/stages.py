@@ -1,5 +1,6 @@
 """Rotates and quantizes stage after stage, and writes the weights and the config."""
 
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -24,14 +25,16 @@ Manifest = list[dict[str, Any]]
 _HIDDEN = "hidden"
 
 
-def rotate_stage(stage: Stage, paths: list[str], job: Job) -> tuple[list[Group], Manifest]:
-    """Changes the stage's weights. Returns its layers by input, and those that transform it."""
+def rotate_stage(stage: Stage, paths: list[str], job: Job, manifest: Manifest) -> Iterable[Group]:
+    """The stage's layers by input, each with its weights rotated by the time that it is given.
+
+    Those that must transform their input at run time are added to `manifest`.
+    """
     refuse_overflow(stage)
     config, recipe, groups = job.source.checkpoint.config, job.recipe, groups_of(stage, paths)
     if recipe.rotation == "online":
-        online = OnlineRotation(config, recipe)
-        return online(stage, groups), online.manifest
-    return fold_scales(stage, groups, config, recipe) if recipe.rotation == "fused" else groups, []
+        return OnlineRotation(config, recipe, manifest)(stage, groups)
+    return fold_scales(stage, groups, config, recipe) if recipe.rotation == "fused" else groups
 
 
 def _entry(source: Source, stage: str) -> str:
@@ -50,9 +53,10 @@ def solve_stages(
             note_half_overflow(stage, notes)
         grids = targets.grids(stage, recipe.grid, notes, allotted) if recipe.grid else {}
         paths = list(grids) if recipe.grid else targets.matrices(stage, notes)
-        groups, manifest = rotate_stage(stage, paths, job)
-        while recipe.grid and groups:
-            quantize_group(stage, groups.pop(0), grids, dtype, notes, team)
+        manifest: Manifest = []
+        for group in rotate_stage(stage, paths, job, manifest):
+            if recipe.grid:
+                quantize_group(stage, group, grids, dtype, notes, team)
         facts = {
             "grids": {path: asdict(grid) for path, grid in grids.items()},
             "manifest": manifest,

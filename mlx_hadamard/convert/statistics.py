@@ -13,7 +13,8 @@ _PRIOR_TOKENS_PER_COLUMN = 0.5
 def _shrunk(total: mx.array, tokens: int, energy: mx.array) -> mx.array:
     """A Hessian from few tokens is noisy and singular, and a solver would fit that noise."""
     prior = _PRIOR_TOKENS_PER_COLUMN * len(energy)
-    return (total + mx.diag(prior * energy)) / (tokens + prior)
+    index = mx.arange(len(energy))
+    return (total / (tokens + prior)).at[index, index].add(energy * (prior / (tokens + prior)))
 
 
 def _higher(peak: mx.array, x: mx.array) -> mx.array:

@@ -52,17 +52,22 @@ def factorize(hessian: mx.array, group_size: int, damping: float = DAMPING) -> F
     if not isinstance(mean, float) or not 0 < mean < float("inf"):
         return None
     rising = _rising_order(diagonal, group_size)
+    del diagonal  # a view, which would keep its matrix. Each of these is as large as a block.
+    index = mx.arange(len(rising))
     hessian = hessian[rising][:, rising] / mean
+    hessian[index, index] += damping
     stream = None if mx.cuda.is_available() else mx.cpu  # Metal has no Cholesky
     while damping < 1e3:
-        damped = hessian + damping * mx.eye(len(rising))
-        lower = mx.linalg.cholesky(damped, stream=stream)
+        mx.eval(hessian)
+        lower = mx.linalg.cholesky(hessian, stream=stream)
         # MLX returns finite nonsense for a matrix that is not positive definite.
-        residual = mx.abs(mx.square(lower).sum(axis=1) / mx.diagonal(damped) - 1).max()
-        if ((residual < 1e-2) & (mx.diagonal(lower).min() > 0)).item():
+        residual = mx.abs(mx.square(lower).sum(axis=1) / hessian[index, index] - 1).max()
+        root = lower[index, index][::-1]
+        if ((residual < 1e-2) & (root.min() > 0)).item():
+            del hessian
             # Read backwards, a lower factor is an upper one, and the largest inputs come first.
-            upper, root = lower[::-1, ::-1], mx.diagonal(lower)[::-1]
-            return Factor(rising[::-1], mx.contiguous(upper / root), mx.square(root))
+            return Factor(rising[::-1], mx.contiguous(lower[::-1, ::-1] / root), mx.square(root))
+        hessian[index, index] += 9 * damping
         damping *= 10
     return None
 

@@ -49,7 +49,8 @@ class Transform:
 
     def of_hessian(self, hessian: mx.array) -> mx.array:
         """T H Tᵀ."""
-        return self.of_inputs(self.of_inputs(hessian).T)
+        hessian = mx.contiguous(self.of_inputs(hessian).T)
+        return self.of_inputs(hessian)
 
 
 def seeded_signs(width: int, seed: int, name: str) -> mx.array:
