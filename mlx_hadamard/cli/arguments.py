@@ -117,7 +117,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
                 "--model", "--hf-path", dest="named", metavar="MODEL", help="the same"
             )
         add_flags(parser)
-        if name not in ("convert", "doctor"):
+        if name != "doctor":
             parser.add_argument(
                 "--trust-remote-code", action="store_true", help="let the checkpoint's code run"
             )

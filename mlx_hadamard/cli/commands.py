@@ -44,7 +44,7 @@ def convert(args: Namespace) -> None:
             progress=progress,
             **_named(args, "bits", "group_size", "mode", "rotation", "effort", "calibration"),
             **_named(args, "calibration_tokens", "seed", "dtype", "revision", "overwrite"),
-            **_named(args, "bpw", "upload_repo"),
+            **_named(args, "bpw", "trust_remote_code", "upload_repo"),
             group=team.group,
         )
     if team.rank > 0:

@@ -139,6 +139,23 @@ def _survey_costs(
     return units, sum(others)
 
 
+def _refuse_below(job: Job, least_bytes: int) -> None:
+    least = 8 * least_bytes / job.source.parameters
+    if least > (job.recipe.bpw or 0):
+        raise InputError(
+            f"This model cannot be made smaller than --bpw {math.ceil(100 * least) / 100}."
+        )
+
+
+def check_budget(job: Job) -> None:
+    """Refuse before any work a budget that the matrices alone would exceed."""
+    least = 0
+    for shape in job.source.layout.shapes.values():
+        size = max((size for size in GROUP_SIZES if shape[-1] % size == 0), default=GROUP_SIZES[0])
+        least += stored_bytes(math.prod(shape), Grid(min(BITS), size), job.dtype.size)
+    _refuse_below(job, least)
+
+
 def allot(job: Job, windows: np.ndarray, notes: Notes) -> dict[str, tuple[int, int]]:
     """The bits and the group size of each layer that can be quantized."""
     assert job.recipe.bpw is not None
@@ -151,10 +168,7 @@ def allot(job: Job, windows: np.ndarray, notes: Notes) -> dict[str, tuple[int, i
         for unit in units
     ]
     budget = math.floor(job.recipe.bpw * job.source.parameters / 8) - fixed
-    least = sum(min(item)[0] for item in options)
-    if least > budget:
-        floor = math.ceil(800 * (least + fixed) / job.source.parameters) / 100
-        raise InputError(f"This model cannot be made smaller than --bpw {floor}.")
+    _refuse_below(job, fixed + sum(min(item)[0] for item in options))
     grids = [list(unit.costs)[i] for unit, i in zip(units, choose(options, budget), strict=True)]
     return {
         path: (grid.bits, grid.group_size)

@@ -17,7 +17,7 @@ from ..models.loading import Checkpoint, PathLike
 from ..models.streaming import Streamed
 from ..progress import Progress, silent
 from ..team import Team
-from .budget import allot
+from .budget import allot, check_budget
 from .calibration import calibrate
 from .card import Conversion, write_card
 from .fusing import fuse_residual
@@ -35,10 +35,15 @@ from .writer import copy_side_files
 
 
 def _open(
-    model: PathLike, revision: str | None, recipe: Recipe, team: Team, progress: Progress
+    model: PathLike,
+    revision: str | None,
+    trusted: bool,
+    recipe: Recipe,
+    team: Team,
+    progress: Progress,
 ) -> Job:
     notes = Notes(silent=team.rank > 0)
-    original = open_source(model, revision, notes)
+    original = open_source(model, revision, notes, trusted)
     source = fuse_residual(original, recipe, notes) if recipe.rotation == "fused" else original
     return Job(original, source, recipe, notes, team, progress)
 
@@ -52,6 +57,8 @@ def _start(job: Job, calibration: PathLike | None, work: Workspace | None) -> Jo
     if calibration is None or job.recipe.bpw:
         cure = "Give --calibration FILE" + ", and --bits instead of --bpw" * bool(job.recipe.bpw)
         check_sampler(job.original, cure)
+    if job.recipe.bpw:
+        check_budget(job)
     refuse_non_finite(job.original)
     return journal
 
@@ -97,6 +104,7 @@ def convert(
     seed: int = 0,
     dtype: str | None = None,
     revision: str | None = None,
+    trust_remote_code: bool = False,
     overwrite: bool = False,
     upload_repo: str | None = None,
     group: mx.distributed.Group | None = None,
@@ -122,6 +130,7 @@ def convert(
         seed: Decides the signs and the calibration text.
         dtype: "float16", "bfloat16" or "float32" for what is not packed. None keeps the source's.
         revision: A branch, tag or commit on the hub.
+        trust_remote_code: Allow the source's own tokenizer code to run.
         overwrite: Replace a model that is in `output`, once the new one is whole.
         upload_repo: A hub name under which to publish the result.
         group: Ranks that share the work. Each makes this call, and rank 0 writes.
@@ -131,14 +140,14 @@ def convert(
     recipe = make_recipe(
         bits, group_size, mode, quantize, rotation, effort, calibration_tokens, seed, dtype, bpw
     )
-    with (
-        workspace(target, overwrite, [model, calibration, "."])
-        if team.rank == 0
-        else nullcontext() as work
-    ):
+    inputs = model, calibration, "."
+    with workspace(target, overwrite, inputs) if team.rank == 0 else nullcontext() as work:
         if work and upload_repo is not None:
             check_upload(upload_repo)
-        job, result = _open(model, revision, recipe, team, progress or silent), None
+        job, result = (
+            _open(model, revision, trust_remote_code, recipe, team, progress or silent),
+            None,
+        )
         if work:
             work.check(job.original.checkpoint.folder.iterdir())
         journal = _start(job, calibration, work)

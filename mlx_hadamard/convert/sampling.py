@@ -3,6 +3,7 @@
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+from mlx.utils import tree_unflatten
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
@@ -43,15 +44,13 @@ def check_sampler(source: Source, cure: str) -> None:
 def sampler(source: Source, merged: bool = True) -> nn.Module:
     """The source, or if that is large a copy with plain 4-bit rounding, made a layer at a time."""
     model = source.checkpoint.plain_model()
-    for path in () if _held_whole(source) else source.layout.shapes:
-        width = source.layout.shapes[path][-1]
-        if width % _COPY_GRID["group_size"] == 0 and path not in source.layout.read_directly:
-            nn.quantize(
-                model,
-                **_COPY_GRID,
-                class_predicate=lambda at, layer, path=path: at == path and "scales" not in layer,
-            )
-            mx.eval(dict(model.named_modules())[path].parameters())
+    layers = dict(model.named_modules())
+    for path, shape in () if _held_whole(source) else source.layout.shapes.items():
+        fits = shape[-1] % _COPY_GRID["group_size"] == 0 and "scales" not in layers[path]
+        if fits and path not in source.layout.read_directly:
+            packed = layers.pop(path).to_quantized(**_COPY_GRID)
+            mx.eval(packed.parameters())
+            model.update_modules(tree_unflatten([(path, packed)]))
     return accelerate(model, source.checkpoint.config, merged)
 
 

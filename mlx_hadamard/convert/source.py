@@ -40,8 +40,10 @@ def _other_parts(names: Weights) -> set[str]:
     return {found[0] for found in parts if found}
 
 
-def open_source(model: PathLike, revision: str | None, notes: Notes) -> Source:
-    checkpoint = Checkpoint.open(model, revision)
+def open_source(
+    model: PathLike, revision: str | None, notes: Notes, trusted: bool = False
+) -> Source:
+    checkpoint = Checkpoint.open(model, revision, trusted)
     if "hadamard" in checkpoint.config["model_type"]:
         raise InputError(f"{model} is rotated already. Convert the model that it was made from.")
     if checkpoint.config.get("model_file"):

@@ -66,7 +66,10 @@ def write_config(
 
 def copy_side_files(folder: Path, source: Source) -> None:
     """The tokenizer, chat template, generation config and licence."""
-    for path in side_files(source.checkpoint.folder):
+    code = (
+        source.checkpoint.folder.glob("tokeniz*.py") if source.checkpoint.trust_remote_code else ()
+    )
+    for path in *side_files(source.checkpoint.folder), *code:
         (folder / path.name).write_bytes(as_utf8(path))
     # transformers picks a tokenizer class by `model_type`, which a rotated checkpoint changes.
     path = folder / "tokenizer_config.json"

@@ -7,6 +7,7 @@ from .operations import (
     attention,
     cross_entropy,
     divergence,
+    expert_linear,
     gram,
     linear,
     sample,

@@ -79,7 +79,10 @@ Prologue = Norm | Activation | None
 
 @dataclass(frozen=True, eq=False)
 class Matrix(Operand):
-    """A linear layer's weights, (outputs, inputs): dense, or packed on `grid`."""
+    """A linear layer's weights, (outputs, inputs): dense, or packed on `grid`.
+
+    For `expert_linear`, every array has one more axis in front.
+    """
 
     weight: mx.array
     bias: mx.array | None = None
@@ -92,7 +95,7 @@ class Matrix(Operand):
         rows, stored = self.weight.shape
         return rows, (stored * 32 // self.grid.bits if self.grid else stored)
 
-    def rows(self, index: slice | mx.array) -> "Matrix":
+    def rows(self, index: int | slice | mx.array) -> "Matrix":
         parts = self.bias, self.scales, self.biases
         bias, scales, biases = (None if part is None else part[index] for part in parts)
         return Matrix(self.weight[index], bias, self.grid, scales, biases)

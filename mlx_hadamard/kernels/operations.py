@@ -5,6 +5,7 @@ from .dispatch import tuned
 
 transform = tuned(reference.transform)
 linear = tuned(reference.linear)
+expert_linear = tuned(reference.expert_linear)
 split_heads = tuned(reference.split_heads)
 attention = tuned(reference.attention)
 cross_entropy = tuned(reference.cross_entropy)

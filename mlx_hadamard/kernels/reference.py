@@ -77,6 +77,24 @@ def linear(
     return y if residual is None else y + residual
 
 
+def expert_linear(
+    x: mx.array, indices: mx.array, stack: Matrix, rotation: Rotation | None, ordered: bool
+) -> mx.array:
+    """`linear` with the matrix of `stack` that each of `indices` names.
+
+    `x` is (..., 1, inputs), and its leading axes broadcast with `indices`, which may be `ordered`.
+    """
+    x, grid = transform(x, None, rotation), stack.grid
+    if grid is None or stack.scales is None:
+        y = mx.gather_mm(x, stack.weight.swapaxes(1, 2), None, indices, sorted_indices=ordered)
+    else:
+        y = mx.gather_qmm(
+            x, stack.weight, stack.scales, stack.biases, None, indices, True, grid.group_size,
+            grid.bits, grid.mode, sorted_indices=ordered,
+        )  # fmt: skip
+    return y if stack.bias is None else y + stack.bias[indices][..., None, :]
+
+
 def split_heads(
     qkv: mx.array, heads: Heads, offset: int | mx.array = 0
 ) -> tuple[mx.array, mx.array, mx.array]:

@@ -126,6 +126,7 @@ def build(config: Config, weights: Weights) -> nn.Module:
     except ValueError as error:
         raise InputError(str(error)) from None
     _check_agreement(model, weights)
+    mx.eval(mx.random.state)  # each unused initializer left a lazy step on it, which would pile up
     model.load_weights(list(weights.items()), strict=False)
     if config["model_type"] == packs.MODEL_TYPE:
         packs.adopt_pack(model)

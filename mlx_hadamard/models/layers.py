@@ -9,7 +9,7 @@ import mlx.nn as nn
 from .. import kernels
 from ..kernels import Grid, Matrix, Rotation
 from ..portable import Rotated, extend, with_mean_product
-from .intercept import LINEARS, TABLES
+from .intercept import EXPERTS, LINEARS, TABLES
 
 
 def matrix_of(layer: nn.Module) -> Matrix:
@@ -21,8 +21,8 @@ def rotation_of(layer: nn.Module) -> Rotation | None:
     return Rotation(layer.multiplier, layer.block) if "signs" in layer else None
 
 
-class TunedLinear(nn.Module):
-    """Mixin for a linear layer, rotated or not."""
+class _Remembering(nn.Module):
+    """Keeps the layer's operands, and what a back end made of them, until an array is replaced."""
 
     def _operands(self) -> tuple[Matrix, Rotation | None]:
         arrays, operands = self.__dict__.get("_remembered", ((), None))
@@ -30,6 +30,10 @@ class TunedLinear(nn.Module):
             operands = matrix_of(self), rotation_of(self)
             self.__dict__["_remembered"] = tuple(self.values()), operands
         return operands
+
+
+class TunedLinear(_Remembering):
+    """Mixin for a linear layer, rotated or not."""
 
     def __call__(self, x: mx.array) -> mx.array:
         matrix, rotation = self._operands()
@@ -49,11 +53,11 @@ class TunedTable(TunedLinear):
         return (rows + self.row_mean if "row_mean" in self else rows).astype(self.dtype)
 
 
-class _TunedTransform(nn.Module):
-    """Mixin for any other rotated layer, such as a stack of experts."""
+class _TunedExperts(_Remembering):
+    """Mixin for a stack of experts, rotated or not."""
 
-    def _rotate(self, x: mx.array, transposed: bool = False) -> mx.array:
-        return kernels.transform(x, None, rotation_of(self), transposed)
+    def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
+        return kernels.expert_linear(x, indices, *self._operands(), sorted_indices)
 
 
 def _underlying(layer: nn.Module) -> type:
@@ -69,15 +73,15 @@ def tune_layers(model: nn.Module, dtype: mx.Dtype) -> None:
         elif kind in TABLES:
             extend(layer, TunedTable)
             layer.dtype = dtype
-        elif isinstance(layer, Rotated):
-            extend(layer, _TunedTransform)
+        elif kind in EXPERTS and getattr(layer, "global_scale", None) is None:
+            extend(layer, _TunedExperts)
         if kernels.on_cpu():
             _widen(layer, dtype)
 
 
 def _widen(layer: nn.Module, dtype: mx.Dtype) -> None:
     stored: tuple[Any, ...] = (
-        ("weight", "scales", "biases") if isinstance(layer, TunedLinear) else ()
+        ("weight", "scales", "biases") if isinstance(layer, _Remembering) else ()
     )
     for name, value in list(layer.items()):
         floating = isinstance(value, mx.array) and mx.issubdtype(value.dtype, mx.floating)

@@ -1,4 +1,5 @@
 import mlx.core as mx
+import numpy as np
 import pytest
 
 from mlx_hadamard import kernels
@@ -72,3 +73,22 @@ def test_a_gradient_passes_through():
     gradient = mx.grad(lambda x: kernels.linear(x, matrix, None, rotation).sum())(normal(2, 64))
     wanted = oracle.transform(matrix.weight.sum(0), None, rotation, transposed=True)
     assert_close(gradient[1], wanted)
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+@pytest.mark.parametrize("inputs_each", [1, 2])
+def test_each_token_goes_through_its_experts(quantized, inputs_each):
+    weight, bias, rotation = normal(5, 20, 128), normal(5, 20), Rotation(mx.sign(normal(128)), 64)
+    stack = Matrix(weight, bias)
+    if quantized:
+        codes, scales, biases = mx.quantize(weight)
+        stack = Matrix(codes, bias, Grid(4, 64), scales, biases)
+        weight = np.array([oracle.unpack(stack.rows(expert)) for expert in range(5)])
+    x, chosen = (
+        normal(3, 7, inputs_each, 1, 128),
+        np.random.default_rng(0).integers(1, 5, (3, 7, 2)),
+    )
+    wanted = oracle.transform(x, None, rotation) @ wide(weight)[chosen].swapaxes(-1, -2)
+    for run in kernels.expert_linear, kernels.reference.expert_linear:
+        found = run(x, mx.array(chosen, mx.uint32), stack, rotation, False)
+        assert_close(found, wanted + wide(bias)[chosen][..., None, :])

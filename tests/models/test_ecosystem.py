@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -18,7 +19,7 @@ from mlx_hadamard import load, perplexity, portable
 from mlx_hadamard.models.layers import TunedLinear
 from mlx_hadamard.models.loading import Checkpoint
 from support.models import TOKENS, cached_logits, stock
-from support.oracle import assert_close, distance, normal
+from support.oracle import assert_close, distance, log_softmax, normal
 
 WITHOUT_THIS_PACKAGE = """
 import runpy, sys
@@ -52,8 +53,8 @@ def test_lora_trains_and_fuses(source, converted, kind, loader):
     def loss():
         return nn.losses.cross_entropy(model(TOKENS[:, :-1]), TOKENS[:, 1:], reduction="mean")
 
-    optimizer, losses = mlx.optimizers.Adam(1e-2), []
-    for _ in range(5):
+    optimizer, losses = mlx.optimizers.Adam(2e-2), []
+    for _ in range(8):
         value, gradients = nn.value_and_grad(model, loss)()
         optimizer.update(model, gradients)
         losses.append(value.item())
@@ -110,3 +111,16 @@ def test_a_hadamard_pack_runs_on_the_kernels_with_mlx_lms_logits(cli, text, tmp_
     assert distance(cached_logits(model), theirs(TOKENS)) < 1e-2
     assert perplexity(folder, text, windows=1, context=32, reference=folder).kl == 0
     assert cli("generate", folder, "-p", "a", "-m", 2)[0] == 0
+
+
+def test_mlx_lm_evaluate_scores_a_checkpoint(source, converted):
+    pytest.importorskip("lm_eval")
+    from mlx_lm.evaluate import MLXLM
+
+    folder = converted(source("qwen2"))
+    harness = MLXLM(str(folder), use_chat_template=False, trust_remote_code=True)
+    ((found, _),) = harness.loglikelihood([SimpleNamespace(args=("Light falls", " on"))])
+    model, tokenizer = load(folder)
+    tokens = tokenizer.encode("Light falls on")
+    log_p = log_softmax(model(mx.array([tokens[:-1]]))[0])
+    assert found == pytest.approx(log_p[[-3, -2, -1], tokens[-3:]].sum(), rel=1e-3)

@@ -68,6 +68,29 @@ def linear(
     return y if x.dtype == mx.float32 else y.astype(x.dtype)
 
 
+def expert_linear(
+    x: mx.array, indices: mx.array, stack: Matrix, rotation: Rotation | None, ordered: bool
+) -> mx.array | None:
+    """Each expert takes all its tokens at once."""
+    shape, pin = mx.broadcast_shapes(x.shape[:-2], indices.shape), Pins()
+    if x.shape[-2] != 1 or not x.size or not indices.size:
+        return None
+    pin(indices, None)
+    chosen = np.broadcast_to(np.array(indices), shape).ravel()
+    if chosen.min() < 0 or chosen.max() >= len(stack.weight):
+        return None
+    rows = mx.broadcast_to(x.squeeze(-2), (*shape, x.shape[-1])).reshape(len(chosen), -1)
+    order, results = np.argsort(chosen, kind="stable"), []
+    experts, starts = np.unique(chosen[order], return_index=True)
+    for expert, tokens in zip(experts.tolist(), np.split(order, starts[1:]), strict=True):
+        if (key := f"expert {expert}") not in stack.memo:
+            stack.memo[key] = stack.rows(expert)
+        if (y := linear(rows[mx.array(tokens)], stack.memo[key], None, rotation)) is None:
+            return None
+        results.append(y)
+    return mx.concatenate(results)[mx.array(np.argsort(order))].reshape(*shape, 1, -1)
+
+
 def split_heads(
     qkv: mx.array, heads: Heads, offset: int | mx.array = 0
 ) -> tuple[mx.array, mx.array, mx.array] | None:

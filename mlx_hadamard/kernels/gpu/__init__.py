@@ -107,6 +107,17 @@ def linear(
     return reference.linear(prepared, matrix, residual=residual)
 
 
+def expert_linear(
+    x: mx.array, indices: mx.array, stack: Matrix, rotation: Rotation | None, ordered: bool
+) -> mx.array | None:
+    prepared = transform(x, None, rotation)
+    return (
+        None
+        if prepared is None
+        else reference.expert_linear(prepared, indices, stack, None, ordered)
+    )
+
+
 @functools.lru_cache(maxsize=4)
 def _one_offset(offset: int) -> mx.array:
     return mx.array([offset], mx.int32)  # every block of a step asks for the same one
