@@ -32,7 +32,8 @@ class Conversion:
 
 def _literal(text: str) -> str:
     """`text` on one line, with nothing that Markdown or HTML would act on."""
-    return re.sub(r"[&<>\\`*_\[\]|~$!]", lambda m: f"&#{ord(m[0])};", " ".join(text.split()))
+    active = r"[&<>\\`*\[\]|~$!]|(?<![^\W_])_|_(?![^\W_])"  # an underscore inside a word is not
+    return re.sub(active, lambda m: f"&#{ord(m[0])};", " ".join(text.split()))
 
 
 def _inherited_metadata(folder: Path) -> dict[str, Any]:
