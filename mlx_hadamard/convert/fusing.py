@@ -12,7 +12,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..kernels.reference import exact_matmul
-from ..models.building import Weights, dense_weights, empty_model
+from ..models.building import Weights, dense_weights, empty_model, some
 from ..models.config import Config
 from ..models.families import FAMILIES, Family, family_of
 from ..models.loading import Checkpoint
@@ -34,7 +34,7 @@ class _Wiring:
     head: str | None  # None if it is tied
 
 
-def check_fusable(config: Config) -> Family:
+def _fusable(config: Config) -> Family:
     family, kind = family_of(config), config["model_type"]
     if family is None:
         raise InputError(
@@ -125,7 +125,7 @@ class _Fused(Checkpoint):
             dense_weights(self.original.plain_model(), mx.float32),
             empty_model(self.config),
         )
-        wiring = _wiring(model, check_fusable(self.config))
+        wiring = _wiring(model, _fusable(self.config))
         if wiring.head is not None:
             weights.setdefault(f"{wiring.head}.weight", weights[f"{wiring.tables[0]}.weight"])
         _fuse(weights, wiring, self.q, self.kept_gain)
@@ -139,8 +139,14 @@ def _untied(config: Config) -> Config:
 
 def fuse_residual(source: Source, recipe: Recipe, notes: Notes) -> Source:
     config, model = source.checkpoint.config, source.checkpoint.plain_model()
-    family = check_fusable(config)
+    family = _fusable(config)
     wiring = _wiring(model, family)
+    known = {*wiring.writers, *wiring.tables, wiring.head}.union(*wiring.readers.values())
+    if unknown := source.layout.shapes.keys() - known:
+        raise InputError(
+            f"--rotation fused does not know how these layers are wired: {some(unknown)}. "
+            "Use --rotation online or none."
+        )
     norm = dict(model.named_modules())[wiring.final_norm]
     gain = np.array(norm.weight.astype(mx.float32))
     groups, kept_gain = even_groups(np.arange(len(gain))), None

@@ -69,7 +69,7 @@ def solve_stages(
     finished = {path for path in source.layout.stages if journal.facts(_entry(source, path))}
     if len(finished) < len(source.layout.stages):
         # Each rank has other activations, and only rank 0 has a disk that is sure to be there.
-        bookmark = Bookmark(journal, _HIDDEN) if team.size == 1 else None
+        bookmark = Bookmark(journal, _HIDDEN) if team.size == 1 and source.layout.chained else None
         stream(source, windows, solve, job.progress, team, finished, bookmark)
 
 

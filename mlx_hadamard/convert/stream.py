@@ -8,6 +8,7 @@ architecture's own code makes the masks and whatever else passes between blocks.
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -25,6 +26,7 @@ from ..team import ALONE, Team
 from .journal import Journal
 from .source import Source
 from .statistics import Moments, RoutedInputs, Statistics
+from .survey import Survey
 
 _VALUES_AT_ONCE = 1 << 22  # tokens times the widest layer, on a CPU
 _BOOKMARK_EVERY_SECONDS = 10
@@ -91,6 +93,39 @@ def _recorder(statistics: Statistics, lazy: bool) -> Handler:
     return handler
 
 
+class _Unspent:
+    """A model's stages that have not been handed over yet, with what their layers have seen."""
+
+    def __init__(self, source: Source, windows: np.ndarray, finished: Collection[str]) -> None:
+        self.model, self._layout = source.checkpoint.plain_model(), source.layout
+        self._weights = dense_weights(self.model, source.dtype)
+        accelerate(self.model, source.checkpoint.config, merged=False)
+        self.modules = dict(self.model.named_modules())
+        self._counts = np.bincount(windows.ravel(), minlength=self._layout.vocabulary)
+        self._inputs: dict[tuple[str, ...], Statistics] = {}
+        for group in self._layout.groups:
+            first, stage = self.modules[group[0]], self._layout.stage_of(group[0])
+            if stage not in finished:
+                self._inputs[group] = RoutedInputs() if isinstance(first, EXPERTS) else Moments()
+                intercept(first, _recorder(self._inputs[group], lazy=not stage))
+
+    def take(self, path: str, team: Team) -> Stage:
+        def taken(items: dict[str, Any]) -> dict[str, Any]:
+            prefix = f"{path}." if path else ""
+            return {name: items.pop(name) for name in list(items) if f"{name}.".startswith(prefix)}
+
+        groups = [group for group in self._inputs if self._layout.stage_of(group[0]) == path]
+        inputs = {group: self._inputs.pop(group).joined(team) for group in groups}
+        modules, weights = taken(self.modules), taken(self._weights)
+        return Stage(path, modules, weights, inputs, self._layout.read_directly, self._counts)
+
+
+def _windows_at_once(layout: Survey, length: int) -> int:
+    widest = max((shape[-1] for shape in layout.shapes.values()), default=1)
+    tokens = min(_VALUES_AT_ONCE // widest, 2048) if kernels.on_cpu() else 8192
+    return max(tokens // length, 1)
+
+
 def stream(
     source: Source,
     windows: np.ndarray,
@@ -104,63 +139,33 @@ def stream(
 
     Stages in `finished` are not visited. Every rank visits the others, with the same statistics.
     """
-    layout, model = source.layout, source.checkpoint.plain_model()
-    weights = dense_weights(model, source.dtype)
-    modules = dict(accelerate(model, source.checkpoint.config, merged=False).named_modules())
-    counts = np.bincount(windows.ravel(), minlength=layout.vocabulary)
-    own = np.resize(windows, (max(len(windows), team.size), windows.shape[1]))  # none may be idle
-    own = own[team.share(len(own))]
-    widest = max((shape[-1] for shape in layout.shapes.values()), default=1)
-    tokens = min(_VALUES_AT_ONCE // widest, 2048) if kernels.on_cpu() else 8192
-    step = max(tokens // windows.shape[1], 1)
-
-    inputs: dict[tuple[str, ...], Statistics] = {}
-    for group in layout.groups:
-        first, stage = modules[group[0]], layout.stage_of(group[0])
-        if stage not in finished:
-            inputs[group] = RoutedInputs() if isinstance(first, EXPERTS) else Moments()
-            intercept(first, _recorder(inputs[group], lazy=not stage))
-
-    calls_left, left = dict(layout.blocks), [path for path in layout.stages if path not in finished]
-    steps, bookmark = len(left), bookmark if layout.chained else None
-    skipped = (
-        layout.stages[: layout.stages.index(bookmark.block) + 1]
-        if bookmark and bookmark.block
-        else []
-    )
+    layout, unspent = source.layout, _Unspent(source, windows, finished)
+    own = np.resize(windows, (max(len(windows), team.size), windows.shape[1]))  # no rank is idle
+    own, step = own[team.share(len(own))], _windows_at_once(layout, windows.shape[1])
+    calls_left, wanted = dict(layout.blocks), [p for p in layout.stages if p not in finished]
+    resumed_at = layout.stages.index(bookmark.block) if bookmark and bookmark.block else -1
 
     def finish(path: str) -> None:
-        def taken(items: dict[str, Any]) -> dict[str, Any]:
-            prefix = f"{path}." if path else ""
-            return {name: items.pop(name) for name in list(items) if f"{name}.".startswith(prefix)}
-
-        seen = {
-            g: inputs.pop(g).joined(team) for g in list(inputs) if layout.stage_of(g[0]) == path
-        }
-        stage = Stage(path, taken(modules), taken(weights), seen, layout.read_directly, counts)
-        if path in left:
+        stage = unspent.take(path, team)
+        if path in wanted:
             visit(stage)
-            left.remove(path)
-            progress("Solving blocks", steps - len(left), steps)
+            progress("Solving blocks", wanted.index(path) + 1, len(wanted))
         release(stage.modules.values())
 
-    def block_handler(path: str) -> Handler:
-        def handler(call: Handler, *args: Any, **kwargs: Any) -> Any:
-            if bookmark and path in skipped:
-                finish(path)
-                return bookmark.load() if path == bookmark.block else args[0]
-            result = _in_slices(call, len(own), step, args, kwargs)
-            calls_left[path] -= 1
-            if not calls_left[path]:
-                finish(path)
-            if bookmark:
-                bookmark.offer(path, result)
-            return result
-
-        return handler
+    def run_block(path: str, call: Handler, *args: Any, **kwargs: Any) -> Any:
+        if bookmark and layout.stages.index(path) <= resumed_at:
+            finish(path)
+            return bookmark.load() if path == bookmark.block else args[0]
+        result = _in_slices(call, len(own), step, args, kwargs)
+        calls_left[path] -= 1  # a looped model runs each block several times
+        if not calls_left[path]:
+            finish(path)
+        if bookmark:
+            bookmark.offer(path, result)
+        return result
 
     for path in layout.blocks:
-        intercept(modules[path], block_handler(path))
-    progress("Solving blocks", 0, steps)
-    model(mx.array(own))
+        intercept(unspent.modules[path], partial(run_block, path))
+    progress("Solving blocks", 0, len(wanted))
+    unspent.model(mx.array(own))
     finish("")

@@ -16,17 +16,32 @@ from ..errors import InputError
 from ..models.loading import Checkpoint
 from .generation import Sampling
 
+_MLX_LM_DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys(("adapter_path", "draft_model", "prompt_cache_bytes", "kv_bits")),
+    **dict.fromkeys(("pipeline", "trust_remote_code", "use_default_chat_template"), False),
+    "chat_template": "",
+    "chat_template_args": {},
+    "top_k": 0,
+    "min_p": 0.0,
+    "num_draft_tokens": 3,
+    "decode_concurrency": 32,
+    "prompt_concurrency": 8,
+    "prefill_step_size": 2048,
+    "prompt_cache_size": 10,
+    "kv_group_size": 64,
+    "quantized_kv_start": 5000,
+}
+
 
 def _settings(name: str, sampling: Sampling, origins: list[str]) -> Namespace:
     """What mlx-lm's own command line would give its server."""
     return Namespace(
-        **{"model": name, "adapter_path": None, "draft_model": None, "num_draft_tokens": 3},
-        **{"pipeline": False, "trust_remote_code": False, "allowed_origins": origins},
-        **{"chat_template": "", "chat_template_args": {}, "use_default_chat_template": False},
-        **{"max_tokens": sampling.max_tokens, "temp": sampling.temp, "top_p": sampling.top_p},
-        **{"top_k": 0, "min_p": 0.0, "decode_concurrency": 32, "prompt_concurrency": 8},
-        **{"prefill_step_size": 2048, "prompt_cache_size": 10, "prompt_cache_bytes": None},
-        **{"kv_bits": None, "kv_group_size": 64, "quantized_kv_start": 0},
+        model=name,
+        max_tokens=sampling.max_tokens,
+        temp=sampling.temp,
+        top_p=sampling.top_p,
+        allowed_origins=origins,
+        **_MLX_LM_DEFAULTS,
     )
 
 

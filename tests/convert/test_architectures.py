@@ -1,5 +1,7 @@
 """Rotation alone changes nothing, and with the solver 4 bits beat plain rounding."""
 
+from dataclasses import replace
+
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
@@ -8,6 +10,7 @@ from mlx.utils import tree_flatten
 import seeded
 from mlx_hadamard import InputError, convert, load
 from mlx_hadamard.models.building import dense_weights, empty_model
+from mlx_hadamard.models.families import FAMILIES
 from mlx_hadamard.models.loading import Checkpoint
 from support.models import TOKENS, cached_logits, config_of, edited, mean_kl, stock, weights_of
 from support.oracle import assert_close, distance
@@ -129,6 +132,12 @@ def test_a_width_that_the_group_does_not_divide_is_reported(source, text, tmp_pa
 def test_biases_on_every_linear(source, converted, rotation):
     folder = source(attention_bias=True, mlp_bias=True, head_dim=48)
     assert_unchanged(folder, converted(folder, quantize=False, rotation=rotation))
+
+
+def test_fusing_refuses_a_description_that_misses_a_layer(source, tmp_path, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "mixtral", replace(FAMILIES["mixtral"], others=()))
+    with pytest.raises(InputError, match="block_sparse_moe.gate"):
+        convert(source("mixtral"), tmp_path / "out", rotation="fused")
 
 
 def test_untying_is_reported(source, text, tmp_path):
