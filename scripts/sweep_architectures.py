@@ -66,6 +66,7 @@ _LONGCAT = dict(
     zero_expert_type="identity",
     attention_method="MLA",
 )
+_SCALED_BY_POSITION = _YARN | dict(rope_theta=1e4, llama_4_scaling_beta=0.1)
 _LLAMA4 = dict(no_rope_layers=[1, 1, 1, 0])
 # What the generic values do not cover.
 _CHANGES: dict[str, seeded.Config] = {
@@ -73,21 +74,30 @@ _CHANGES: dict[str, seeded.Config] = {
     "exaone4": dict(sliding_window_pattern="LG"),
     "falcon_h1": dict(mamba_d_ssm=128, mamba_n_heads=4),
     "gemma4": dict(text_config=seeded.family_config("gemma4_text")),
+    "glm_moe_dsa": dict(topk_method="noaux_tc"),
     "gptj": dict(rotary_dim=16),
-    "granitemoehybrid": dict(layer_types=["attention"] * 4),
+    "granitemoehybrid": dict(layer_types=["attention"] * 4, mamba_n_heads=8),
     "hunyuan": dict(rope_scaling=dict(type="dynamic", alpha=1.0, factor=1.0)),
     "jamba": dict(attn_layer_period=2, attn_layer_offset=1, expert_layer_period=2),
     "lfm2": _HYBRID,
     "lfm2_moe": _HYBRID,
     "llama4_text": _LLAMA4,
     "longcat_flash": _LONGCAT,
-    "mamba2": dict(time_step_limit=[0.0, 100.0]),
+    "mamba2": dict(time_step_limit=[0.0, 100.0], num_heads=8),
     "minimax": dict(rotary_dim=16),
+    "ministral3": dict(rope_parameters=_SCALED_BY_POSITION),
+    "mistral4": dict(rope_parameters=_SCALED_BY_POSITION),
     "nemotron": dict(hidden_act="relu2"),
-    "nemotron_h": dict(hybrid_override_pattern=list("M*-M"), mamba_num_heads=4),
+    "nemotron_h": dict(
+        hybrid_override_pattern=list("M*-M"),
+        mamba_num_heads=4,
+        layer_types=["mamba", "attention", "mlp", "mamba"],
+    ),
+    "olmo_hybrid": dict(layer_types=["linear_attention", "full_attention"] * 2),
     "openelm": dict(
         num_query_heads=[4] * 4, num_kv_heads=[2] * 4, ffn_multipliers=[2.0] * 4, ffn_dim_divisor=64
     ),
+    "phi3small": dict(vocab_size=100352),  # it writes to fixed places in its logits
     "plamo": dict(n_shared_head=2),
     "recurrent_gemma": dict(block_types=["recurrent", "attention"], num_key_value_heads=1),
 }
@@ -153,7 +163,7 @@ def sweep(kinds: list[str]) -> Iterator[Row]:
         pool = pool or multiprocessing.get_context("spawn").Pool(1)
         with tempfile.TemporaryDirectory() as scratch:
             try:
-                row = pool.apply_async(check, (kind, Path(scratch))).get(timeout=30)
+                row = pool.apply_async(check, (kind, Path(scratch))).get(timeout=90)
             except multiprocessing.TimeoutError:
                 pool.terminate()
                 pool, row = None, {"result": "no answer"}
