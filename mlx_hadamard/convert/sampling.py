@@ -103,6 +103,7 @@ def sample(
     uniform = rng.random((count, length), np.float32)[own]
     model = sampler(source)
     mx.eval(model.parameters())
+    kernels.return_memory()
     needed = -(-len(windows) // _rows_at_once(source, model, length))
     batches = np.array_split(np.arange(len(windows)), needed) if needed else []
     for index, rows in enumerate(batches):

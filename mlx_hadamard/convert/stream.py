@@ -5,6 +5,7 @@ in slices while its layers' inputs are recorded, is handed to the caller, and is
 architecture's own code makes the masks and whatever else passes between blocks.
 """
 
+import gc
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -151,6 +152,8 @@ def stream(
             visit(stage)
             progress("Solving blocks", wanted.index(path) + 1, len(wanted))
         release(stage.modules.values())
+        del stage
+        kernels.return_memory()
 
     def run_block(path: str, call: Handler, *args: Any, **kwargs: Any) -> Any:
         if bookmark and layout.stages.index(path) <= resumed_at:
@@ -166,6 +169,8 @@ def stream(
 
     for path in layout.blocks:
         intercept(unspent.modules[path], partial(run_block, path))
+    gc.collect()  # a model that sampled the text may still be waiting for this
+    kernels.return_memory()
     progress("Solving blocks", 0, len(wanted))
     unspent.model(mx.array(own))
     finish("")

@@ -1,6 +1,7 @@
 """Chooses the back end for the default device, and falls back to the reference."""
 
 import contextlib
+import ctypes
 import functools
 import os
 from collections.abc import Callable, Iterator
@@ -63,3 +64,11 @@ def recycling_buffers(limit: int) -> Iterator[None]:
     finally:
         if before is not None:
             mx.set_cache_limit(before)
+
+
+def return_memory() -> None:
+    """Give freed memory back. glibc would keep it, and place larger arrays beside it."""
+    if on_cpu():
+        mx.clear_cache()
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
