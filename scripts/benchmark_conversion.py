@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -47,7 +47,7 @@ def run(*arguments: object, command: list[str] = COMMAND, **environment: str) ->
     began, line = time.perf_counter(), [*command, *map(str, arguments), "--json"]
     pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
     process = subprocess.Popen(line, env=os.environ | environment, **pipes)
-    result, (_, _, usage) = json.loads(process.stdout.read()), os.wait4(process.pid, 0)
+    result, (_, _, usage) = json.loads(process.stdout.read() or "{}"), os.wait4(process.pid, 0)
     peak = usage.ru_maxrss * 1024 / 1e6
     return result | {"peak_mb": peak, "seconds": time.perf_counter() - began}
 
@@ -117,22 +117,18 @@ def kills(scratch: Path, text: Path) -> Row:
 
 
 def ranks(scratch: Path, text: Path) -> Row:
-    arguments = "convert", model(scratch, 8, SMALL), "--calibration-tokens", 8192, "-o"
-    launch = [
-        str(Path(sys.executable).with_name("mlx.launch")),
-        "-n",
-        "2",
-        "--backend",
-        "ring",
-        "--",
-        *COMMAND,
-    ]
-    two = run(*arguments, scratch / "two-ranks", command=launch, OMP_NUM_THREADS="1")
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, [min(cores)])  # MLX's own thread would otherwise have a second core
-    one = run(*arguments, scratch / "one-rank", OMP_NUM_THREADS="1")
-    os.sched_setaffinity(0, cores)
-    return compared("two ranks and one, of a core each", two, one, "seconds", "kl")
+    """The ranks get what `mlx.launch` would give them. Its own loop would take one of two cores."""
+    arguments = "convert", model(scratch, 8, SMALL), "--calibration-tokens", 16384, "-o"
+    (scratch / "hosts.json").write_text(json.dumps([["127.0.0.1:32323"], ["127.0.0.1:32324"]]))
+    cores, hosts = sorted(os.sched_getaffinity(0)), str(scratch / "hosts.json")
+
+    def rank(number: int, output: str, **environment: str) -> Row:
+        pinned = ["taskset", "--cpu-list", str(cores[number]), *COMMAND]
+        return run(*arguments, scratch / output, command=pinned, **environment)
+
+    with ThreadPoolExecutor(2) as pool:
+        two, _ = pool.map(lambda n: rank(n, "two", MLX_RANK=str(n), MLX_HOSTFILE=hosts), (0, 1))
+    return compared("two ranks and one, of a core each", two, rank(0, "one"), "seconds", "kl")
 
 
 def main() -> None:

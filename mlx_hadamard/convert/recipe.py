@@ -28,7 +28,8 @@ class Effort:
     held_out: int  # windows on which the result is measured
 
 
-EFFORTS = {"fast": Effort(4096, 128, 4), "default": Effort(32768, 512, 4)}
+# With those held out, these are 32 and 64 windows, which fill a matmul's tiles as they are sampled.
+EFFORTS = {"fast": Effort(28 * 128, 128, 4), "default": Effort(60 * 512, 512, 4)}
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,7 @@ def refuse_overflow(stage: Stage) -> None:
 def note_half_overflow(stage: Stage, notes: Notes) -> None:
     """A CPU calibrates in float32, and would not show what a GPU will do in float16."""
     for paths, statistics in stage.inputs.items():
-        if statistics.peak > mx.finfo(mx.float16).max:
+        if statistics.overflows_half:
             notes.about(paths[0], "Use --dtype bfloat16. On a GPU these inputs overflow float16")
 
 

@@ -8,6 +8,7 @@ from ..team import Team
 
 # The covariances shrink toward zero as if this many tokens for each column had shown none.
 _PRIOR_TOKENS_PER_COLUMN = 0.5
+_HALF_MAX = 65504.0
 
 
 def _shrunk(total: mx.array, tokens: int, energy: mx.array) -> mx.array:
@@ -17,10 +18,8 @@ def _shrunk(total: mx.array, tokens: int, energy: mx.array) -> mx.array:
     return (total / (tokens + prior)).at[index, index].add(energy * (prior / (tokens + prior)))
 
 
-def _higher(peak: mx.array, x: mx.array) -> mx.array:
-    peak = mx.maximum(peak, mx.maximum(x.max(), -x.min()))
-    mx.async_eval(peak)
-    return peak
+def _overflows_half(x: mx.array) -> bool:
+    return bool(mx.abs(x).max().astype(mx.float32) > _HALF_MAX)
 
 
 class Moments:
@@ -29,7 +28,7 @@ class Moments:
     def __init__(self) -> None:
         self._total = mx.array(0.0)
         self._tokens = 0
-        self.peak = mx.array(0.0)
+        self.overflows_half = False
 
     def add(self, x: mx.array, *_: object, **__: object) -> None:
         rows = x.reshape(-1, x.shape[-1])
@@ -37,7 +36,8 @@ class Moments:
             self._total = self._total + kernels.gram(rows[start : start + 4096])
             mx.async_eval(self._total)
         self._tokens += len(rows)
-        self.peak = _higher(self.peak, rows)
+        if mx.diagonal(self._total).max() > _HALF_MAX**2:  # seldom, and much quicker to ask
+            self.overflows_half |= _overflows_half(rows)
 
     def joined(self, team: Team) -> "Moments":
         self._total = team.total(self._total)
@@ -59,7 +59,7 @@ class RoutedInputs:
         self._rows: list[mx.array] = []
         self._experts: list[np.ndarray] = []
         self._energy: mx.array | None = None
-        self.peak = mx.array(0.0)
+        self.overflows_half = False
 
     def add(self, x: mx.array, indices: mx.array, *_: object, **__: object) -> None:
         width = x.shape[-1]  # x is (..., 1, width), and its leading axes broadcast with indices
@@ -67,7 +67,8 @@ class RoutedInputs:
         self._rows.append(mx.broadcast_to(x.squeeze(-2), (*shape, width)).reshape(-1, width))
         mx.eval(self._rows[-1])
         self._experts.append(np.array(mx.broadcast_to(indices, shape)).ravel())
-        self._energy, self.peak = None, _higher(self.peak, x)
+        self.overflows_half |= _overflows_half(x)
+        self._energy = None
 
     def joined(self, team: Team) -> "RoutedInputs":
         if team.size > 1:
