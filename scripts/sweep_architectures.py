@@ -8,6 +8,7 @@ import argparse
 import dataclasses
 import multiprocessing
 import pkgutil
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -133,6 +134,7 @@ def both_phases(model: nn.Module) -> mx.array:
 
 
 def check(kind: str, scratch: Path) -> Row:
+    sys.stdout = sys.stderr  # some architectures print
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     try:
