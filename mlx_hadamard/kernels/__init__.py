@@ -1,7 +1,7 @@
 """Internal. One signature for each operation, run by the best back end for the default device."""
 
 from .block import Block, Projection, Step
-from .dispatch import backend, on_cpu, recycling_buffers, reference_only, return_memory
+from .dispatch import backend, differentiating, on_cpu, recycling_buffers, reference_only, return_memory
 from .operands import Activation, Grid, Heads, Mask, Matrix, Norm, Prologue, Rotation
 from .operations import (
     attention,

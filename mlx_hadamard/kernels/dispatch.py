@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 import mlx.core as mx
 
 from . import cpu, gpu
+from .cpu import gradients
 from .tracing import transforming
 
 Operation = TypeVar("Operation", bound=Callable[..., Any])
@@ -30,7 +31,22 @@ def backend() -> ModuleType | None:
         return None
     # Loading the CPU kernels also speeds up MLX's own matmul, which the reference uses.
     chosen = (cpu if cpu.library.load() else None) if on_cpu() else gpu
-    return None if transforming() else chosen
+    if transforming():
+        return gradients if chosen is cpu and gradients.wanted.get() else None
+    return chosen
+
+
+@contextlib.contextmanager
+def differentiating(ranges: bool = False) -> Iterator[None]:
+    """Keep the CPU kernels on inside `mx.grad`. Nothing else may trace meanwhile.
+
+    Matrices get no gradient, except with `ranges` their affine scales and biases.
+    """
+    token = gradients.wanted.set("ranges" if ranges else "activations")
+    try:
+        yield
+    finally:
+        gradients.wanted.reset(token)
 
 
 @contextlib.contextmanager

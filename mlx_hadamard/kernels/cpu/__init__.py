@@ -16,7 +16,7 @@ from .buffers import Pins, output
 from .decode import decode as decode
 
 
-def _native() -> Any:
+def native() -> Any:
     return library.load()
 
 
@@ -41,7 +41,7 @@ def transform(
         return None
     pin, width = Pins(), output_width(x, before)
     y, out = output((*x.shape[:-1], width))
-    _native().mh_transform(pin(x), out, y.size // width, width, *steps, transposed)
+    native().mh_transform(pin(x), out, y.size // width, width, *steps, transposed)
     return y if x.dtype == mx.float32 else y.astype(x.dtype)
 
 
@@ -62,7 +62,7 @@ def linear(
         return None
     pin = Pins()
     y, out = output(shape)
-    _native().mh_linear(
+    native().mh_linear(
         pin(x), out, y.size // outputs, structs.matrix(matrix), *steps, pin(residual)
     )
     return y if x.dtype == mx.float32 else y.astype(x.dtype)
@@ -110,21 +110,21 @@ def split_heads(
         for count in (heads.queries, heads.keys, heads.keys)
     )
     pin = Pins()
-    _native().mh_split_heads(
+    native().mh_split_heads(
         pin(qkv), q_out, k_out, v_out, batch, length, structs.heads(heads), offsets.tobytes()
     )
     return q, k, v
 
 
-def attention(
-    q: mx.array, k: mx.array, v: mx.array, scale: float, mask: Mask = None, softcap: float = 0.0
-) -> mx.array | None:
+def attention_job(
+    q: mx.array, k: mx.array, v: mx.array, scale: float, mask: Mask, softcap: float, pin: Pins
+) -> tuple[Any, mx.array] | None:
+    """The arguments as C takes them, and the array that it will fill."""
     (batch, queries, length, size), (_, keys, total, value_size) = q.shape, v.shape
     if not q.dtype == k.dtype == v.dtype == mx.float32 or not q.size or total < length:
         return None
     if k.shape != (batch, keys, total, size) or v.shape[0] != batch or queries % keys:
         return None
-    pin = Pins()
     allowed: tuple[int, ...] = (0, 0, 0, 0)
     if isinstance(mask, mx.array):
         if mask.dtype != mx.bool_:
@@ -140,8 +140,17 @@ def attention(
         *(batch, queries, keys, length, total, size, value_size),
         *(scale, softcap, isinstance(mask, str)),
     )
-    _native().mh_attention(ctypes.byref(job))
-    return y
+    return ctypes.byref(job), y
+
+
+def attention(
+    q: mx.array, k: mx.array, v: mx.array, scale: float, mask: Mask = None, softcap: float = 0.0
+) -> mx.array | None:
+    pin = Pins()
+    if (prepared := attention_job(q, k, v, scale, mask, softcap, pin)) is None:
+        return None
+    native().mh_attention(prepared[0])
+    return prepared[1]
 
 
 def cross_entropy(logits: mx.array, targets: mx.array) -> mx.array | None:
@@ -149,7 +158,7 @@ def cross_entropy(logits: mx.array, targets: mx.array) -> mx.array | None:
         return None
     pin = Pins()
     y, out = output(targets.shape)
-    _native().mh_cross_entropy(pin(logits), pin(targets, mx.int32), out, *logits.shape)
+    native().mh_cross_entropy(pin(logits), pin(targets, mx.int32), out, *logits.shape)
     return y
 
 
@@ -158,7 +167,7 @@ def divergence(original: mx.array, other: mx.array) -> tuple[mx.array, mx.array]
         return None
     pin, rows = Pins(), original.shape[:1]
     (kl, kl_out), (agree, agree_out) = output(rows), output(rows, mx.bool_)
-    _native().mh_divergence(pin(original), pin(other), kl_out, agree_out, *original.shape)
+    native().mh_divergence(pin(original), pin(other), kl_out, agree_out, *original.shape)
     return kl, agree
 
 
@@ -167,7 +176,7 @@ def sample(logits: mx.array, uniform: mx.array) -> mx.array | None:
         return None
     pin = Pins()
     y, out = output(uniform.shape, mx.int32)
-    _native().mh_sample(pin(logits), pin(uniform), out, *logits.shape)
+    native().mh_sample(pin(logits), pin(uniform), out, *logits.shape)
     return y
 
 
@@ -176,7 +185,7 @@ def gram(x: mx.array) -> mx.array | None:
         return None
     pin, (rows, width) = Pins(), x.shape
     y, out = output((width, width))
-    _native().mh_gram(pin(x), out, rows, width)
+    native().mh_gram(pin(x), out, rows, width)
     return y
 
 
@@ -192,7 +201,7 @@ def sweep(
     pin = Pins()
     (levels, levels_out), (errors, errors_out) = output(weight.shape), output(weight.shape)
     choices, choices_out = output(weight.shape[:1], mx.int32)
-    _native().mh_sweep(
+    native().mh_sweep(
         *map(pin, (weight, carried, feedback, pivots, scales, biases)),
         *(levels_out, errors_out, choices_out, *weight.shape, scales.shape[1], structs.grid(grid)),
     )

@@ -116,3 +116,45 @@ EXPORT void mh_attention(const attention_job *a) {
   if (a->length == 1) parallel(a->batch * a->keys, attend_one_token, a);
   else parallel(a->batch * a->queries * ceil_div(a->length, QUERY_TILE), attend_tile, a);
 }
+
+typedef struct {
+  const attention_job *a;
+  const float *dy;
+  float *dq, *dk, *dv;
+} attention_gradient_job;
+
+static void head_gradients(const void *job, i64 index) {
+  const attention_gradient_job *g = job;
+  const attention_job *a = g->a;
+  i64 batch = index / a->queries, head = index % a->queries, size = a->size;
+  i64 key_head = head / (a->queries / a->keys), stride = a->queries * a->value_size;
+  const float *k = at(a->k, batch, key_head, 0), *v = at(a->v, batch, key_head, 0);
+  float *dk = g->dk + index * a->total * size, *dv = g->dv + index * a->total * a->value_size;
+  for (i64 first = 0; first < a->length; first += QUERY_TILE) {
+    i64 rows = MIN(QUERY_TILE, a->length - first), n = visible(a, first + rows - 1);
+    const float *q = at(a->q, batch, head, first);
+    const float *dy = g->dy + (batch * a->length + first) * stride + head * a->value_size;
+    float *weights = scratch(TASK_SLOT, 2 * rows * n), *d_scores = weights + rows * n;
+    gemm(false, true, rows, n, size, a->scale, q, size, k, a->k.row / 4, 0, weights, n);
+    gemm(false, true, rows, n, a->value_size, 1, dy, stride, v, a->v.row / 4, 0, d_scores, n);
+    for (i64 r = 0; r < rows; r++) {
+      float *p = weights + r * n, *d = d_scores + r * n;
+      float share = 1 / exponentiate(a, p, batch, head, first + r);
+      i64 seen = visible(a, first + r);
+      // Subnormal products are slow, and so small a weight adds nothing.
+      for (i64 i = 0; i < n; i++) p[i] = i < seen && p[i] > 1e-15f ? p[i] * share : 0;
+      float mean = dot(p, d, n);
+      for (i64 i = 0; i < n; i++) d[i] = p[i] * (d[i] - mean);
+    }
+    gemm(true, false, n, a->value_size, rows, 1, weights, n, dy, stride, 1, dv, a->value_size);
+    gemm(true, false, n, size, rows, a->scale, d_scores, n, q, size, 1, dk, size);
+    gemm(false, false, rows, size, n, a->scale, d_scores, n, k, a->k.row / 4, 0,
+         g->dq + (index * a->length + first) * size, size);
+  }
+}
+
+// Without a softcap. `dk` and `dv` start at zero, and have a head for each query head.
+EXPORT void mh_attention_gradients(const attention_job *a, const float *dy, float *dq, float *dk,
+                                   float *dv) {
+  parallel(a->batch * a->queries, head_gradients, &(attention_gradient_job){a, dy, dq, dk, dv});
+}

@@ -26,6 +26,11 @@ _SIGNATURES = {
     "mh_sample": "pppii",
     "mh_gram": "ppii",
     "mh_sweep": "pppppppppiiip",
+    "mh_unpack": "pp",
+    "mh_range_gradients": "ppippp",
+    "mh_activation_gradient": "pppiip",
+    "mh_attention_gradients": "ppppp",
+    "mh_softmax": "pppii",
 }
 _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "b": ctypes.c_bool}
 _LAPACK = ("spotrf_", "strtri_", "ssyevd_", "sgeqrf_", "sorgqr_")

@@ -89,3 +89,17 @@ EXPORT void mh_divergence(const float *original, const float *other, float *out,
 EXPORT void mh_sample(const float *logits, const float *uniform, int32_t *out, i64 rows, i64 width) {
   parallel(rows, sample_row, &(logits_job){logits, uniform, out, NULL, width});
 }
+
+static void softmax_row(const void *job, i64 row) {
+  const logits_job *j = job;
+  const float *x = j->logits + row * j->width;
+  float *y = (float *)j->out + row * j->width, top = row_max(x, j->width);
+  float share = ((const float *)j->operand)[row] / mass(x, j->width, top);
+  // Far enough down, products of these would be subnormal, which is slow.
+  for (i64 i = 0; i < j->width; i++) y[i] = x[i] - top < -40 ? 0 : share * fast_exp(x[i] - top);
+}
+
+// Each row's softmax, times that row's factor.
+EXPORT void mh_softmax(const float *logits, const float *factors, float *out, i64 rows, i64 width) {
+  parallel(rows, softmax_row, &(logits_job){logits, factors, out, NULL, width});
+}

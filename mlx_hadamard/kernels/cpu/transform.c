@@ -110,3 +110,44 @@ EXPORT void mh_transform(const float *x, float *y, i64 rows, i64 width, const no
   transform_job t = {x, y, rows, width, ceil_div(16384, width), n, a, r, transposed};
   parallel(ceil_div(rows, t.step), transform_rows, &t);
 }
+
+typedef struct {
+  const activation *a;
+  const float *x, *dy;
+  float *dx;
+  i64 width;
+} slope_job;
+
+// Each activation is x * share(x). `bend` is the derivative of the share.
+INLINE void slopes(const slope_job *j, i64 row, const enum function function, const bool gated) {
+  i64 width = j->width, stride = gated ? 2 * width : width;
+  const float *x = j->x + row * stride, *dy = j->dy + row * width;
+  float *dx = j->dx + row * stride;
+#pragma omp simd
+  for (i64 i = 0; i < width; i++) {
+    float v = x[i], share, bend;
+    if (function == GELU) {
+      share = normal_cdf(v), bend = 0.39894228f * fast_exp(-0.5f * v * v);
+    } else {
+      float u = function == SILU ? v : 1.59576912f * v * (1 + 0.044715f * v * v);
+      share = 1 / (1 + fast_exp(-u));
+      bend = share * (1 - share) * (function == SILU ? 1 : 1.59576912f * (1 + 0.134145f * v * v));
+    }
+    dx[i] = dy[i] * (share + v * bend) * (gated ? x[width + i] : 1);
+    if (gated) dx[width + i] = dy[i] * v * share;
+  }
+}
+
+static void slope_row(const void *job, i64 row) {
+  const slope_job *j = job;
+  switch (j->a->function) {
+#define CASE(f) \
+  case f: j->a->gated ? slopes(j, row, f, true) : slopes(j, row, f, false); break;
+    CASE(SILU) CASE(GELU) CASE(GELU_TANH)
+  }
+}
+
+EXPORT void mh_activation_gradient(const float *x, const float *dy, float *dx, i64 rows, i64 width,
+                                   const activation *a) {
+  parallel(rows, slope_row, &(slope_job){a, x, dy, dx, width});
+}

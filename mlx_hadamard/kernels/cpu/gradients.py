@@ -1,0 +1,148 @@
+"""The CPU back end inside `mx.grad`: the same kernels, each with its derivative.
+
+MLX's own would spend most of a backward pass in scalar `exp` and in its quantized matmul. As in
+the plain back end, None leaves an operation to the reference.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any, Literal
+
+import mlx.core as mx
+
+from .. import cpu, reference
+from ..operands import Activation, Heads, Mask, Matrix, Prologue, Rotation
+from . import structs
+from .buffers import Pins, output
+
+wanted: ContextVar[Literal["activations", "ranges"] | None] = ContextVar("gradients", default=None)
+
+
+def _derived(y: mx.array | None, inputs: tuple[mx.array, ...], backward: Callable[..., Any]) -> Any:
+    """`y`, which a kernel made of `inputs`. `backward` turns its gradient into theirs."""
+    if y is None:
+        return None
+    function = mx.custom_function(lambda *_: y)
+    function.vjp(lambda _inputs, dy, _y: backward(dy))
+    return function(*inputs)
+
+
+def _activated(x: mx.array, activation: Activation) -> mx.array | None:
+    def backward(dy: mx.array) -> mx.array:
+        pin, (dx, out), width = Pins(), output(x.shape), dy.shape[-1]
+        cpu.native().mh_activation_gradient(
+            pin(x), pin(dy), out, dy.size // width, width, structs.prologue(activation)[1]
+        )
+        return dx
+
+    return _derived(cpu.transform(x, activation), (x,), backward)
+
+
+def _rotated(x: mx.array, rotation: Rotation) -> mx.array | None:
+    def backward(dy: mx.array) -> tuple[mx.array, mx.array]:
+        mixed = cpu.transform(dy, None, Rotation(mx.ones(x.shape[-1]), rotation.block))
+        assert mixed is not None
+        return mixed * rotation.multiplier, (mixed * x).reshape(-1, x.shape[-1]).sum(axis=0)
+
+    return _derived(cpu.transform(x, None, rotation), (x, rotation.multiplier), backward)
+
+
+def transform(
+    x: mx.array, before: Prologue = None, rotation: Rotation | None = None, transposed: bool = False
+) -> mx.array | None:
+    if transposed or x.dtype != mx.float32:
+        return None
+    y = _activated(x, before) if isinstance(before, Activation) else reference.transform(x, before)
+    return y if y is None or rotation is None else _rotated(y, rotation)
+
+
+def _range_gradients(x: mx.array, dy: mx.array, matrix: Matrix) -> tuple[mx.array, mx.array]:
+    assert matrix.scales is not None
+    pin, shape, dtype = Pins(), matrix.scales.shape, matrix.scales.dtype
+    levels = replace(matrix, scales=mx.ones(shape), biases=mx.zeros(shape))
+    (d_scales, scales_out), (d_biases, biases_out) = output(shape), output(shape)
+    cpu.native().mh_range_gradients(
+        pin(x), pin(dy), x.size // x.shape[-1], structs.matrix(levels), scales_out, biases_out
+    )
+    return d_scales.astype(dtype), d_biases.astype(dtype)
+
+
+def linear(
+    x: mx.array,
+    matrix: Matrix,
+    before: Prologue = None,
+    rotation: Rotation | None = None,
+    residual: mx.array | None = None,
+) -> mx.array | None:
+    if (rotated := transform(x, before, rotation)) is None:
+        return None
+    product, ranges = replace(matrix, bias=None), ()
+    if wanted.get() == "ranges" and matrix.scales is not None and matrix.biases is not None:
+        ranges = matrix.scales, matrix.biases  # type: ignore[assignment]
+
+    def backward(dy: mx.array) -> Any:
+        dense, out = output(product.shape)
+        cpu.native().mh_unpack(structs.matrix(product), out)
+        dx = dy @ dense
+        mx.eval(dx)  # or every layer's dense weights would be held
+        return (dx, *_range_gradients(rotated, dy, product)) if ranges else dx
+
+    if (y := _derived(cpu.linear(rotated, product), (rotated, *ranges), backward)) is None:
+        return None
+    y = y if matrix.bias is None else y + matrix.bias
+    return y if residual is None else y + residual
+
+
+def split_heads(qkv: mx.array, heads: Heads, offset: int | mx.array = 0) -> Any:
+    if heads.query_norm or heads.key_norm or heads.interleaved:
+        return None
+
+    def joined(parts: Any) -> mx.array:
+        return mx.concatenate([x.swapaxes(1, 2).flatten(-2) for x in parts], axis=-1)
+
+    def backward(parts: tuple[mx.array, ...]) -> mx.array:
+        reverse = None if heads.frequencies is None else -heads.frequencies  # undoes RoPE
+        return joined(cpu.split_heads(joined(parts), replace(heads, frequencies=reverse), offset))
+
+    return _derived(cpu.split_heads(qkv, heads, offset), (qkv,), backward)  # type: ignore[arg-type]
+
+
+def attention(
+    q: mx.array, k: mx.array, v: mx.array, scale: float, mask: Mask = None, softcap: float = 0.0
+) -> mx.array | None:
+    def backward(dy: mx.array) -> tuple[mx.array, ...]:
+        pin = Pins()
+        job = cpu.attention_job(q, k, v, scale, mask, 0.0, pin)
+        assert job is not None
+        arrays, addresses = zip(
+            *(output((*q.shape[:2], *x.shape[2:])) for x in (q, k, v)), strict=True
+        )
+        cpu.native().mh_attention_gradients(job[0], pin(dy), *addresses)
+        return arrays[0], *(mx.unflatten(x, 1, (k.shape[1], -1)).sum(axis=2) for x in arrays[1:])
+
+    return None if softcap else _derived(cpu.attention(q, k, v, scale, mask), (q, k, v), backward)
+
+
+def _softmax(logits: mx.array, factors: mx.array) -> mx.array:
+    pin, (y, out) = Pins(), output(logits.shape)
+    cpu.native().mh_softmax(pin(logits), pin(factors), out, *logits.shape)
+    return y
+
+
+def cross_entropy(logits: mx.array, targets: mx.array) -> mx.array | None:
+    def backward(dy: mx.array) -> mx.array:
+        return _softmax(logits, dy).at[mx.arange(len(targets)), targets].subtract(dy)
+
+    return _derived(cpu.cross_entropy(logits, targets), (logits,), backward)
+
+
+def divergence(original: mx.array, other: mx.array) -> tuple[mx.array, mx.array] | None:
+    """Only `other` gets a gradient."""
+    if (result := cpu.divergence(original, other)) is None:
+        return None
+    kl = _derived(result[0], (other,), lambda dy: _softmax(other, dy) - _softmax(original, dy))
+    return kl, result[1]
+
+
+sample = cpu.sample
