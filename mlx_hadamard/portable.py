@@ -6,7 +6,10 @@ A linear layer `y = W x` is stored as `y = (W T⁻¹) (T x)`, where
 
 An embedding stores its rows as `W T⁻¹` too, and multiplies each looked-up row by `T`,
 so a table that is tied to the output head stays one tensor. An embedding or a head may be
-centred: then `W` is stored without its mean row, which is added back in full precision.
+centred: then `W` is stored without its mean row, which is added back in full precision. It may
+also have hot rows: for the most frequent tokens, a second packed matrix holds what rounding lost.
+
+A layer may round T x to 4 or 8 bits. Here that is simulated in floating point.
 
 This file is copied into every rotated checkpoint as its `model_file`. mlx-lm runs it outside any
 package, so it imports only mlx and mlx-lm, and defines no dataclass.
@@ -23,8 +26,12 @@ from mlx_lm.utils import _get_classes
 
 MODEL_TYPE = "mlx_hadamard"
 CONFIG_KEY = "hadamard"
-FORMAT_VERSION = 1
-TRANSFORM_TENSORS = ("signs", "input_scales", "row_mean")
+FORMAT_VERSION = 2  # a checkpoint without hot rows or rounded activations is written as 1
+HOT_BITS, HOT_TENSORS = 4, ("hot_rows", "hot_codes", "hot_steps", "hot_lows")
+_SHARED_TENSORS = ("signs", "input_scales")
+TRANSFORM_TENSORS = (*_SHARED_TENSORS, "row_mean", *HOT_TENSORS)
+_ACTIVATION_GRIDS = [(bits, size, "affine") for bits in (4, 8) for size in (32, 64)]
+_ACTIVATION_GRIDS += [(4, 16, "nvfp4"), (8, 32, "mxfp8")]
 
 
 @functools.partial(mx.compile, shapeless=True)
@@ -46,6 +53,25 @@ def rotate(x: mx.array, multiplier: mx.array, block: int, transposed: bool = Fal
     return (_scaled(y, multiplier) if transposed else y).astype(x.dtype)
 
 
+def activation_steps(bits: int) -> tuple[float, float]:
+    """The largest level of a rounded activation, and the steps from zero to its group's peak."""
+    return (7.0, 7.35) if bits == 4 else (127.0, 127.0)
+
+
+def round_activations(x: mx.array, bits: int, group_size: int, mode: str) -> mx.array:
+    """Round each group to whole multiples of its own step, or to one of MLX's float formats."""
+    if x.size == 0:
+        return x
+    if mode != "affine":
+        codes, scales = mx.quantize(x.reshape(-1, x.shape[-1]), mode=mode)
+        return mx.dequantize(codes, scales, mode=mode, dtype=x.dtype).reshape(x.shape)
+    largest, steps = activation_steps(bits)
+    groups = mx.unflatten(x.astype(mx.float32), -1, (-1, group_size))
+    step = mx.maximum(mx.abs(groups).max(axis=-1, keepdims=True), 1e-30) / steps
+    rounded = mx.clip(mx.round(groups / step), -largest, largest) * step
+    return (groups + mx.stop_gradient(rounded - groups)).flatten(-2).astype(x.dtype)
+
+
 @functools.cache
 def _combined(mixin: type, base: type) -> type:
     return type(mixin.__name__ + base.__name__, (mixin, base), {})
@@ -64,8 +90,55 @@ def with_mean_product(layer: nn.Module, x: mx.array, y: mx.array) -> mx.array:
     return y + (x * layer.row_mean).sum(axis=-1, keepdims=True).astype(y.dtype)
 
 
-def _tensor_names(record: dict[str, Any]) -> tuple[str, ...]:
-    return TRANSFORM_TENSORS if record.get("centred") else TRANSFORM_TENSORS[:-1]
+def hot_group_size(layer: nn.Module) -> int:
+    return len(layer.signs) // layer.hot_steps.shape[1]
+
+
+def _with_hot_products(layer: nn.Module, rotated: mx.array, y: mx.array) -> mx.array:
+    if "hot_rows" not in layer:
+        return y
+    packed = layer.hot_codes, layer.hot_steps, layer.hot_lows
+    extra = mx.quantized_matmul(rotated, *packed, True, hot_group_size(layer), HOT_BITS)
+    return y.at[..., layer.hot_rows].add(extra.astype(y.dtype))
+
+
+def with_hot_rows(layer: nn.Module, tokens: mx.array, rows: mx.array) -> mx.array:
+    """The `rows` of `tokens`, still rotated, plus what the hot ones among them lost."""
+    if "hot_rows" not in layer:
+        return rows
+    slots = (tokens[..., None] >= layer.hot_rows[1:]).sum(axis=-1)  # they are in rising order
+    codes, steps, lows = layer.hot_codes[slots], layer.hot_steps[slots], layer.hot_lows[slots]
+    extra = mx.dequantize(codes, steps, lows, hot_group_size(layer), HOT_BITS).astype(rows.dtype)
+    return mx.where((layer.hot_rows[slots] == tokens)[..., None], rows + extra, rows)
+
+
+def _blank_tensors(record: dict[str, Any], width: int) -> dict[str, mx.array]:
+    names = (*_SHARED_TENSORS, "row_mean") if record.get("centred") else _SHARED_TENSORS
+    tensors = {name: mx.ones((width,)) for name in names}
+    if hot := record.get("hot"):
+        packed = mx.quantize(mx.ones((hot["rows"], width)), hot["group_size"], HOT_BITS)
+        tensors |= dict(zip(HOT_TENSORS, (mx.arange(hot["rows"]), *packed), strict=True))
+    return tensors
+
+
+class RoundsInput(nn.Module):
+    """Mixin for a linear or expert layer whose input is rounded. `Rotated` goes on top of it."""
+
+    rounding: "functools.partial[mx.array]"
+
+    @classmethod
+    def attach(cls, module: nn.Module, bits: int, group_size: int, mode: str) -> None:
+        extend(module, cls)
+        settings = {"bits": bits, "group_size": group_size, "mode": mode}
+        module.rounding = functools.partial(round_activations, **settings)
+
+    def __call__(self, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
+        return super().__call__(self.rounding(x), *args, **kwargs)
+
+    def to_quantized(self, *args: Any, **kwargs: Any) -> nn.Module:
+        module = super().to_quantized(*args, **kwargs)
+        RoundsInput.attach(module, **self.rounding.keywords)
+        return module
 
 
 class Rotated(nn.Module):
@@ -89,7 +162,12 @@ class Rotated(nn.Module):
         return rotate(x, self.multiplier, self.block, transposed)
 
     def __call__(self, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
-        return with_mean_product(self, x, super().__call__(self._rotate(x), *args, **kwargs))
+        return self._product(super().__call__, x, *args, **kwargs)
+
+    def _product(self, plain: Any, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
+        rotated = self._rotate(x)
+        y = _with_hot_products(self, rotated, plain(rotated, *args, **kwargs))
+        return with_mean_product(self, x, y)
 
     def _rotated_like_self(self, module: nn.Module) -> nn.Module:
         kind = RotatedTable if isinstance(self, RotatedTable) else Rotated
@@ -112,11 +190,11 @@ class RotatedTable(Rotated):
     """Mixin for an embedding, plain or quantized, whose rows are stored rotated."""
 
     def __call__(self, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
-        rows = self._rotate(super(Rotated, self).__call__(x), transposed=True)
+        rows = self._rotate(with_hot_rows(self, x, super(Rotated, self).__call__(x)), True)
         return (rows + self.row_mean).astype(rows.dtype) if "row_mean" in self else rows
 
     def as_linear(self, x: mx.array) -> mx.array:
-        return with_mean_product(self, x, super().as_linear(self._rotate(x)))
+        return self._product(super().as_linear, x)
 
 
 class _RotatedAdapter(nn.Module):
@@ -132,6 +210,8 @@ class _RotatedAdapter(nn.Module):
         else:  # (width, rank)
             self.lora_a = rotate(trained.T, inverse, base.block).T
         fused = super().fuse(dequantize)
+        if isinstance(base, RoundsInput):
+            RoundsInput.attach(fused, **base.rounding.keywords)
         self.lora_a = trained
         return base._rotated_like_self(fused)
 
@@ -143,11 +223,15 @@ class _Checkpoint(nn.Module):
         transforms = {}
         for record in self._manifest():
             path = record["path"]
-            for name in _tensor_names(record):
-                stored = f"{path if name == 'row_mean' else record.get('shares', path)}.{name}"
+            for name in _blank_tensors(record, 128):
+                stored = f"{record.get('shares', path) if name in _SHARED_TENSORS else path}.{name}"
                 if stored not in weights:
                     raise ValueError(f"The checkpoint lacks the tensor {stored}.")
                 transforms[f"{path}.{name}"] = weights[stored]
+            if (rows := transforms.get(f"{path}.hot_rows")) is not None:
+                bounded = [-1, *rows.flatten().tolist(), len(weights[f"{path}.weight"])]
+                if not mx.issubdtype(rows.dtype, mx.integer) or bounded != sorted(set(bounded)):
+                    raise ValueError(f"{path}.hot_rows must hold rising indices of its rows.")
         rest = {key: value for key, value in weights.items() if key not in transforms}
         base_sanitize = getattr(super(), "sanitize", dict)
         return base_sanitize(rest) | transforms
@@ -159,12 +243,12 @@ class ModelArgs:
     def __init__(self, config: dict[str, Any]) -> None:
         recipe = config[CONFIG_KEY]
         version = recipe["format_version"]
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):
             raise ValueError(
                 f"The checkpoint has format version {version}, and this reader knows "
-                f"{FORMAT_VERSION}. Upgrade mlx-hadamard."
+                f"1 to {FORMAT_VERSION}. Upgrade mlx-hadamard."
             )
-        self.modules = recipe["modules"]
+        self.modules, self.activations = recipe["modules"], recipe.get("activations", [])
         self.base_config = config | {"model_type": recipe["base_model_type"]}
 
     @classmethod
@@ -177,18 +261,26 @@ def Model(args: ModelArgs) -> nn.Module:
     model_class, args_class = _get_classes(args.base_config)
     model = model_class(args_class.from_dict(args.base_config))
     modules = dict(model.named_modules())
+
+    def layer(path: str) -> tuple[nn.Module, int]:
+        if "weight" not in modules.get(path, {}):
+            raise ValueError(f"The config lists {path}, but the model has no such layer.")
+        return modules[path], modules[path].weight.shape[-1]
+
+    for record in args.activations:
+        grid = record["bits"], record["group_size"], record["mode"]
+        for path in record["paths"]:
+            module, width = layer(path)
+            if grid not in _ACTIVATION_GRIDS or width % grid[1]:
+                raise ValueError(f"{path}: activations of width {width} cannot round on {grid}.")
+            RoundsInput.attach(module, *grid)
     for record in args.modules:
         path, block = record["path"], record["block"]
-        if "weight" not in modules.get(path, {}):
-            raise ValueError(
-                f"The config lists {path} as rotated, but the model has no such layer."
-            )
-        module = modules[path]
-        width = module.weight.shape[-1]
+        module, width = layer(path)
         if type(block) is not int or block < 1 or block & (block - 1) or width % block:
             raise ValueError(f"{path}: block {block} is not a power of two that divides {width}.")
         kind = RotatedTable if isinstance(module, nn.Embedding) else Rotated
-        kind.attach(module, block, **{name: mx.ones((width,)) for name in _tensor_names(record)})
+        kind.attach(module, block, **_blank_tensors(record, width))
     extend(model, _Checkpoint)
     model._manifest = lambda: args.modules  # a plain list would count as a parameter tree
     return model

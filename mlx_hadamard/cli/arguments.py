@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..convert import recipe
+from ..models.caches import CACHE_BITS
 from ..models.loading import GELUS
 from ..run.generation import Sampling
 from ..version import __version__
@@ -21,6 +22,7 @@ def _convert(parser: Parser) -> None:
     add("--group-size", "--q-group-size", type=int, metavar="N", help="32, 64 (default) or 128")
     add("--mode", "--q-mode", choices=recipe.MODES, default="affine", help="default: affine")
     add("--bpw", type=float, metavar="X", help="mixed precision within X bits per weight in all")
+    add("--act-bits", type=int, choices=recipe.ACTIVATION_BITS, help="round the layers' inputs too")
     quantize = parser.add_mutually_exclusive_group()
     quantize.add_argument("-q", "--quantize", action="store_true", help="the default")
     quantize.add_argument("--no-quantize", action="store_true", help="rotate only")
@@ -42,6 +44,15 @@ def _sampling(parser: Parser) -> None:
         help=f"-1 for no limit (default: {usual.max_tokens})")  # fmt: skip
     add("--temp", type=float, default=usual.temp, help="default: 0, the likeliest token")
     add("--top-p", type=float, default=usual.top_p, help="default: 1")
+
+
+def _cache(parser: Parser) -> None:
+    for flag, summary in {
+        "--kv-bits": "rotate and pack the cache of keys and values",
+        "--key-bits": "for the keys, instead of --kv-bits",
+        "--value-bits": "for the values, instead of --kv-bits",
+    }.items():
+        parser.add_argument(flag, type=int, choices=CACHE_BITS, help=summary)
 
 
 def _chat(parser: Parser) -> None:
@@ -125,6 +136,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             parser.add_argument(
                 "--gelu", choices=GELUS, default="mlx", help="what runs a tanh GELU"
             )
+            _cache(parser)
         if name in ("convert", "generate", "perplexity", "doctor"):
             parser.add_argument("--json", action="store_true", help="print the result as JSON")
     arguments = root.parse_args(argv)

@@ -14,10 +14,13 @@ from ..errors import InputError
 from ..evaluate.comparison import compare
 from ..evaluate.page import write_page
 from ..evaluate.perplexity import perplexity as measure
+from ..models.caches import cache_bits
 from ..models.loading import Checkpoint
 from ..run.generation import Generator, Messages, Sampling
 from ..team import Team
 from . import console
+
+_CACHE_FLAGS = "kv_bits", "key_bits", "value_bits"
 
 
 def _named(args: Namespace, *names: str) -> dict[str, Any]:
@@ -44,7 +47,7 @@ def convert(args: Namespace) -> None:
             progress=progress,
             **_named(args, "bits", "group_size", "mode", "rotation", "effort", "calibration"),
             **_named(args, "calibration_tokens", "seed", "dtype", "revision", "overwrite"),
-            **_named(args, "bpw", "trust_remote_code", "upload_repo"),
+            **_named(args, "bpw", "act_bits", "trust_remote_code", "upload_repo"),
             group=team.group,
         )
     if team.rank > 0:
@@ -64,7 +67,8 @@ def convert(args: Namespace) -> None:
 
 
 def _checkpoint(args: Namespace) -> Checkpoint:
-    return Checkpoint.open(args.model, None, args.trust_remote_code, args.gelu)
+    bits = cache_bits(**_named(args, *_CACHE_FLAGS))
+    return Checkpoint.open(args.model, None, args.trust_remote_code, args.gelu, bits)
 
 
 def _generator(args: Namespace) -> Generator:
@@ -139,7 +143,11 @@ def perplexity(args: Namespace) -> None:
     team = Team(_launched())
     with console.progress(shown=team.rank == 0) as progress:
         score = measure(
-            args.model, gelu=args.gelu, group=team.group, progress=progress, **_text_settings(args)
+            args.model,
+            group=team.group,
+            progress=progress,
+            **_named(args, "gelu", *_CACHE_FLAGS),
+            **_text_settings(args),
         )
     if team.rank > 0:
         return None

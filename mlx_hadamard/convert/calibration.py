@@ -1,6 +1,7 @@
 """Calibration text: what the model samples itself, or what the user gives."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,15 @@ from .notes import Notes
 from .recipe import EFFORTS
 from .sampling import sample
 from .source import Source
+
+
+class Text(NamedTuple):
+    """Windows of tokens."""
+
+    calibration: np.ndarray
+    held_out: np.ndarray  # for the KL that is reported
+    training: np.ndarray
+    validation: np.ndarray  # decides which refinements stay
 
 
 def _read(source: Source, text: PathLike, count: int, length: int, seed: int) -> np.ndarray:
@@ -31,16 +41,24 @@ def _read(source: Source, text: PathLike, count: int, length: int, seed: int) ->
 
 
 def calibrate(job: Job, text: PathLike | None, notes: Notes) -> list[list[list[int]]]:
-    """The windows to calibrate on, and those that are held out to measure the result."""
+    """The fields of `Text`. The first two are the same at default and at best effort."""
     source, recipe = job.original, job.recipe
     effort, wanted = EFFORTS[recipe.effort], recipe.calibration_tokens
     length = min(effort.window, wanted, context_limit(source.checkpoint.config) or effort.window)
-    count = -(-wanted // length) + effort.held_out
+    count, rounds = -(-wanted // length) + effort.held_out, 1 + recipe.refines
     if text is None:
-        windows = sample(source, count, length, recipe.seed, job.team, job.progress)
+        seeds = range(recipe.seed, recipe.seed + rounds)
+        drawn = np.concatenate(
+            [sample(source, count, length, n, job.team, job.progress) for n in seeds]
+        )
     else:
-        windows = _read(source, text, count, length, recipe.seed)
+        drawn = _read(source, text, rounds * count, length, recipe.seed)
+    windows, more = drawn[:count], drawn[count:]
     held = effort.held_out if len(windows) == count else min(effort.held_out, -(-len(windows) // 8))
     if windows[held:].size < wanted:
         notes.add(f"The text gives only {windows[held:].size} of {wanted} calibration tokens.")
-    return [windows[held:].tolist(), windows[:held].tolist()]
+    # A short text has no more windows. Then training reuses some, and those held out also validate.
+    validation, training = more[: effort.held_out], more[effort.held_out :]
+    training = np.concatenate([training, windows[held:]])[: len(windows) - held]
+    parts = windows[held:], windows[:held], training, validation if len(more) else windows[:held]
+    return [part.tolist() for part in parts]

@@ -62,6 +62,7 @@ def write_card(
     rows = {
         "Source": name,
         "Weights": f"mixed, within {recipe.bpw:g} bits each" if recipe.bpw else packing,
+        **({"Activations": f"{recipe.act_bits}-bit"} if recipe.act_bits else {}),
         "Rotation": recipe.rotation,
         "Effort and seed": f"{recipe.effort}, {recipe.seed}",
         "Calibration": calibration,

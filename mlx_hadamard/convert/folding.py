@@ -40,9 +40,7 @@ def _into_norm(stage: Stage, groups: list[Group], norm: str, readers: list[str])
     for name in {f"{norm}.weight", f"{norm}.bias"} & stage.weights.keys():
         stage.weights[name] = stage.weights[name] * transform.multiplier
     apply_transform(stage, Group(tuple(readers), None), transform)  # routers read the norm too
-    return [
-        Group(g.paths, g.statistics, transform.of_hessian) if g in reading else g for g in groups
-    ]
+    return [Group(g.paths, g.statistics, transform) if g in reading else g for g in groups]
 
 
 def _outside_blocks(stage: Stage, groups: list[Group], family: Family) -> list[Group]:

@@ -67,6 +67,11 @@ class Journal:
             return None
         return json.loads(read_header(self.path(name))[0]["__metadata__"]["facts"])
 
+    def tensors(self, name: str) -> Weights:
+        tensors = dict(mx.load(str(self.path(name))))  # type: ignore[arg-type]
+        mx.eval(tensors)  # before the file can be replaced
+        return tensors
+
     def facts(self, name: str) -> Any:
         return self._team.from_first(self.own_facts(name))
 

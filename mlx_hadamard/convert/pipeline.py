@@ -11,14 +11,13 @@ import numpy as np
 
 from .. import kernels
 from ..evaluate.scoring import score
-from ..kernels import Grid
-from ..models.files import weight_files
+from ..models.files import weight_bytes
 from ..models.loading import Checkpoint, PathLike
 from ..models.streaming import Streamed
 from ..progress import Progress, silent
 from ..team import Team
 from .budget import allot, check_budget
-from .calibration import calibrate
+from .calibration import Text, calibrate
 from .card import Conversion, write_card
 from .fusing import fuse_residual
 from .job import Job
@@ -26,10 +25,12 @@ from .journal import Journal, fingerprint
 from .notes import Notes
 from .output import Workspace, workspace
 from .recipe import Recipe, make_recipe
+from .refine import refine
 from .resources import check_resources
 from .sampling import check_sampler
 from .source import open_source, refuse_non_finite
-from .stages import solve_stages, write_model
+from .stages import patch_model, solve_stages, write_model
+from .targets import Allotment
 from .upload import check_upload, upload
 from .writer import copy_side_files
 
@@ -63,15 +64,21 @@ def _start(job: Job, calibration: PathLike | None, work: Workspace | None) -> Jo
     return journal
 
 
-def _solve(job: Job, calibration: PathLike | None, journal: Journal) -> tuple[int, np.ndarray]:
-    """Returns the number of calibration tokens, and the windows that were held out."""
-    text = journal.once("text", job.notes, partial(calibrate, job, calibration))
-    windows, held_out = (np.array(part, np.int32) for part in text)
-    allotted = (
-        journal.once("grids", job.notes, partial(allot, job, windows)) if job.recipe.bpw else {}
-    )
-    solve_stages(job, windows, {path: Grid(*grid) for path, grid in allotted.items()}, journal)
-    return windows.size, held_out
+def _solve(job: Job, calibration: PathLike | None, journal: Journal) -> Text:
+    parts = journal.once("text", job.notes, partial(calibrate, job, calibration))
+    text, allotted = Text(*(np.array(part, np.int32) for part in parts)), {}
+    if job.recipe.bpw:
+        found = journal.once("grids", job.notes, partial(allot, job, text.calibration))
+        allotted = {path: Allotment(*each) for path, each in found.items()}
+    solve_stages(job, text.calibration, allotted, journal)
+    return text
+
+
+def _write(job: Job, text: Text, journal: Journal, folder: Path) -> None:
+    write_model(job, journal, folder)
+    copy_side_files(folder, job.original)
+    if job.recipe.refines and (patch := refine(job, folder, text, journal)):
+        patch_model(job, journal, folder, patch)
 
 
 def _verify(job: Job, folder: Path, windows: np.ndarray, target: Path, began: float) -> Conversion:
@@ -80,7 +87,7 @@ def _verify(job: Job, folder: Path, windows: np.ndarray, target: Path, began: fl
     written, original = (Streamed(each, job.source.layout.blocks) for each in pair)
     check = score(written, windows, original, job.progress)
     assert check.kl is not None and check.top1_agreement is not None
-    size = sum(path.stat().st_size for path in weight_files(folder))
+    size = weight_bytes(folder)
     return Conversion(
         str(target), size, 8 * size / job.source.parameters, check.kl, check.top1_agreement,
         time.perf_counter() - began, tuple(job.notes.lines),
@@ -96,6 +103,7 @@ def convert(
     group_size: int | None = None,
     mode: str = "affine",
     bpw: float | None = None,
+    act_bits: int | None = None,
     quantize: bool = True,
     rotation: str = "online",
     effort: str = "default",
@@ -121,10 +129,11 @@ def convert(
         group_size: Weights that share a scale: 32, 64 (the default) or 128.
         mode: "affine", or "mxfp4", "nvfp4" or "mxfp8", which fix the bits and the group size.
         bpw: Instead of those three: mixed precision, within this many bits for each weight.
+        act_bits: 4 or 8: round the input of each layer in the blocks too.
         quantize: False only rotates.
         rotation: "online" transforms each layer's input at run time. "fused" rotates inside
             the weights, and "none" not at all: both make an ordinary MLX model.
-        effort: "fast" or "default".
+        effort: "fast", "default", or "best", which also refits and distils the result.
         calibration: A text file or a data set's name. By default the model samples its own text.
         calibration_tokens: How many tokens to calibrate on. By default the effort decides.
         seed: Decides the signs and the calibration text.
@@ -138,25 +147,23 @@ def convert(
     """
     began, team, target = time.perf_counter(), Team(group), Path(output).expanduser()
     recipe = make_recipe(
-        bits, group_size, mode, quantize, rotation, effort, calibration_tokens, seed, dtype, bpw
-    )
-    inputs = model, calibration, "."
+        bits, group_size, mode, quantize, rotation, effort, calibration_tokens, seed, dtype, bpw,
+        act_bits,
+    )  # fmt: skip
+    inputs, result = (model, calibration, "."), None
     with workspace(target, overwrite, inputs) if team.rank == 0 else nullcontext() as work:
         if work and upload_repo is not None:
             check_upload(upload_repo)
-        job, result = (
-            _open(model, revision, trust_remote_code, recipe, team, progress or silent),
-            None,
-        )
+        job = _open(model, revision, trust_remote_code, recipe, team, progress or silent)
         if work:
             work.check(job.original.checkpoint.folder.iterdir())
         journal = _start(job, calibration, work)
-        tokens, held_out = _solve(job, calibration, journal)
+        text = _solve(job, calibration, journal)
         if work:
             folder = work.fresh_model_folder()
-            write_model(job, journal, folder)
-            copy_side_files(folder, job.original)
-            result = _verify(job, folder, held_out, target, began)
+            _write(job, text, journal, folder)
+            result = _verify(job, folder, text.held_out, target, began)
+            tokens = text.calibration.size
             origin = "the model's own samples" if calibration is None else Path(calibration).name
             write_card(folder, job.original, recipe, f"{tokens:,} tokens of {origin}", result)
             work.publish(folder)

@@ -10,6 +10,7 @@ from ..kernels import Grid
 
 BITS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128)
+ACTIVATION_BITS = (4, 8)
 ROTATIONS = ("online", "fused", "none")
 DTYPES = {"float16": mx.float16, "bfloat16": mx.bfloat16, "float32": mx.float32}
 # The floating-point modes allow one grid each.
@@ -26,10 +27,15 @@ class Effort:
     tokens: int  # for calibration
     window: int
     held_out: int  # windows on which the result is measured
+    refines: bool = False  # with as much text again, to train and to validate on
 
 
 # With those held out, these are 32 and 64 windows, which fill a matmul's tiles as they are sampled.
-EFFORTS = {"fast": Effort(28 * 128, 128, 4), "default": Effort(60 * 512, 512, 4)}
+EFFORTS = {
+    "fast": Effort(28 * 128, 128, 4),
+    "default": Effort(60 * 512, 512, 4),
+    "best": Effort(60 * 512, 512, 4, refines=True),
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,11 @@ class Recipe:
     seed: int
     dtype: mx.Dtype | None  # None keeps the source's
     bpw: float | None = None  # with it, each layer gets a grid of its own
+    act_bits: int | None = None
+
+    @property
+    def refines(self) -> bool:
+        return self.grid is not None and EFFORTS[self.effort].refines
 
 
 def _one_of(name: str, value: object, allowed: Collection[object]) -> None:
@@ -71,6 +82,7 @@ def make_recipe(
     seed: int,
     dtype: str | None,
     bpw: float | None,
+    act_bits: int | None,
 ) -> Recipe:
     _one_of("rotation", rotation, ROTATIONS)
     _one_of("effort", effort, EFFORTS)
@@ -84,6 +96,10 @@ def make_recipe(
         )
     if bpw is not None and not 2 < bpw <= 32:
         raise InputError(f"--bpw must be above 2 and at most 32, not {bpw}.")
+    if act_bits is not None:
+        _one_of("act_bits", act_bits, ACTIVATION_BITS)
+        if not quantize:
+            raise InputError("--act-bits needs quantized weights. Leave out --no-quantize.")
     if seed < 0:
         raise InputError(f"The seed must not be negative, as {seed} is.")
     if calibration_tokens is None:
@@ -92,4 +108,5 @@ def make_recipe(
     if calibration_tokens < 2:
         raise InputError(f"Calibration needs at least 2 tokens, not {calibration_tokens}.")
     grid = _grid(bits, group_size, mode) if quantize else None
-    return Recipe(grid, rotation, effort, calibration_tokens, seed, DTYPES.get(dtype or ""), bpw)
+    stored, act_bits = DTYPES.get(dtype or ""), act_bits and int(act_bits)
+    return Recipe(grid, rotation, effort, calibration_tokens, seed, stored, bpw, act_bits)

@@ -11,7 +11,7 @@ import mlx.core as mx
 
 from .. import kernels
 from ..errors import InputError
-from .recipe import Recipe
+from .recipe import EFFORTS, Recipe
 from .source import Source
 
 
@@ -45,10 +45,28 @@ def memory_needed(source: Source, tokens: int) -> int:
     return max(stages.values()) + 3 * 4 * widest**2 + 2 * tokens * layout.width * source.dtype.size
 
 
+def training_memory(source: Source, recipe: Recipe) -> int:
+    """A lower bound for a backward pass: the packed model, and what each layer reads and gives."""
+    bits, window = (
+        recipe.bpw or (recipe.grid.bits if recipe.grid else 0),
+        EFFORTS[recipe.effort].window,
+    )
+    values = sum(shape[-1] + shape[-2] for shape in source.layout.shapes.values())
+    size = 4 if kernels.on_cpu() else source.dtype.size
+    return int(source.parameters * bits / 8) + 2 * size * values * min(
+        window, recipe.calibration_tokens
+    )
+
+
 def disk_needed(source: Source, recipe: Recipe) -> int:
-    """The weights twice: block by block as they are finished, and then as shards."""
+    """The weights twice: block by block as they are finished, and then as shards.
+
+    Refitting also keeps about a quarter of them in float32.
+    """
     bits = recipe.grid.bits if recipe.grid else 8 * (recipe.dtype or source.dtype).size
-    return int(2 * source.parameters * (recipe.bpw or bits) / 8)
+    return (
+        int(2 * source.parameters * (recipe.bpw or bits) / 8) + recipe.refines * source.parameters
+    )
 
 
 def check_resources(
@@ -56,6 +74,11 @@ def check_resources(
 ) -> None:
     """`folder` is where this rank writes, if it does. `kept` bytes are written there already."""
     needed, free = memory_needed(source, recipe.calibration_tokens // ranks), free_memory()
+    if recipe.refines and (training := training_memory(source, recipe)) > free:
+        raise InputError(
+            f"--effort best needs at least {training / 1e9:.1f} GB of memory, and "
+            f"{free / 1e9:.1f} GB are free. Use --effort default, or a larger machine."
+        )
     if needed > free:
         raise InputError(
             f"This needs at least {needed / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB are "
@@ -67,3 +90,8 @@ def check_resources(
             f"This needs {needed / 1e9:.2f} GB of disk in {folder.parents[1]}, and "
             f"{free / 1e9:.2f} GB are free. Make room, or choose another output."
         )
+
+
+def recycling_activations() -> contextlib.AbstractContextManager[None]:
+    """Each backward pass frees and asks for the same large buffers."""
+    return kernels.recycling_buffers(min(free_memory() // 3, 6 << 30))

@@ -1,6 +1,6 @@
 """Rotates the weights of one stage, and says how each layer's input now differs."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +35,16 @@ class Group:
 
     paths: tuple[str, ...]
     statistics: Statistics | None
-    to_new_basis: Callable[[mx.array], mx.array] = lambda hessian: hessian
+    transform: Transform | None = None  # from the input that was seen to the one that is read
+
+    def hessian(self, expert: int | None = None) -> mx.array | None:
+        seen = self.statistics.hessian(expert) if self.statistics else None
+        return self.transform.of_hessian(seen) if self.transform and seen is not None else seen
+
+    def sample(self) -> mx.array:
+        assert self.statistics is not None
+        seen = self.statistics.sample().astype(mx.float32)
+        return self.transform.of_inputs(seen) if self.transform else seen
 
 
 def groups_of(stage: Stage, paths: Collection[str]) -> list[Group]:
@@ -74,7 +83,8 @@ def energies(stage: Stage, group: Group) -> tuple[mx.array, mx.array]:
 
 
 def _scales(recipe: Recipe, in_weights: mx.array, in_inputs: mx.array) -> mx.array:
-    return balancing_scales(in_weights, in_inputs, FOR_SOLVER if recipe.grid else FOR_ROUNDING)
+    solved = recipe.grid and recipe.act_bits != 4  # nothing undoes the error of coarse activations
+    return balancing_scales(in_weights, in_inputs, FOR_SOLVER if solved else FOR_ROUNDING)
 
 
 def _centre(stage: Stage, path: str) -> bool:
@@ -92,7 +102,7 @@ def _centre(stage: Stage, path: str) -> bool:
 def apply_transform(stage: Stage, group: Group, transform: Transform) -> Group:
     for path in group.paths:
         stage.weights[f"{path}.weight"] = transform.of_weight(stage.weights[f"{path}.weight"])
-    return Group(group.paths, group.statistics, transform.of_hessian)
+    return Group(group.paths, group.statistics, transform)
 
 
 def value_output(stage: Stage, family: Family | None) -> str | None:

@@ -22,22 +22,24 @@ _ALWAYS_HELD_BYTES = 1 << 30
 _COPY_GRID = {"group_size": 64, "bits": 4}
 
 
-def _held_whole(source: Source) -> bool:
-    """Where memory is the host's, a large source is never held: the peak would follow its depth."""
-    size = source.parameters * source.dtype.size
+def held_whole(source: Source) -> bool:
+    """Where memory is the host's, a large source is never held: the peak would follow its depth.
+
+    It must not depend on what is free just now, or a second run could sample other text.
+    """
     own_memory = not kernels.on_cpu() and mx.cuda.is_available()
-    return size <= (
-        free_memory() // 2 if own_memory else min(_ALWAYS_HELD_BYTES, free_memory() // 2)
-    )
+    room = int(mx.device_info()["total_memory"]) // 2 if own_memory else _ALWAYS_HELD_BYTES
+    return source.parameters * source.dtype.size <= room
 
 
 def check_sampler(source: Source, cure: str) -> None:
-    """Refuse at once if not even a 4-bit copy fits."""
-    needed, free = source.parameters * 4.5 / 8, free_memory()
-    if not _held_whole(source) and needed > 0.9 * free:
+    """Refuse at once if the model that would sample does not fit."""
+    whole, free = held_whole(source), free_memory()
+    needed = source.parameters * (source.dtype.size if whole else 4.5 / 8)
+    if needed > 0.9 * free:
         raise InputError(
-            f"A 4-bit copy of the model takes {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are "
-            f"free. {cure}."
+            f"{'The' if whole else 'A 4-bit copy of the'} model takes {needed / 1e9:.1f} GB, "
+            f"and {free / 1e9:.1f} GB are free. {cure}."
         )
 
 
@@ -45,7 +47,7 @@ def sampler(source: Source, merged: bool = True) -> nn.Module:
     """The source, or if that is large a copy with plain 4-bit rounding, made a layer at a time."""
     model = source.checkpoint.plain_model()
     layers = dict(model.named_modules())
-    for path, shape in () if _held_whole(source) else source.layout.shapes.items():
+    for path, shape in () if held_whole(source) else source.layout.shapes.items():
         fits = shape[-1] % _COPY_GRID["group_size"] == 0 and "scales" not in layers[path]
         if fits and path not in source.layout.read_directly:
             packed = layers.pop(path).to_quantized(**_COPY_GRID)
@@ -85,12 +87,11 @@ def _fresh_cache(model: nn.Module, length: int) -> list[object]:
 
 
 def _rows_at_once(source: Source, model: nn.Module, length: int) -> int:
-    """It must not depend on what is free just now, or a second run could sample other text."""
     cache = _fresh_cache(model, length)
     model(mx.zeros((1, 1), mx.int32), cache=cache)
     per_row = sum(layer.nbytes for layer in cache)  # type: ignore[attr-defined]
     size = source.parameters * source.dtype.size
-    room = max(2 << 30, size // 2) if _held_whole(source) else size // 20
+    room = max(2 << 30, size // 2) if held_whole(source) else size // 20
     return int(np.clip(room // max(per_row, 1), 1, _MOST_ROWS))
 
 

@@ -1,12 +1,17 @@
-"""How much the model's output depends on each layer's, from gradients.
+"""How much the model's output depends on each layer's, token by token, from gradients.
 
-To second order, an error e in a layer's output costs the KL ½ eᵀ G e. G is the second moment of
-the gradient of the log-likelihood at that output, with tokens drawn from the model itself. Only
-its diagonal is kept, since the rounding errors of different rows are independent.
+To second order, an error e in a layer's output costs the KL ½ (g·e)². Here g is the gradient of
+the log-likelihood at that output, with tokens drawn from the model itself. The rounding errors of
+different rows are independent, and each is as large as its row. So a token's error costs ½ |e|²
+times the mean of g², with each row weighted by its energy.
+
+Tokens must not be averaged apart from their errors: a window's first token has the largest
+gradient at the values, and by far the smallest input.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -14,79 +19,80 @@ import mlx.nn as nn
 import numpy as np
 
 from .. import kernels
-from ..models.intercept import TABLES, Handler, intercept, intercept_lookup
+from ..models.intercept import EXPERTS, TABLES, Handler, intercept, intercept_lookup
+from ..models.layers import matrix_of
 from ..progress import Progress
 
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """The diagonal of G by layer, as a mean over tokens. For experts, it sums over those chosen."""
+    """That mean of g² by layer, for each token of the windows. Experts have one for all tokens."""
 
     outputs: dict[str, np.ndarray]  # of linear layers, and of a table that serves as the head
-    lookups: dict[str, np.ndarray]  # of the rows that a table gives
+    lookups: dict[str, float]  # of the rows that a table gives
 
 
+def _row_shares(layer: nn.Module) -> mx.array:
+    squares = mx.square(kernels.dequantize(matrix_of(layer), mx.float32))
+    energy = squares.sum(axis=-1).reshape(-1, squares.shape[-2]).sum(axis=0) + 1e-30
+    shares = energy / energy.sum()
+    mx.eval(shares)
+    return shares
+
+
+@dataclass
 class _Taps:
-    """Adds an array of zeros to each output, so that its gradient can be asked for."""
+    """Notes the gradient as it passes each output. `zero` ties them all to `mx.grad`'s argument."""
 
-    def __init__(self, model: nn.Module, paths: list[str]) -> None:
-        self.keys: list[tuple[str, bool]] = []
-        self.zeros: list[mx.array] = []
-        self._next = 0
-        modules = dict(model.named_modules())
-        for path in paths:
-            intercept(modules[path], self._handler(path, False))
-            if isinstance(modules[path], TABLES):
-                intercept_lookup(modules[path], self._handler(path, True))
+    zero: mx.array = field(default_factory=lambda: mx.array(0.0))
+    seen: dict[tuple[str, bool], list[mx.array]] = field(default_factory=lambda: defaultdict(list))
 
-    def start(self, zeros: list[mx.array]) -> None:
-        self.zeros, self._next = zeros, 0
+    def tap(
+        self, key: tuple[str, bool], shares: mx.array, call: Handler, *args: Any, **kwargs: Any
+    ) -> mx.array:
+        def backward(_inputs: Any, dy: mx.array, _y: Any) -> tuple[mx.array, mx.array]:
+            self.seen[key].append((mx.square(dy.astype(mx.float32)) @ shares).flatten())
+            mx.eval(self.seen[key][-1])
+            return dy, mx.array(0.0)
 
-    def _handler(self, path: str, lookup: bool) -> Handler:
-        def handler(call: Handler, *args: Any, **kwargs: Any) -> mx.array:
-            y = call(*args, **kwargs)
-            if self._next == len(self.zeros):  # the first run finds the shapes
-                self.keys.append((path, lookup))
-                self.zeros.append(mx.zeros(y.shape, y.dtype))
-            self._next += 1
-            return y + self.zeros[self._next - 1]
-
-        return handler
+        identity = mx.custom_function(lambda y, _zero: y)
+        identity.vjp(backward)
+        return identity(call(*args, **kwargs), self.zero)
 
 
 def measure(
     model: nn.Module, paths: list[str], windows: np.ndarray, seed: int, progress: Progress
 ) -> Sensitivity:
     """`model` is spent afterwards. Raises ValueError if MLX cannot differentiate it."""
-    taps, rng = (
-        _Taps(model.train(), paths),
-        np.random.default_rng(seed),
-    )  # some kernels have no gradient
-    with kernels.reference_only():
-        model(mx.array(windows[:1]))
-    zeros = taps.zeros
+    taps, rng, length = _Taps(), np.random.default_rng(seed), windows.shape[1]
+    modules = dict(model.train().named_modules())  # some of mlx-lm's kernels have no gradient
+    for path in paths:
+        layer = modules[path]
+        intercept(layer, partial(taps.tap, (path, False), _row_shares(layer)))
+        if isinstance(layer, TABLES):
+            width = matrix_of(layer).shape[1]
+            intercept_lookup(layer, partial(taps.tap, (path, True), mx.full(width, 1 / width)))
 
-    def log_likelihood(added: list[mx.array], tokens: mx.array, uniform: mx.array) -> mx.array:
-        taps.start(added)
+    def log_likelihood(zero: mx.array, tokens: mx.array, uniform: mx.array) -> mx.array:
+        taps.zero = zero
         logits = model(tokens)[0].astype(mx.float32)
-        drawn = kernels.reference.sample(mx.stop_gradient(logits), uniform)
-        return kernels.reference.cross_entropy(logits, mx.stop_gradient(drawn)).sum()
+        drawn = kernels.sample(mx.stop_gradient(logits), uniform)
+        return kernels.cross_entropy(logits, mx.stop_gradient(drawn)).sum()
 
-    totals: dict[tuple[str, bool], Any] = defaultdict(float)
+    found: dict[tuple[str, bool], np.ndarray] = defaultdict(lambda: np.zeros(windows.shape))
     for done, window in enumerate(windows):
         progress("Measuring sensitivity", done, len(windows))
-        uniform = mx.array(rng.random(len(window), np.float32))
-        gradients = mx.grad(log_likelihood)(zeros, mx.array(window[None]), uniform)
-        sums = [
-            mx.square(g.astype(mx.float32)).reshape(-1, g.shape[-1]).sum(axis=0) for g in gradients
-        ]
-        del gradients
-        mx.eval(sums)
-        for key, squares in zip(taps.keys, sums, strict=True):
-            totals[key] += np.array(squares, np.float64) / windows.size
+        uniform = mx.array(rng.random(length, np.float32))
+        with kernels.differentiating():
+            mx.grad(log_likelihood)(mx.array(0.0), mx.array(window[None]), uniform)
+        while taps.seen:
+            key, calls = taps.seen.popitem()
+            by_token = len(calls) == 1 and len(calls[0]) == length
+            by_token &= not isinstance(modules[key[0]], EXPERTS)
+            squares = np.array(mx.concatenate(calls), np.float64)
+            found[key][done] = squares if by_token else squares.sum() / length
     progress("Measuring sensitivity", len(windows), len(windows))
-    outputs, lookups = (
-        {path: x for (path, kind), x in totals.items() if kind == lookup}
-        for lookup in (False, True)
+    return Sensitivity(
+        {path: x.ravel() for (path, lookup), x in found.items() if not lookup},
+        {path: float(x.mean()) for (path, lookup), x in found.items() if lookup},
     )
-    return Sensitivity(outputs, lookups)

@@ -71,13 +71,16 @@ def _write_shard(path: Path, tensors: list[_Tensor]) -> None:
         os.fsync(shard.fileno())
 
 
-def write_shards(folder: Path, parts: list[Path], parameters: int) -> dict[str, Any]:
-    """Returns their index."""
+def write_shards(
+    folder: Path, parts: list[Path], parameters: int, patch: Path | None = None
+) -> dict[str, Any]:
+    """Returns their index. The tensors in `patch` replace those of the same name."""
+    newer = {tensor.name: tensor for tensor in _tensors(patch)} if patch else {}
     shards: list[list[_Tensor]] = [[]]
     for tensors in map(_tensors, parts):
         if shards[-1] and sum(tensor.size for tensor in shards[-1] + tensors) > _SHARD_BYTES:
             shards.append([])
-        shards[-1] += tensors
+        shards[-1] += [newer.get(tensor.name, tensor) for tensor in tensors]
     weight_map: dict[str, str] = {}
     for number, tensors in enumerate(shards, 1):
         stem = f"model-{number:05}-of-{len(shards):05}" if len(shards) > 1 else "model"

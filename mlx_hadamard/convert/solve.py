@@ -2,34 +2,38 @@
 
 import mlx.core as mx
 
+from .. import kernels
 from ..errors import InputError
 from ..kernels import Grid, Matrix
 from ..models.building import Weights
 from ..models.intercept import EXPERTS, TABLES
 from ..portable import TRANSFORM_TENSORS
-from ..quant.solver import DAMPING, Factor, factorize, quantize
-from ..team import Team
+from ..quant.solver import DAMPING, Factor, factorize, for_noisy_inputs, quantize
+from .hot import hot_tensors
+from .job import Job
 from .notes import Notes
 from .rotation import Group
 from .stream import Stage
+from .targets import Plan
 
 # A tied table is also read as an embedding, where the head's Hessian says nothing.
 _TIED_DAMPING = 0.1
 
 
-def _factor(
-    stage: Stage, group: Group, expert: int, group_size: int, notes: Notes
-) -> Factor | None:
-    if group.statistics is None:
-        return None
-    first = group.paths[0]
-    hessian = group.statistics.hessian(expert)
-    if hessian is None:
+def _hessian(group: Group, expert: int, notes: Notes) -> mx.array | None:
+    hessian = group.hessian(expert)
+    if hessian is None and group.statistics is not None:
         remark = "Rounded without data, because the router never picked them"
-        notes.about(f"{first.rpartition('.')[0]} expert {expert}", remark)
+        notes.about(f"{group.paths[0].rpartition('.')[0]} expert {expert}", remark)
+    return hessian
+
+
+def _input_noise(group: Group, grid: Grid | None) -> mx.array | None:
+    """The mean square of what rounding does to each channel of the calibration inputs."""
+    if grid is None or group.statistics is None:
         return None
-    tied, hessian = isinstance(stage.modules[first], TABLES), group.to_new_basis(hessian)
-    return factorize(hessian, group_size, _TIED_DAMPING if tied else DAMPING)
+    x = group.sample()
+    return mx.square(kernels.transform(x, grid=grid) - x).mean(axis=0)
 
 
 def _store(weights: Weights, path: str, parts: list[Matrix]) -> None:
@@ -41,21 +45,35 @@ def _store(weights: Weights, path: str, parts: list[Matrix]) -> None:
 
 
 def quantize_group(
-    stage: Stage, group: Group, grids: dict[str, Grid], dtype: mx.Dtype, notes: Notes, team: Team
+    stage: Stage,
+    group: Group,
+    plan: Plan,
+    job: Job,
+    notes: Notes,
 ) -> None:
     """Replace the group's weights with packed ones. Each expert gets its own Hessian."""
     weights = {path: stage.weights[f"{path}.weight"] for path in group.paths}
-    first = group.paths[0]
-    count = len(weights[first]) if isinstance(stage.modules[first], EXPERTS) else 1
+    first, grids = stage.modules[group.paths[0]], plan.grids
+    noise = _input_noise(group, plan.inputs.get(group.paths[0]))
+    count = len(weights[group.paths[0]]) if isinstance(first, EXPERTS) else 1
+    damping = _TIED_DAMPING if isinstance(first, TABLES) else DAMPING
     parts: dict[str, list[Matrix]] = {path: [] for path in group.paths}
     for expert in range(count):
-        sizes = {grids[path].group_size for path in group.paths}
-        factors = {size: _factor(stage, group, expert, size, notes) for size in sizes}
-        for path, weight in weights.items():
-            matrix = weight.reshape(count, -1, weight.shape[-1])[expert]
-            parts[path].append(
-                quantize(matrix, factors[grids[path].group_size], grids[path], dtype, team)
-            )
+        matrices = {path: x.reshape(count, -1, x.shape[-1])[expert] for path, x in weights.items()}
+        factors: dict[int, Factor] = {}
+        if (hessian := _hessian(group, expert, notes)) is not None:
+            hessian = hessian if noise is None else hessian + mx.diag(noise)
+            sizes = {grids[path].group_size for path in group.paths}
+            factors = {size: f for size in sizes if (f := factorize(hessian, size, damping))}
+        del hessian
+        for path, matrix in matrices.items():
+            factor = factors.get(grids[path].group_size)
+            if factor and noise is not None:
+                matrix = for_noisy_inputs(matrix, noise, factor)
+            parts[path].append(quantize(matrix, factor, grids[path], job.dtype, job.team))
+            if rows := plan.hot.get(path):
+                extra = hot_tensors(matrix, parts[path][0], factor, stage.token_counts, rows)
+                stage.weights.update({f"{path}.{name}": x for name, x in extra.items()})
     for path in group.paths:
         _store(stage.weights, path, parts[path])
 

@@ -9,6 +9,7 @@ from ..team import Team
 # The covariances shrink toward zero as if this many tokens for each column had shown none.
 _PRIOR_TOKENS_PER_COLUMN = 0.5
 _HALF_MAX = 65504.0
+SAMPLE_TOKENS = 4096
 
 
 def _shrunk(total: mx.array, tokens: int, energy: mx.array) -> mx.array:
@@ -23,9 +24,11 @@ def _overflows_half(x: mx.array) -> bool:
 
 
 class Moments:
-    """The running sum of x xᵀ."""
+    """The running sum of x xᵀ, and the first `kept` inputs themselves."""
 
-    def __init__(self) -> None:
+    def __init__(self, kept: int = 0) -> None:
+        self._kept = kept
+        self._rows: list[mx.array] = []
         self._total = mx.array(0.0)
         self._tokens = 0
         self.overflows_half = False
@@ -35,14 +38,22 @@ class Moments:
         for start in range(0, len(rows), 4096):
             self._total = self._total + kernels.gram(rows[start : start + 4096])
             mx.async_eval(self._total)
+        if self._tokens < self._kept:
+            self._rows.append(rows[: self._kept - self._tokens] * 1)  # a copy, so the rest is freed
+            mx.eval(self._rows)
         self._tokens += len(rows)
         if mx.diagonal(self._total).max() > _HALF_MAX**2:  # seldom, and much quicker to ask
             self.overflows_half |= _overflows_half(rows)
 
     def joined(self, team: Team) -> "Moments":
         self._total = team.total(self._total)
-        self._tokens = int(team.total(mx.array([self._tokens])))
+        counts = team.total(mx.array([self._tokens, self.overflows_half]))
+        self._tokens, self.overflows_half = int(counts[0]), bool(counts[1])
+        self._rows = [team.joined(mx.concatenate(self._rows))] if self._rows else []
         return self
+
+    def sample(self) -> mx.array:
+        return mx.concatenate(self._rows)
 
     def energy(self) -> mx.array:
         """The mean square of each channel."""
@@ -74,7 +85,11 @@ class RoutedInputs:
         if team.size > 1:
             self._rows = [team.joined(mx.concatenate(self._rows))]
             self._experts = [np.array(team.joined(mx.array(np.concatenate(self._experts))))]
+            self.overflows_half = bool(team.total(mx.array([int(self.overflows_half)])))
         return self
+
+    def sample(self) -> mx.array:
+        return mx.concatenate(self._rows)[:SAMPLE_TOKENS]
 
     def energy(self) -> mx.array:
         """The mean square of each channel, over all experts."""

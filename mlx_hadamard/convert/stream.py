@@ -26,7 +26,7 @@ from ..progress import Progress
 from ..team import ALONE, Team
 from .journal import Journal
 from .source import Source
-from .statistics import Moments, RoutedInputs, Statistics
+from .statistics import SAMPLE_TOKENS, Moments, RoutedInputs, Statistics
 from .survey import Survey
 
 _VALUES_AT_ONCE = 1 << 22  # tokens times the widest layer, on a CPU
@@ -53,9 +53,7 @@ class Bookmark:
         self.block: str | None = journal.facts(name)
 
     def load(self) -> mx.array:
-        hidden = dict(mx.load(str(self._journal.path(self._name))))["x"]  # type: ignore[arg-type]
-        mx.eval(hidden)
-        return hidden
+        return self._journal.tensors(self._name)["x"]
 
     def offer(self, block: str, hidden: mx.array) -> None:
         if time.monotonic() - self._saved_at >= _BOOKMARK_EVERY_SECONDS:
@@ -97,7 +95,9 @@ def _recorder(statistics: Statistics, lazy: bool) -> Handler:
 class _Unspent:
     """A model's stages that have not been handed over yet, with what their layers have seen."""
 
-    def __init__(self, source: Source, windows: np.ndarray, finished: Collection[str]) -> None:
+    def __init__(
+        self, source: Source, windows: np.ndarray, finished: Collection[str], kept: int
+    ) -> None:
         self.model, self._layout = source.checkpoint.plain_model(), source.layout
         self._weights = dense_weights(self.model, source.dtype)
         accelerate(self.model, source.checkpoint.config, merged=False)
@@ -107,7 +107,9 @@ class _Unspent:
         for group in self._layout.groups:
             first, stage = self.modules[group[0]], self._layout.stage_of(group[0])
             if stage not in finished:
-                self._inputs[group] = RoutedInputs() if isinstance(first, EXPERTS) else Moments()
+                self._inputs[group] = (
+                    RoutedInputs() if isinstance(first, EXPERTS) else Moments(kept)
+                )
                 intercept(first, _recorder(self._inputs[group], lazy=not stage))
 
     def take(self, path: str, team: Team) -> Stage:
@@ -121,7 +123,7 @@ class _Unspent:
         return Stage(path, modules, weights, inputs, self._layout.read_directly, self._counts)
 
 
-def _windows_at_once(layout: Survey, length: int) -> int:
+def windows_at_once(layout: Survey, length: int) -> int:
     widest = max((shape[-1] for shape in layout.shapes.values()), default=1)
     tokens = min(_VALUES_AT_ONCE // widest, 2048) if kernels.on_cpu() else 8192
     return max(tokens // length, 1)
@@ -135,14 +137,17 @@ def stream(
     team: Team = ALONE,
     finished: Collection[str] = (),
     bookmark: Bookmark | None = None,
+    with_samples: bool = False,
 ) -> None:
     """Call `visit` with each block in turn, then with the embeddings, the head and the rest.
 
     Stages in `finished` are not visited. Every rank visits the others, with the same statistics.
+    `with_samples` keeps some inputs of each layer as they are.
     """
-    layout, unspent = source.layout, _Unspent(source, windows, finished)
+    kept = SAMPLE_TOKENS // team.size if with_samples else 0
+    layout, unspent = source.layout, _Unspent(source, windows, finished, kept)
     own = np.resize(windows, (max(len(windows), team.size), windows.shape[1]))  # no rank is idle
-    own, step = own[team.share(len(own))], _windows_at_once(layout, windows.shape[1])
+    own, step = own[team.share(len(own))], windows_at_once(layout, windows.shape[1])
     calls_left, wanted = dict(layout.blocks), [p for p in layout.stages if p not in finished]
     resumed_at = layout.stages.index(bookmark.block) if bookmark and bookmark.block else -1
 

@@ -15,7 +15,7 @@ from ..kernels import Grid
 from ..models.config import Config, as_utf8, read_json
 from ..models.files import INDEX, side_files
 from ..version import __version__
-from .recipe import Recipe
+from .job import Job
 from .source import Source
 
 MODEL_FILE = "hadamard_model.py"
@@ -36,13 +36,13 @@ def _restated(settings: Config, dtype: mx.Dtype) -> Config:
 
 def write_config(
     folder: Path,
-    source: Config,
-    recipe: Recipe,
-    dtype: mx.Dtype,
+    job: Job,
     grids: dict[str, Grid],
+    inputs: dict[str, Grid],
     manifest: list[dict[str, Any]],
     index: dict[str, Any],
 ) -> None:
+    source, dtype = job.source.checkpoint.config, job.dtype
     config = _restated(source, dtype)
     if "text_config" in config:
         config["text_config"] = _restated(config["text_config"], dtype)
@@ -51,13 +51,18 @@ def write_config(
         others = {path: asdict(grid) for path, grid in grids.items() if grid != usual}
         config["quantization"] = config["quantization_config"] = asdict(usual) | others
     config[portable.CONFIG_KEY] = {
-        "format_version": portable.FORMAT_VERSION,
+        "format_version": 2 if inputs or any("hot" in record for record in manifest) else 1,
         "written_by": f"mlx-hadamard {__version__}",
         "base_model_type": source["model_type"],
-        "rotation": recipe.rotation,
+        "rotation": job.recipe.rotation,
         "modules": manifest,
     }
-    if manifest:
+    if inputs:
+        config[portable.CONFIG_KEY]["activations"] = [
+            asdict(grid) | {"paths": [path for path in inputs if inputs[path] == grid]}
+            for grid in dict.fromkeys(inputs.values())
+        ]
+    if manifest or inputs:
         config |= {"model_type": portable.MODEL_TYPE, "model_file": MODEL_FILE}
         shutil.copyfile(portable.__file__, folder / MODEL_FILE)
     _write_json(folder / INDEX, index)

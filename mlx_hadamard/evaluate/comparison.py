@@ -5,8 +5,8 @@ from pathlib import Path
 
 from ..models.building import parameter_count
 from ..models.config import context_limit
-from ..models.files import display_name, weight_files
-from ..models.loading import Checkpoint, PathLike
+from ..models.files import display_name, weight_bytes
+from ..models.loading import PathLike
 from ..progress import Progress
 from ..run.generation import Generator, Sampling
 from .documents import WIKITEXT2
@@ -38,10 +38,6 @@ class Comparison:
     prompts: list[str]
 
 
-def _bytes(checkpoint: Checkpoint) -> int:
-    return sum(path.stat().st_size for path in weight_files(checkpoint.folder))
-
-
 def compare(
     model: PathLike,
     prompts: list[str] | None,
@@ -70,7 +66,7 @@ def compare(
         writer = Generator(loaded, tokenizer, limit, Sampling(_SAMPLE_TOKENS))
         encoded = [writer.encode([{"role": "user", "content": prompt}]) for prompt in prompts]
         samples = [writer.complete(prompt).text for prompt in encoded]
-        sides.append(Side(display_name(name), _bytes(checkpoint), samples))
+        sides.append(Side(display_name(name), weight_bytes(checkpoint.folder), samples))
     progress("Sampling", 2, 2)
     return Comparison(
         sides[0],

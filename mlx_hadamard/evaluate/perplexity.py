@@ -1,11 +1,14 @@
 """The `perplexity` function: from names and paths to a score."""
 
+from dataclasses import replace
+
 import mlx.core as mx
 import numpy as np
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from .. import kernels
 from ..errors import InputError
+from ..models.caches import cache_bits
 from ..models.config import context_limit
 from ..models.loading import Checkpoint, PathLike
 from ..progress import Progress, silent
@@ -79,6 +82,9 @@ def perplexity(
     bos: bool = True,
     trust_remote_code: bool = False,
     gelu: str = "mlx",
+    kv_bits: int | None = None,
+    key_bits: int | None = None,
+    value_bits: int | None = None,
     group: mx.distributed.Group | None = None,
     progress: Progress | None = None,
 ) -> Score:
@@ -94,10 +100,16 @@ def perplexity(
         bos: Start each window with BOS, if the tokenizer adds one.
         trust_remote_code: Allow code from the checkpoints to run.
         gelu: "mpsgraph" runs a tanh GELU through Apple's MPSGraph instead of MLX.
+        kv_bits: Read keys and values through a packed cache, as decoding does. The reference
+            keeps a precise one.
+        key_bits: For the keys, instead of `kv_bits`.
+        value_bits: For the values, instead of `kv_bits`.
         group: Ranks that share the windows. Each makes this call, and gets the same score.
         progress: Called with a stage's name, its finished steps and its total steps.
     """
+    bits = cache_bits(kv_bits, key_bits, value_bits)
     checkpoints, tokenizer = open_pair(model, reference, trust_remote_code, gelu)
+    checkpoints[0] = replace(checkpoints[0], cache_bits=bits)
     rows = read_windows(checkpoints, tokenizer, text, dataset, context, windows, bos)
     scored, *original = (checkpoint.model() for checkpoint in checkpoints)
     with kernels.recycling_buffers(1 << 30):

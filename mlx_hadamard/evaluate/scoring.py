@@ -12,7 +12,9 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from .. import kernels
 from ..errors import InputError
+from ..models.caches import PackedCaches
 from ..progress import Progress
+from ..quant.cache import packing_points
 from ..team import ALONE, Team
 
 # A longer window is read in pieces through a cache, which bounds the logits held at once.
@@ -33,10 +35,15 @@ class Score:
     top1_agreement: float | None = None
 
 
-def _logits(model: nn.Module, inputs: np.ndarray) -> Iterator[mx.array]:
-    cache = make_prompt_cache(model) if len(inputs) > _PIECE else None
+def logits_of(model: nn.Module, inputs: np.ndarray) -> Iterator[mx.array]:
+    packed = isinstance(getattr(model, "make_cache", None), PackedCaches)
+    cache = make_prompt_cache(model) if packed or len(inputs) > _PIECE else None
     for start in range(0, len(inputs), _PIECE):
-        yield model(mx.array(inputs[None, start : start + _PIECE]), cache=cache)[0]
+        piece, logits = inputs[start : start + _PIECE], []
+        for run in np.split(piece, packing_points(start, len(piece)) if packed else []):
+            logits.append(model(mx.array(run[None]), cache=cache)[0])
+            mx.async_eval(logits[-1])
+        yield mx.concatenate(logits)
 
 
 def _per_token(values: mx.array) -> np.ndarray:
@@ -64,8 +71,8 @@ def score(
     own = windows[team.share(len(windows))]
     progress("Scoring", 0, len(own))
     for done, window in enumerate(own, 1):
-        pieces = _logits(model, window[:-1])
-        reference_pieces = None if reference is None else _logits(reference, window[:-1])
+        pieces = logits_of(model, window[:-1])
+        reference_pieces = None if reference is None else logits_of(reference, window[:-1])
         for start in range(1, len(window), _PIECE):
             targets = mx.array(window[start : start + _PIECE])
             began = time.perf_counter()

@@ -1,8 +1,27 @@
 """Internal. One signature for each operation, run by the best back end for the default device."""
 
 from .block import Block, Projection, Step
-from .dispatch import backend, differentiating, on_cpu, recycling_buffers, reference_only, return_memory
-from .operands import Activation, Grid, Heads, Mask, Matrix, Norm, Prologue, Rotation
+from .dispatch import (
+    backend,
+    differentiating,
+    fast_lapack,
+    on_cpu,
+    recycling_buffers,
+    reference_only,
+    return_memory,
+)
+from .operands import (
+    SEGMENT,
+    Activation,
+    Grid,
+    Heads,
+    Mask,
+    Matrix,
+    Norm,
+    Prologue,
+    Rotation,
+    Tokens,
+)
 from .operations import (
     attention,
     cross_entropy,
@@ -10,9 +29,10 @@ from .operations import (
     expert_linear,
     gram,
     linear,
+    packed_attention,
     sample,
     split_heads,
     sweep,
     transform,
 )
-from .reference import dequantize, nearest_minifloat
+from .reference import dequantize, nearest_minifloat, unpack_tokens

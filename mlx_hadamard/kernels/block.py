@@ -66,6 +66,8 @@ class Block(Operand):
         return split_heads(self.qkv(x, None), self.heads, offset)
 
     def attend(self, q: mx.array, k: mx.array, v: mx.array, mask: Mask, cache: Any) -> mx.array:
+        if hasattr(cache, "update_and_attend"):
+            return cache.update_and_attend(q, k, v, self.scale, mask, self.softcap)
         if cache is not None:
             k, v = cache.update_and_fetch(k, v)
         if isinstance(k, mx.array):

@@ -12,8 +12,9 @@ from typing import Any, TypeVar, cast
 import mlx.core as mx
 
 from . import cpu, gpu
-from .cpu import gradients
-from .tracing import transforming
+from .cpu import gradients as cpu_gradients
+from .gpu import gradients as gpu_gradients
+from .tracing import transforming, wanted_gradients
 
 Operation = TypeVar("Operation", bound=Callable[..., Any])
 
@@ -31,22 +32,27 @@ def backend() -> ModuleType | None:
         return None
     # Loading the CPU kernels also speeds up MLX's own matmul, which the reference uses.
     chosen = (cpu if cpu.library.load() else None) if on_cpu() else gpu
-    if transforming():
-        return gradients if chosen is cpu and gradients.wanted.get() else None
-    return chosen
+    if chosen is None or not transforming():
+        return chosen
+    return (cpu_gradients if chosen is cpu else gpu_gradients) if wanted_gradients.get() else None
+
+
+def fast_lapack() -> None:
+    """Give MLX's CPU stream an optimized LAPACK, even while a GPU is the default device."""
+    cpu.library.load()
 
 
 @contextlib.contextmanager
 def differentiating(ranges: bool = False) -> Iterator[None]:
-    """Keep the CPU kernels on inside `mx.grad`. Nothing else may trace meanwhile.
+    """Keep tuned kernels on inside `mx.grad`. Nothing else may trace meanwhile.
 
     Matrices get no gradient, except with `ranges` their affine scales and biases.
     """
-    token = gradients.wanted.set("ranges" if ranges else "activations")
+    token = wanted_gradients.set("ranges" if ranges else "activations")
     try:
         yield
     finally:
-        gradients.wanted.reset(token)
+        wanted_gradients.reset(token)
 
 
 @contextlib.contextmanager

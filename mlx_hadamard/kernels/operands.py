@@ -89,16 +89,17 @@ class Matrix(Operand):
     grid: Grid | None = None
     scales: mx.array | None = None
     biases: mx.array | None = None
+    input_grid: Grid | None = None  # its input is rounded on this, after any transform
 
     @property
     def shape(self) -> tuple[int, int]:
-        rows, stored = self.weight.shape
+        rows, stored = self.weight.shape[-2:]
         return rows, (stored * 32 // self.grid.bits if self.grid else stored)
 
-    def rows(self, index: int | slice | mx.array) -> "Matrix":
+    def rows(self, index: Any) -> "Matrix":
         parts = self.bias, self.scales, self.biases
         bias, scales, biases = (None if part is None else part[index] for part in parts)
-        return Matrix(self.weight[index], bias, self.grid, scales, biases)
+        return Matrix(self.weight[index], bias, self.grid, scales, biases, self.input_grid)
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,6 +119,32 @@ class Heads(Operand):
     rope: Callable[..., mx.array] | None = None
     frequencies: mx.array | None = None
     magnitude: float = 1.0
+
+
+SEGMENT = 128  # packed tokens that share an offset
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A layer's cached keys, or its values. Each array starts with the axes (batch, heads).
+
+    A packed token x is held as `((x - offset) * multiplier) @ H`, with a Hadamard block for each
+    group. The buffers may have room for more than `length`.
+    """
+
+    precise: mx.array  # (..., tokens, size): the first few and the latest, as they came
+    packed: Matrix  # (..., capacity, size): all between those
+    offsets: mx.array  # (..., capacity / SEGMENT, size)
+    multiplier: mx.array  # (..., 1, size)
+    length: int
+
+    @property
+    def grid(self) -> Grid:
+        assert self.packed.grid is not None
+        return self.packed.grid
+
+    def span(self, start: int, end: int) -> Matrix:
+        return self.packed.rows((..., slice(start, end), slice(None)))
 
 
 def output_width(x: mx.array, before: Prologue) -> int:

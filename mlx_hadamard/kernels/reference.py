@@ -6,8 +6,20 @@ import math
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..portable import rotate
-from .operands import Activation, Grid, Heads, Mask, Matrix, Minifloat, Norm, Prologue, Rotation
+from ..portable import rotate, round_activations
+from .operands import (
+    SEGMENT,
+    Activation,
+    Grid,
+    Heads,
+    Mask,
+    Matrix,
+    Minifloat,
+    Norm,
+    Prologue,
+    Rotation,
+    Tokens,
+)
 
 _FUNCTIONS = {"silu": nn.silu, "gelu": nn.gelu, "gelu_tanh": nn.gelu_approx}
 
@@ -31,15 +43,22 @@ def _prologue(x: mx.array, before: Prologue) -> mx.array:
 
 
 def transform(
-    x: mx.array, before: Prologue = None, rotation: Rotation | None = None, transposed: bool = False
+    x: mx.array,
+    before: Prologue = None,
+    rotation: Rotation | None = None,
+    transposed: bool = False,
+    grid: Grid | None = None,
 ) -> mx.array:
     """A norm or an activation, then `(x * multiplier) @ H`, over the last axis.
 
-    Transposed, the rotation is `(x @ H) * multiplier`. The result has the dtype of `x`.
+    Transposed, the rotation is `(x @ H) * multiplier`. Last comes rounding on `grid`, as for
+    activations. The result has the dtype of `x`.
     """
     y = _prologue(x, before)
     if rotation is not None:
         y = rotate(y, rotation.multiplier, rotation.block, transposed)
+    if grid is not None:
+        y = round_activations(y, grid.bits, grid.group_size, grid.mode)
     return y.astype(x.dtype)
 
 
@@ -63,7 +82,7 @@ def linear(
     residual: mx.array | None = None,
 ) -> mx.array:
     """`transform(x, before, rotation) @ matrix.T + bias + residual`."""
-    x = transform(x, before, rotation)
+    x = transform(x, before, rotation, False, matrix.input_grid)
     grid = matrix.grid
     if grid is None or matrix.scales is None:
         y = x @ matrix.weight.T
@@ -84,7 +103,7 @@ def expert_linear(
 
     `x` is (..., 1, inputs), and its leading axes broadcast with `indices`, which may be `ordered`.
     """
-    x, grid = transform(x, None, rotation), stack.grid
+    x, grid = transform(x, None, rotation, False, stack.input_grid), stack.grid
     if grid is None or stack.scales is None:
         y = mx.gather_mm(x, stack.weight.swapaxes(1, 2), None, indices, sorted_indices=ordered)
     else:
@@ -133,6 +152,46 @@ def attention(
         floor = mx.finfo(scores.dtype).min
         scores = mx.where(mask, scores, floor) if mask.dtype == mx.bool_ else scores + mask
     return (mx.softmax(scores, axis=-1, precise=True) @ v).swapaxes(1, 2).flatten(-2)
+
+
+def _unrotated(x: mx.array, tokens: Tokens) -> mx.array:
+    return rotate(x, 1 / tokens.multiplier, tokens.grid.group_size, transposed=True)
+
+
+def unpack_tokens(tokens: Tokens, start: int, end: int) -> mx.array:
+    """Some of the packed tokens, in the basis and the dtype in which they came."""
+    x = _unrotated(dequantize(tokens.span(start, end), mx.float32), tokens)
+    return (x + tokens.offsets[:, :, mx.arange(start, end) // SEGMENT]).astype(tokens.precise.dtype)
+
+
+def packed_attention(q: mx.array, keys: Tokens, values: Tokens, scale: float) -> mx.array:
+    """Causal `attention` of the latest precise tokens, over all the packed and precise ones.
+
+    Nothing is unpacked: the queries are rotated to meet the keys, and the result is rotated back.
+    """
+
+    def product(x: mx.array, tokens: Tokens, transpose: bool) -> mx.array:
+        part, grid = tokens.span(0, tokens.length), tokens.grid
+        assert part.scales is not None
+        return mx.quantized_matmul(
+            x, part.weight, part.scales, part.biases, transpose, grid.group_size, grid.bits
+        )
+
+    (batch, queries, length, size), (_, heads, near, _) = q.shape, keys.precise.shape
+    count, segments = keys.length, -(-keys.length // SEGMENT)
+    rows = (q.astype(mx.float32) * scale).reshape(batch, heads, -1, size)
+    far = product(rotate(rows, 1 / keys.multiplier, keys.grid.group_size), keys, True)
+    shifts = rows @ keys.offsets[:, :, :segments].swapaxes(2, 3)
+    far += mx.repeat(shifts, SEGMENT, axis=-1)[..., :count]
+    close = rows @ keys.precise.swapaxes(2, 3)
+    if length > 1:
+        visible = mx.tri(length, near, near - length, dtype=mx.bool_)
+        close = mx.where(mx.tile(visible, (queries // heads, 1)), close, -mx.inf)
+    far, close = mx.split(mx.softmax(mx.concatenate([far, close], axis=-1), axis=-1), [count], -1)
+    padded = mx.pad(far, [(0, 0)] * 3 + [(0, -count % SEGMENT)])
+    y = mx.unflatten(padded, -1, (-1, SEGMENT)).sum(axis=-1) @ values.offsets[:, :, :segments]
+    y += _unrotated(product(far, values, False), values) + close @ values.precise
+    return y.reshape(batch, queries, length, -1).swapaxes(1, 2).flatten(-2).astype(q.dtype)
 
 
 def _log_probabilities(logits: mx.array) -> mx.array:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable, Sequence
 import mlx.core as mx
 import numpy as np
 
+from .operands import SEGMENT, Matrix, Tokens
+
 Results = Sequence[mx.array]
 
 # Relative error in the norm. A float32 reference may itself multiply in TF32.
@@ -30,6 +32,18 @@ def exact_sweep(
     scales = mx.array([0.5, 0.25, 1.0])[mx.arange(rows * candidates).reshape(rows, -1) % 3]
     biases = mx.round(noise((rows, candidates), seed=2) * 4 - 4) / 4
     return weight, weight[::-1] / 2, feedback, 1.0 + index % 3, scales, biases
+
+
+def noisy_tokens(like: Tokens, seed: int) -> Tokens:
+    """A short cache for one sequence, with the heads, the grid and the dtypes of `like`."""
+    (_, heads, _, size), grid, dtype = like.precise.shape, like.grid, like.precise.dtype
+    assert like.packed.scales is not None
+    dense = noise((1, heads, 2 * SEGMENT, size), like.packed.scales.dtype, seed)
+    codes, scales, biases = mx.quantize(dense, grid.group_size, grid.bits)
+    precise, offsets = (noise((1, heads, count, size), dtype, seed + count) for count in (19, 2))
+    multiplier = noise((1, heads, 1, size), seed=seed + 4)
+    packed = Matrix(codes, None, grid, scales, biases)
+    return Tokens(precise, packed, offsets, multiplier + mx.sign(multiplier), SEGMENT + 32)
 
 
 def mismatch(results: Results, expected: Results) -> str | None:

@@ -10,10 +10,10 @@ from mlx_lm.utils import _get_classes, infer_quant_config
 
 from .. import kernels, portable
 from ..errors import InputError, first_line
-from ..kernels import Grid, Matrix
 from . import packs
 from .config import Config, base_config, text_config
 from .families import family_of
+from .layers import matrix_of
 
 Weights = dict[str, mx.array]
 
@@ -139,10 +139,9 @@ def dense_weights(model: nn.Module, dtype: mx.Dtype) -> Weights:
     weights = dict(tree_flatten(model.parameters()))
     for path, module in model.named_modules():
         if "scales" in module and hasattr(module, "group_size"):
-            grid = Grid(module.bits, module.group_size, module.mode)
-            scales, biases = weights.pop(f"{path}.scales"), weights.pop(f"{path}.biases", None)
-            packed = Matrix(module.weight, None, grid, scales, biases)
-            weights[f"{path}.weight"] = kernels.dequantize(packed, dtype)
+            del weights[f"{path}.scales"]
+            weights.pop(f"{path}.biases", None)
+            weights[f"{path}.weight"] = kernels.dequantize(matrix_of(module), dtype)
     return weights
 
 

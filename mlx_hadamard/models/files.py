@@ -110,6 +110,10 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(shards.values()))]
 
 
+def weight_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in weight_files(folder))
+
+
 def _check(path: Path) -> None:
     if not path.is_file():
         raise InputError(f"The shard {path} is missing. Download the model again.")

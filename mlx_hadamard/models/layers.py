@@ -8,26 +8,43 @@ import mlx.nn as nn
 
 from .. import kernels
 from ..kernels import Grid, Matrix, Rotation
-from ..portable import Rotated, extend, with_mean_product
+from ..portable import (
+    HOT_BITS,
+    Rotated,
+    RoundsInput,
+    extend,
+    hot_group_size,
+    with_hot_rows,
+    with_mean_product,
+)
 from .intercept import EXPERTS, LINEARS, TABLES
 
 
 def matrix_of(layer: nn.Module) -> Matrix:
     grid = Grid(layer.bits, layer.group_size, layer.mode) if "scales" in layer else None
-    return Matrix(layer.weight, layer.get("bias"), grid, layer.get("scales"), layer.get("biases"))
+    input_grid = Grid(**layer.rounding.keywords) if isinstance(layer, RoundsInput) else None
+    ranges = layer.get("scales"), layer.get("biases")
+    return Matrix(layer.weight, layer.get("bias"), grid, *ranges, input_grid)
 
 
 def rotation_of(layer: nn.Module) -> Rotation | None:
     return Rotation(layer.multiplier, layer.block) if "signs" in layer else None
 
 
+def _hot_matrix_of(layer: nn.Module) -> Matrix | None:
+    if "hot_rows" not in layer:
+        return None
+    grid = Grid(HOT_BITS, hot_group_size(layer))
+    return Matrix(layer.hot_codes, None, grid, layer.hot_steps, layer.hot_lows)
+
+
 class _Remembering(nn.Module):
     """Keeps the layer's operands, and what a back end made of them, until an array is replaced."""
 
-    def _operands(self) -> tuple[Matrix, Rotation | None]:
+    def _operands(self) -> tuple[Matrix, Rotation | None, Matrix | None]:
         arrays, operands = self.__dict__.get("_remembered", ((), None))
         if len(arrays) != len(self) or not all(map(operator.is_, arrays, self.values())):
-            operands = matrix_of(self), rotation_of(self)
+            operands = matrix_of(self), rotation_of(self), _hot_matrix_of(self)
             self.__dict__["_remembered"] = tuple(self.values()), operands
         return operands
 
@@ -36,8 +53,11 @@ class TunedLinear(_Remembering):
     """Mixin for a linear layer, rotated or not."""
 
     def __call__(self, x: mx.array) -> mx.array:
-        matrix, rotation = self._operands()
-        return with_mean_product(self, x, kernels.linear(x, matrix, None, rotation))
+        matrix, rotation, hot = self._operands()
+        y = kernels.linear(x, matrix, None, rotation)
+        if hot is not None:
+            y = y.at[..., self.hot_rows].add(kernels.linear(x, hot, None, rotation))
+        return with_mean_product(self, x, y)
 
 
 class TunedTable(TunedLinear):
@@ -46,10 +66,10 @@ class TunedTable(TunedLinear):
     as_linear = TunedLinear.__call__
 
     def __call__(self, x: mx.array) -> mx.array:
-        table, rotation = self._operands()
+        table, rotation, _ = self._operands()
         rows = kernels.dequantize(table.rows(x), self.dtype if rotation is None else mx.float32)
         if rotation is not None:
-            rows = kernels.transform(rows, None, rotation, True)
+            rows = kernels.transform(with_hot_rows(self, x, rows), None, rotation, True)
         return (rows + self.row_mean if "row_mean" in self else rows).astype(self.dtype)
 
 
@@ -57,11 +77,14 @@ class _TunedExperts(_Remembering):
     """Mixin for a stack of experts, rotated or not."""
 
     def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
-        return kernels.expert_linear(x, indices, *self._operands(), sorted_indices)
+        return kernels.expert_linear(x, indices, *self._operands()[:2], sorted_indices)
 
 
 def _underlying(layer: nn.Module) -> type:
-    return type(layer).__bases__[-1] if isinstance(layer, Rotated) else type(layer)
+    kind = type(layer)
+    while issubclass(kind, Rotated | RoundsInput):
+        kind = kind.__bases__[-1]
+    return kind
 
 
 def tune_layers(model: nn.Module, dtype: mx.Dtype) -> None:

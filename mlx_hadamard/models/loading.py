@@ -18,6 +18,7 @@ from ..kernels import mpsgraph
 from ..portable import MODEL_TYPE, TRANSFORM_TENSORS
 from .blocks import install_fast_path
 from .building import build
+from .caches import CacheBits, cache_bits, pack_caches
 from .config import Config, base_config, read_config
 from .files import locate, read_weights, readable_by_transformers
 from .layers import tune_layers
@@ -52,6 +53,7 @@ class Checkpoint:
     config: Config
     trust_remote_code: bool = False
     gelu: str = "mlx"
+    cache_bits: CacheBits | None = None
 
     @classmethod
     def open(
@@ -60,6 +62,7 @@ class Checkpoint:
         revision: str | None = None,
         trust_remote_code: bool = False,
         gelu: str = "mlx",
+        cache_bits: CacheBits | None = None,
     ) -> "Checkpoint":
         if gelu not in GELUS:
             raise InputError(f"gelu must be one of {', '.join(GELUS)}, not {gelu!r}.")
@@ -70,7 +73,7 @@ class Checkpoint:
         if "tie_word_embeddings" not in config and "lm_head.weight" in read_weights(folder):
             # mlx-lm assumes a tied head where transformers does not, and would drop this one.
             config["tie_word_embeddings"] = config["model_type"] == "gpt2"
-        return cls(folder, config, trust_remote_code, gelu)
+        return cls(folder, config, trust_remote_code, gelu, cache_bits)
 
     def plain_model(self) -> nn.Module:
         """mlx-lm's own modules, with lazy weights."""
@@ -87,6 +90,8 @@ class Checkpoint:
     def model(self) -> nn.Module:
         model = accelerate(self.plain_model(), self.config, gelu=self.gelu)
         mx.eval(model.parameters())
+        if self.cache_bits is not None:
+            pack_caches(model, self.cache_bits)
         return model
 
     def tokenizer(self) -> TokenizerWrapper:
@@ -113,6 +118,9 @@ def load(
     revision: str | None = None,
     trust_remote_code: bool = False,
     gelu: str = "mlx",
+    kv_bits: int | None = None,
+    key_bits: int | None = None,
+    value_bits: int | None = None,
 ) -> tuple[nn.Module, TokenizerWrapper]:
     """Load a model and its tokenizer, for `mlx_lm.generate`, `stream_generate` and the like.
 
@@ -121,6 +129,10 @@ def load(
         revision: A branch, tag or commit on the hub.
         trust_remote_code: Allow code from the checkpoint to run. This package's output needs none.
         gelu: "mpsgraph" runs a tanh GELU through Apple's MPSGraph instead of MLX.
+        kv_bits: 2, 3, 4 or 8: the model's `make_cache` then gives rotated, packed caches.
+        key_bits: For the keys, instead of `kv_bits`.
+        value_bits: For the values, instead of `kv_bits`.
     """
-    checkpoint = Checkpoint.open(model, revision, trust_remote_code, gelu)
+    bits = cache_bits(kv_bits, key_bits, value_bits)
+    checkpoint = Checkpoint.open(model, revision, trust_remote_code, gelu, bits)
     return checkpoint.model(), checkpoint.tokenizer()

@@ -1,13 +1,13 @@
 """Linear layers that read one input, run as one step with the norm or activation before them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from .. import kernels
-from ..kernels import Activation, Matrix, Projection, Prologue, Step, mpsgraph
+from ..kernels import Activation, Projection, Prologue, Step, mpsgraph
 from .layers import TunedLinear, matrix_of, rotation_of
 
 _STACKED = ("weight", "bias", "scales", "biases")
@@ -58,7 +58,8 @@ class Activated:
 
 def _layout(layer: nn.Module) -> object:
     dtypes = [layer[name].dtype if name in layer else None for name in _STACKED]
-    return matrix_of(layer).grid, dtypes, getattr(layer, "block", None)
+    matrix = matrix_of(layer)
+    return matrix.grid, matrix.input_grid, dtypes, getattr(layer, "block", None)
 
 
 def _alike(first: nn.Module, other: nn.Module) -> bool:
@@ -80,6 +81,4 @@ def merge(before: Prologue, layers: list[nn.Module]) -> Step:
             layer[name], start = stacked[name][start:end], end
     rotation = rotation_of(first)
     mx.eval(stacked, layers, rotation.multiplier if rotation else [])
-    weight, bias, scales, biases = map(stacked.get, _STACKED)
-    assert weight is not None
-    return Projection(before, rotation, Matrix(weight, bias, matrix_of(first).grid, scales, biases))
+    return Projection(before, rotation, replace(matrix_of(first), **stacked))

@@ -36,6 +36,7 @@ class Factor:
     order: mx.array
     feedback: mx.array  # U
     pivots: mx.array  # D
+    unit: float  # H was divided by this
 
 
 def _rising_order(diagonal: mx.array, group_size: int) -> mx.array:
@@ -66,10 +67,28 @@ def factorize(hessian: mx.array, group_size: int, damping: float = DAMPING) -> F
         if ((residual < 1e-2) & (root.min() > 0)).item():
             del hessian
             # Read backwards, a lower factor is an upper one, and the largest inputs come first.
-            return Factor(rising[::-1], mx.contiguous(lower[::-1, ::-1] / root), mx.square(root))
+            return Factor(
+                rising[::-1], mx.contiguous(lower[::-1, ::-1] / root), mx.square(root), mean
+            )
         hessian[index, index] += 9 * damping
         damping *= 10
     return None
+
+
+def divided(rows: mx.array, factor: Factor) -> mx.array:
+    """`rows` times the inverse of the damped H."""
+    kernels.fast_lapack()
+    inverse = mx.linalg.tri_inv(factor.feedback, upper=True, stream=mx.cpu)  # no GPU has it
+    ordered = rows[:, factor.order] / factor.unit
+    return ((ordered @ inverse.T / factor.pivots) @ inverse)[:, mx.argsort(factor.order)]
+
+
+def for_noisy_inputs(weight: mx.array, noise: mx.array, factor: Factor) -> mx.array:
+    """The weights that come closest to `weight`'s outputs, from inputs with independent noise.
+
+    `factor` is of H + N, where N holds each channel's `noise`. They are W - W N (H + N)⁻¹.
+    """
+    return weight - divided(weight * noise, factor)
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ def test_sensitivity_predicts_the_kl_of_added_noise(source):
         "Noisy", (type(layer),), {"__call__": lambda s, x: x @ s.weight.T + s.bias}
     )
     measured = kl(exact, model(mx.array(windows))).mean()
-    assert found.outputs[path].sum() * 0.01**2 / 2 == pytest.approx(measured, rel=0.15)
+    assert found.outputs[path].mean() * 128 * 0.01**2 / 2 == pytest.approx(measured, rel=0.15)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def test_peak_memory_does_not_follow_the_depth(source, text, tmp_path, rotation)
 
 
 def test_a_large_source_is_sampled_through_a_small_copy(source, tmp_path, monkeypatch):
-    monkeypatch.setattr(sampling, "_held_whole", lambda _: False)
+    monkeypatch.setattr(sampling, "held_whole", lambda _: False)
     copy, exact = (
         sampling.sampler(open_source(source("mixtral"), None, Notes())),
         load(source("mixtral"))[0],

@@ -3,7 +3,7 @@ import mlx.nn as nn
 import numpy as np
 import pytest
 
-from mlx_hadamard.kernels import Heads, Norm
+from mlx_hadamard.kernels import Grid, Heads, Matrix, Norm, Tokens
 from support import oracle
 from support.oracle import assert_close, normal, wide
 
@@ -68,3 +68,36 @@ def test_one_token_over_the_start_of_a_cache(backend, size, length, dtype):
     wanted = np.exp(oracle.log_softmax(0.3 * scores)) @ wide(v)[:, :, :length].repeat(2, 1)
     k[:, :, length:] = v[:, :, length:] = float("nan")
     assert_close(backend.attend_prefix(q, k, v, mx.array([length]), 0.3), wanted.reshape(2, 1, -1))
+
+
+def packed_tokens(size, bits, near, far, dtype, seed):
+    """Tokens in buffers with room to spare, and what they stand for."""
+    group = min(size, 64)
+    arrays = mx.quantize(normal(2, 2, 384, size, dtype=mx.bfloat16, seed=seed), group, bits)
+    precise, offsets = (normal(2, 2, n, size, dtype=dtype, seed=seed) for n in (near, 3))
+    multiplier = mx.exp(0.3 * normal(2, 2, 1, size)) * mx.sign(normal(size, seed=seed))
+    flat = Matrix(
+        arrays[0].flatten(0, 2), None, Grid(bits, group), *(x.flatten(0, 2) for x in arrays[1:])
+    )
+    dense = oracle.hadamard(oracle.unpack(flat), group).reshape(2, 2, 384, size) / wide(multiplier)
+    dense = np.concatenate([(dense + wide(offsets).repeat(128, 2))[:, :, :far], wide(precise)], 2)
+    packed = Matrix(arrays[0], None, flat.grid, *arrays[1:])
+    return Tokens(precise, packed, offsets, multiplier, far), dense
+
+
+@pytest.mark.parametrize(
+    ("size", "bits", "length", "far", "dtype"),
+    [
+        (32, (2, 8), 1, 32, mx.float32),
+        (128, (3, 4), 1, 288, mx.bfloat16),
+        (256, (4, 3), 1, 128, mx.float32),
+        (64, (4, 4), 20, 160, mx.float32),
+    ],
+)
+def test_attention_over_a_packed_cache(backend, size, bits, length, far, dtype):
+    if length > 1 and hasattr(getattr(backend, "module", None), "attend_prefix"):
+        pytest.skip("the GPU kernel takes one token")
+    q = normal(2, 6, length, size, dtype=dtype)
+    (keys, k), (values, v) = (packed_tokens(size, n, 37, far, dtype, i) for i, n in enumerate(bits))
+    found = backend.packed_attention(q, keys, values, 0.1)
+    assert_close(found, oracle.attention(q, k, v, 0.1), 2e-5 if dtype == mx.float32 else None)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -92,3 +94,25 @@ def test_each_token_goes_through_its_experts(quantized, inputs_each):
     for run in kernels.expert_linear, kernels.reference.expert_linear:
         found = run(x, mx.array(chosen, mx.uint32), stack, rotation, False)
         assert_close(found, wanted + wide(bias)[chosen][..., None, :])
+
+
+@pytest.mark.parametrize("input_grid", [Grid(4, 64), Grid(8, 64), Grid(8, 32)])
+@pytest.mark.parametrize("grid", [Grid(4, 32), Grid(4, 64), Grid(4, 128), Grid(3, 64)])
+def test_a_rounded_input(linear, grid, input_grid):
+    matrix = replace(packed(71, 384, grid, mx.float32), input_grid=input_grid)
+    norm, rotation = Norm(normal(384), 1e-5), Rotation(mx.sign(normal(384)), 128)
+    for rows in 1, 3, 20:
+        x = normal(rows, 384)
+        wanted = oracle.rounded(oracle.transform(x, norm, rotation), input_grid)
+        assert_close(linear(x, matrix, norm, rotation), wanted @ oracle.unpack(matrix).T)
+
+
+@pytest.mark.parametrize("grid", [Grid(4, 16, "nvfp4"), Grid(8, 32, "mxfp8")])
+def test_an_input_in_a_floating_point_mode_equals_qqmm(linear, grid, monkeypatch):
+    monkeypatch.setattr(kernels.gpu, "has_qqmm", lambda: True)
+    (weight, scales), x = mx.quantize(normal(64, 192), mode=grid.mode), normal(3, 192)
+    wanted = mx.concatenate([mx.qqmm(row[None], weight, scales, mode=grid.mode) for row in x])
+    for rows in 1, 3:
+        assert_close(
+            linear(x[:rows], Matrix(weight, None, grid, scales, None, grid)), wanted[:rows]
+        )

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from mlx_hadamard import kernels
-from mlx_hadamard.kernels import Activation, Norm, Rotation
+from mlx_hadamard.kernels import Activation, Grid, Norm, Rotation
 from support import oracle
 from support.oracle import assert_close, normal
 
@@ -116,3 +116,11 @@ def test_a_tensor_above_4_gib(before):
     y = kernels.backend().transform(x, before, r)
     for index in 0, len(x) // 2, len(x) - 1:
         assert_close(y[index : index + 1][0], oracle.transform(few, before, r))
+
+
+@pytest.mark.parametrize(("grid", "rotated"), [(Grid(4, 64), True), (Grid(8, 32), False)])
+def test_rounding_comes_last(backend, grid, rotated):
+    x, rotation = normal(5, 192), Rotation(mx.sign(normal(192)), 64) if rotated else None
+    x[1] = 0
+    wanted = oracle.rounded(oracle.transform(x, None, rotation), grid)
+    assert_close(backend.transform(x, None, rotation, False, grid), wanted)

@@ -77,3 +77,20 @@ def log_softmax(x):
 def kl(original, other):
     p, q = log_softmax(original), log_softmax(other)
     return (np.exp(p) * (p - q)).sum(-1)
+
+
+def rounded(x, grid):
+    """Activations on whole steps: 127 to a group's peak at 8 bits, and 7.35 clipped to 7 at 4."""
+    groups, (top, steps) = x.reshape(-1, grid.group_size), {4: (7, 7.35), 8: (127, 127)}[grid.bits]
+    step = np.abs(groups).max(-1, keepdims=True) / steps + 1e-300
+    return (np.clip(np.round(groups / step), -top, top) * step).reshape(x.shape)
+
+
+def attention(q, k, v, scale):
+    """Causal, with the queries last."""
+    k, v = (wide(x).repeat(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    length, total = q.shape[2], k.shape[2]
+    scores = np.where(
+        np.tri(length, total, total - length), scale * wide(q) @ k.swapaxes(2, 3), -1e30
+    )
+    return (np.exp(log_softmax(scores)) @ v).swapaxes(1, 2).reshape(len(q), length, -1)

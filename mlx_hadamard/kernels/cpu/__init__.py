@@ -10,7 +10,19 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ..operands import Activation, Grid, Heads, Mask, Matrix, Norm, Prologue, Rotation, output_width
+from .. import reference
+from ..operands import (
+    Activation,
+    Grid,
+    Heads,
+    Mask,
+    Matrix,
+    Norm,
+    Prologue,
+    Rotation,
+    Tokens,
+    output_width,
+)
 from . import library, structs
 from .buffers import Pins, output
 from .decode import decode as decode
@@ -35,13 +47,23 @@ def _steps(x: mx.array, before: Prologue, rotation: Rotation | None) -> tuple[An
 
 
 def transform(
-    x: mx.array, before: Prologue = None, rotation: Rotation | None = None, transposed: bool = False
+    x: mx.array,
+    before: Prologue = None,
+    rotation: Rotation | None = None,
+    transposed: bool = False,
+    grid: Grid | None = None,
 ) -> mx.array | None:
     if (steps := _steps(x, before, rotation)) is None:
         return None
     pin, width = Pins(), output_width(x, before)
+    if grid is not None and width % grid.group_size:
+        return None
     y, out = output((*x.shape[:-1], width))
-    native().mh_transform(pin(x), out, y.size // width, width, *steps, transposed)
+    native().mh_transform(
+        pin(x), out, y.size // width, width, *steps, transposed, structs.rounding(grid)
+    )
+    if grid is not None and grid.minifloat:
+        y = reference.transform(y, grid=grid)
     return y if x.dtype == mx.float32 else y.astype(x.dtype)
 
 
@@ -60,6 +82,10 @@ def linear(
         return None
     if residual is not None and residual.shape != shape:
         return None
+    if (grid := matrix.input_grid) and grid.minifloat:
+        if (rounded := transform(x, before, rotation, False, grid)) is None:
+            return None
+        x, steps = rounded, (None, None, None)
     pin = Pins()
     y, out = output(shape)
     native().mh_linear(
@@ -151,6 +177,22 @@ def attention(
         return None
     native().mh_attention(prepared[0])
     return prepared[1]
+
+
+def packed_attention(q: mx.array, keys: Tokens, values: Tokens, scale: float) -> mx.array | None:
+    (batch, queries, length, size), (_, heads, near, _) = q.shape, keys.precise.shape
+    if keys.precise.shape != (batch, heads, near, size) or queries % heads or not keys.length:
+        return None
+    pin, (y, out) = Pins(), output((batch, queries, length, values.precise.shape[3]))
+    sides = [
+        address
+        for x in (keys, values)
+        for address in (structs.matrix(x.packed), *map(pin, (x.precise, x.offsets, x.multiplier)))
+    ]
+    counts = queries // heads * length, length, keys.length, near
+    job = structs.PackedJob(*sides, pin(q), out, *counts, scale)
+    native().mh_packed_attention(ctypes.byref(job), batch * heads)
+    return y.swapaxes(1, 2).flatten(-2).astype(q.dtype)
 
 
 def cross_entropy(logits: mx.array, targets: mx.array) -> mx.array | None:

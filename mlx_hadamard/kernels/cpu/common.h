@@ -1,5 +1,5 @@
 // Shared by the CPU kernels. Loops are written for the compiler's vectorizer, and the library is
-// built once for each instruction set, so nothing here names an instruction.
+// built once for each instruction set, so only integer dot products name an instruction.
 #pragma once
 
 #include <stdbool.h>

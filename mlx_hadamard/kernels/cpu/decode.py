@@ -36,6 +36,8 @@ def decode(block: "Block", x: mx.array, mask: Mask, cache: Any) -> mx.array | No
         return None
     if heads.rope is not None and heads.frequencies is None:
         return None
+    if any(p.matrix.input_grid and p.matrix.input_grid.minifloat for p in block.projections or ()):
+        return None
     pin = Pins()
     if _appends(cache) and _fits(block, x, cache):
         assert kernels is not None

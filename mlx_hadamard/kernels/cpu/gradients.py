@@ -4,28 +4,16 @@ MLX's own would spend most of a backward pass in scalar `exp` and in its quantiz
 the plain back end, None leaves an operation to the reference.
 """
 
-from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import mlx.core as mx
 
 from .. import cpu, reference
-from ..operands import Activation, Heads, Mask, Matrix, Prologue, Rotation
+from ..operands import Activation, Grid, Heads, Mask, Matrix, Prologue, Rotation
+from ..tracing import derived, trained_ranges
 from . import structs
 from .buffers import Pins, output
-
-wanted: ContextVar[Literal["activations", "ranges"] | None] = ContextVar("gradients", default=None)
-
-
-def _derived(y: mx.array | None, inputs: tuple[mx.array, ...], backward: Callable[..., Any]) -> Any:
-    """`y`, which a kernel made of `inputs`. `backward` turns its gradient into theirs."""
-    if y is None:
-        return None
-    function = mx.custom_function(lambda *_: y)
-    function.vjp(lambda _inputs, dy, _y: backward(dy))
-    return function(*inputs)
 
 
 def _activated(x: mx.array, activation: Activation) -> mx.array | None:
@@ -36,7 +24,7 @@ def _activated(x: mx.array, activation: Activation) -> mx.array | None:
         )
         return dx
 
-    return _derived(cpu.transform(x, activation), (x,), backward)
+    return derived(cpu.transform(x, activation), (x,), backward)
 
 
 def _rotated(x: mx.array, rotation: Rotation) -> mx.array | None:
@@ -45,16 +33,24 @@ def _rotated(x: mx.array, rotation: Rotation) -> mx.array | None:
         assert mixed is not None
         return mixed * rotation.multiplier, (mixed * x).reshape(-1, x.shape[-1]).sum(axis=0)
 
-    return _derived(cpu.transform(x, None, rotation), (x, rotation.multiplier), backward)
+    return derived(cpu.transform(x, None, rotation), (x, rotation.multiplier), backward)
 
 
 def transform(
-    x: mx.array, before: Prologue = None, rotation: Rotation | None = None, transposed: bool = False
+    x: mx.array,
+    before: Prologue = None,
+    rotation: Rotation | None = None,
+    transposed: bool = False,
+    grid: Grid | None = None,
 ) -> mx.array | None:
     if transposed or x.dtype != mx.float32:
         return None
     y = _activated(x, before) if isinstance(before, Activation) else reference.transform(x, before)
-    return y if y is None or rotation is None else _rotated(y, rotation)
+    if y is not None and rotation is not None:
+        y = _rotated(y, rotation)
+    if y is not None and grid is not None:  # the gradient passes straight through
+        y = derived(cpu.transform(y, grid=grid), (y,), lambda dy: dy)
+    return y
 
 
 def _range_gradients(x: mx.array, dy: mx.array, matrix: Matrix) -> tuple[mx.array, mx.array]:
@@ -75,11 +71,9 @@ def linear(
     rotation: Rotation | None = None,
     residual: mx.array | None = None,
 ) -> mx.array | None:
-    if (rotated := transform(x, before, rotation)) is None:
+    if (rotated := transform(x, before, rotation, False, matrix.input_grid)) is None:
         return None
-    product, ranges = replace(matrix, bias=None), ()
-    if wanted.get() == "ranges" and matrix.scales is not None and matrix.biases is not None:
-        ranges = matrix.scales, matrix.biases  # type: ignore[assignment]
+    product, ranges = replace(matrix, bias=None, input_grid=None), trained_ranges(matrix)
 
     def backward(dy: mx.array) -> Any:
         dense, out = output(product.shape)
@@ -88,7 +82,7 @@ def linear(
         mx.eval(dx)  # or every layer's dense weights would be held
         return (dx, *_range_gradients(rotated, dy, product)) if ranges else dx
 
-    if (y := _derived(cpu.linear(rotated, product), (rotated, *ranges), backward)) is None:
+    if (y := derived(cpu.linear(rotated, product), (rotated, *ranges), backward)) is None:
         return None
     y = y if matrix.bias is None else y + matrix.bias
     return y if residual is None else y + residual
@@ -105,7 +99,7 @@ def split_heads(qkv: mx.array, heads: Heads, offset: int | mx.array = 0) -> Any:
         reverse = None if heads.frequencies is None else -heads.frequencies  # undoes RoPE
         return joined(cpu.split_heads(joined(parts), replace(heads, frequencies=reverse), offset))
 
-    return _derived(cpu.split_heads(qkv, heads, offset), (qkv,), backward)  # type: ignore[arg-type]
+    return derived(cpu.split_heads(qkv, heads, offset), (qkv,), backward)  # type: ignore[arg-type]
 
 
 def attention(
@@ -121,7 +115,7 @@ def attention(
         cpu.native().mh_attention_gradients(job[0], pin(dy), *addresses)
         return arrays[0], *(mx.unflatten(x, 1, (k.shape[1], -1)).sum(axis=2) for x in arrays[1:])
 
-    return None if softcap else _derived(cpu.attention(q, k, v, scale, mask), (q, k, v), backward)
+    return None if softcap else derived(cpu.attention(q, k, v, scale, mask), (q, k, v), backward)
 
 
 def _softmax(logits: mx.array, factors: mx.array) -> mx.array:
@@ -134,14 +128,14 @@ def cross_entropy(logits: mx.array, targets: mx.array) -> mx.array | None:
     def backward(dy: mx.array) -> mx.array:
         return _softmax(logits, dy).at[mx.arange(len(targets)), targets].subtract(dy)
 
-    return _derived(cpu.cross_entropy(logits, targets), (logits,), backward)
+    return derived(cpu.cross_entropy(logits, targets), (logits,), backward)
 
 
 def divergence(original: mx.array, other: mx.array) -> tuple[mx.array, mx.array] | None:
     """Only `other` gets a gradient."""
     if (result := cpu.divergence(original, other)) is None:
         return None
-    kl = _derived(result[0], (other,), lambda dy: _softmax(other, dy) - _softmax(original, dy))
+    kl = derived(result[0], (other,), lambda dy: _softmax(other, dy) - _softmax(original, dy))
     return kl, result[1]
 
 

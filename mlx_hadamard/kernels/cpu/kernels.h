@@ -18,9 +18,25 @@ typedef struct {
   enum function function;
   bool gated;
 } activation;
+typedef struct {
+  i64 group;  // 0 for no rounding
+  float largest, steps;
+} rounding;
+void hadamard(float *x, i64 width, i64 block);
+// The step of one group of activations, and one of them as a whole number of steps.
+INLINE float group_step(rounding r, const float *x) {
+  float peak = 1e-30f;
+#pragma omp simd reduction(max : peak)
+  for (i64 i = 0; i < r.group; i++) peak = MAX(peak, __builtin_fabsf(x[i]));
+  return peak / r.steps;
+}
+INLINE float level(rounding r, float x, float step) {
+  return round_even(MIN(MAX(x / step, -r.largest), r.largest));
+}
 void normalize(const norm *n, const float *x, float *y, i64 width);
 EXPORT void mh_transform(const float *x, float *y, i64 rows, i64 width, const norm *n,
-                         const activation *a, const rotation *r, bool transposed);
+                         const activation *a, const rotation *r, bool transposed,
+                         const rounding *q);
 
 // linear.c
 enum dtype { FLOAT32, FLOAT16, BFLOAT16 };
@@ -31,7 +47,10 @@ typedef struct {
   const float *levels, *scale_values;  // look-up tables of the floating-point modes
   i64 rows, columns, bits, group;      // bits is 0 for dense weights
   enum dtype dtype;                    // of dense weights, or of affine scales and biases
+  const rounding *input;
 } matrix;
+// Rows `first` to `first + count` of W as floats, valid until this thread's next call.
+const float *unpack(const matrix *w, i64 first, i64 count);
 EXPORT void mh_linear(const float *x, float *y, i64 rows, const matrix *w, const norm *n,
                       const activation *a, const rotation *r, const float *residual);
 

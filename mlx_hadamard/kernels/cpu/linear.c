@@ -1,4 +1,8 @@
 // x @ W.T with W kept packed. Each task unpacks only the rows of W that it is about to use.
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 #include "kernels.h"
 
 static void widen(const uint8_t *source, enum dtype dtype, i64 start, i64 n, float *restrict y) {
@@ -53,8 +57,7 @@ static void unpack_minifloats(const matrix *w, i64 first_group, i64 groups, floa
   }
 }
 
-// Rows `first` to `first + count` of W as floats, valid until this thread's next call.
-static const float *unpack(const matrix *w, i64 first, i64 count) {
+const float *unpack(const matrix *w, i64 first, i64 count) {
   i64 start = first * w->columns, size = count * w->columns;
   if (w->bits == 0 && w->dtype == FLOAT32) return (const float *)w->weight + start;
   i64 groups = w->bits ? size / w->group : 0;
@@ -131,12 +134,19 @@ static void lay_out_nibbles(const float *x, i64 size, float *laid) {
 #define BY_LANE(p) (group == 32 ? (f32x8){p[g], p[g], p[g], p[g], p[g + 1], p[g + 1], p[g + 1], p[g + 1]} \
                                 : (f32x8){p[g], p[g], p[g], p[g], p[g], p[g], p[g], p[g]})
 
+// The scales of some rows, and after them their biases.
+static const float *widened_ranges(const matrix *w, i64 first, i64 count) {
+  i64 groups = w->columns / w->group;
+  float *ranges = scratch(TASK_SLOT, 2 * count * groups);
+  widen(w->scales, w->dtype, first * groups, count * groups, ranges);
+  widen(w->biases, w->dtype, first * groups, count * groups, ranges + count * groups);
+  return ranges;
+}
+
 INLINE void nibble_rows(const linear_job *j, i64 first, i64 count, const uint64_t group) {
   const matrix *w = j->w;
   i64 groups = w->columns / group, vectors = w->columns / 64;
-  float *scales = scratch(TASK_SLOT, 2 * count * groups), *biases = scales + count * groups;
-  widen(w->scales, w->dtype, first * groups, count * groups, scales);
-  widen(w->biases, w->dtype, first * groups, count * groups, biases);
+  const float *scales = widened_ranges(w, first, count), *biases = scales + count * groups;
   for (i64 n = first; n < first + count; n++, scales += groups, biases += groups)
     for (i64 row = 0; row < j->rows; row++) {
       const u32x8 *words = (const u32x8 *)w->weight + n * vectors;
@@ -162,6 +172,64 @@ static void nibble_strip(const void *job, i64 index) {
   else if (j->w->group == 64) nibble_rows(j, first, count, 64);
   else nibble_rows(j, first, count, 128);
 }
+
+#ifdef __AVX2__
+// With rounded activations, 4-bit weights take integer dot products. For each 64 columns, x becomes
+// 32 even levels and 32 odd ones, as nibbles come apart, then each word's step and sum.
+typedef struct {
+  __m256i_u even, odd;
+  f32x8 steps, sums;
+} levels64;
+
+static void lay_out_levels(rounding r, const float *x, i64 size, levels64 *laid) {
+  for (i64 at = 0; at < size; at += r.group) {
+    levels64 *to = laid + at / 64;
+    const float *from = x + at;
+    float step = group_step(r, from);
+    int8_t *even = (int8_t *)&to->even + at % 64 / 2, *odd = (int8_t *)&to->odd + at % 64 / 2;
+    int32_t q[64];
+    for (i64 i = 0; i < r.group; i++) q[i] = level(r, from[i], step);
+    for (i64 i = 0; i < r.group / 2; i++) even[i] = q[2 * i], odd[i] = q[2 * i + 1];
+    for (i64 word = 0; word < r.group / 8; word++) {
+      int32_t sum = 0;
+      for (int i = 0; i < 8; i++) sum += q[8 * word + i];
+      to->steps[at % 64 / 8 + word] = step, to->sums[at % 64 / 8 + word] = step * sum;
+    }
+  }
+}
+
+INLINE void integer_rows(const linear_job *j, i64 first, i64 count, const uint64_t group) {
+  const matrix *w = j->w;
+  const __m256i low = _mm256_set1_epi8(15), ones = _mm256_set1_epi16(1);
+  i64 groups = w->columns / group, vectors = w->columns / 64;
+  const float *scales = widened_ranges(w, first, count), *biases = scales + count * groups;
+  for (i64 n = first; n < first + count; n++, scales += groups, biases += groups)
+    for (i64 row = 0; row < j->rows; row++) {
+      const __m256i_u *words = (const __m256i_u *)w->weight + n * vectors;
+      const levels64 *x = (const levels64 *)j->x + row * vectors;
+      f32x8 total = {0}, shift = {0};
+      for (i64 v = 0; v < vectors; v++, x++) {
+        __builtin_prefetch((const char *)(words + v) + 2048);
+        __m256i even = _mm256_maddubs_epi16(words[v] & low, x->even);
+        __m256i odd = _mm256_maddubs_epi16(_mm256_srli_epi16(words[v], 4) & low, x->odd);
+        i32x8 dots = (i32x8)_mm256_madd_epi16(_mm256_add_epi16(even, odd), ones);
+        uint64_t g = v * 64 / group;
+        total += __builtin_convertvector(dots, f32x8) * (x->steps * BY_LANE(scales));
+        shift += x->sums * BY_LANE(biases);
+      }
+      total += shift;
+      j->y[row * w->rows + n] += lane_sum(&total);
+    }
+}
+
+static void integer_strip(const void *job, i64 index) {
+  const linear_job *j = job;
+  i64 first = index * j->step, count = start_strip(j, first);
+  if (j->w->group == 32) integer_rows(j, first, count, 32);
+  else if (j->w->group == 64) integer_rows(j, first, count, 64);
+  else integer_rows(j, first, count, 128);
+}
+#endif
 
 // For a batch of tokens, BLAS would spend half its time repacking W. Here x is transposed into
 // panels instead, and each weight is broadcast from its own row against a panel's column.
@@ -220,6 +288,7 @@ static void panel_strip(const void *job, i64 index) {
 }
 
 #define FEW_ROWS 4        // up to this many rows of x take dot products
+#define INTEGER_ROWS 16   // or this many, if those are of integers
 #define BATCH_ROWS 160    // up to this many take panels, and more take BLAS
 #define ROWS_AT_ONCE 1024 // bounds the scratch memory
 
@@ -228,12 +297,22 @@ static void linear_rows(linear_job j, const norm *n, const activation *a, const 
   i64 size = j.rows * w->columns, padded = ceil_div(size, 16) * 16;
   i64 extra = j.rows > BATCH_ROWS ? 0 : (j.rows + PANEL) * w->columns;
   float *prepared = scratch(CALLER_SLOT, padded + extra), *laid = prepared + padded;
-  if (n || a || r) {
-    mh_transform(j.x, prepared, j.rows, w->columns, n, a, r, false);
-    j.x = prepared;
-  }
+  bool nibbles = w->bits == 4 && !w->levels && w->columns % 64 == 0;
   task strip = dot_strip;
   j.step = ceil_div(32768, 4 * w->columns) * 4;
+#ifdef __AVX2__
+  if (w->input && nibbles && j.rows <= INTEGER_ROWS) {
+    mh_transform(j.x, prepared, j.rows, w->columns, n, a, r, false, NULL);
+    lay_out_levels(*w->input, prepared, size, (levels64 *)laid);
+    j.x = laid;
+    parallel(ceil_div(w->rows, j.step), integer_strip, &j);
+    return;
+  }
+#endif
+  if (n || a || r || w->input) {
+    mh_transform(j.x, prepared, j.rows, w->columns, n, a, r, false, w->input);
+    j.x = prepared;
+  }
   if (j.rows > BATCH_ROWS) {  // BLAS repacks x for each strip, so the strips are wide
     i64 strips = ceil_div(w->rows, 768 * thread_count) * thread_count;
     j.step = ceil_div(w->rows, 16 * strips) * 16;
@@ -243,7 +322,7 @@ static void linear_rows(linear_job j, const norm *n, const activation *a, const 
     j.x = laid;
     j.step = 48;
     strip = panel_strip;
-  } else if (w->bits == 4 && !w->levels && w->columns % 64 == 0) {
+  } else if (nibbles) {
     lay_out_nibbles(j.x, size, laid);
     j.x = laid;
     strip = nibble_strip;
@@ -260,46 +339,4 @@ EXPORT void mh_linear(const float *x, float *y, i64 rows, const matrix *w, const
     j.rows = MIN(ROWS_AT_ONCE, rows - at);
     linear_rows(j, n, a, r);
   }
-}
-
-typedef struct {
-  const matrix *w;
-  const float *x, *dy;
-  float *dense, *d_scales, *d_biases;
-  i64 rows;
-} strip_job;
-
-#define STRIP 96
-
-static void unpack_strip(const void *job, i64 index) {
-  const strip_job *j = job;
-  i64 first = index * STRIP, count = MIN(STRIP, j->w->rows - first), k = j->w->columns;
-  memcpy(j->dense + first * k, unpack(j->w, first, count), count * k * sizeof(float));
-}
-
-EXPORT void mh_unpack(const matrix *w, float *dense) {
-  parallel(ceil_div(w->rows, STRIP), unpack_strip, &(strip_job){.w = w, .dense = dense});
-}
-
-static void range_gradient_strip(const void *job, i64 index) {
-  const strip_job *j = job;
-  i64 first = index * STRIP, count = MIN(STRIP, j->w->rows - first);
-  i64 k = j->w->columns, group = j->w->group;
-  float *dw = scratch(CALLER_SLOT, count * k);
-  gemm(true, false, count, k, j->rows, 1, j->dy + first, j->w->rows, j->x, k, 0, dw, k);
-  const float *levels = unpack(j->w, first, count);
-  for (i64 at = 0; at < count * k; at += group) {
-    float sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (i64 i = at; i < at + group; i++) sum += dw[i];
-    j->d_biases[(first * k + at) / group] = sum;
-    j->d_scales[(first * k + at) / group] = dot(dw + at, levels + at, group);
-  }
-}
-
-// The gradients of affine scales and biases. `levels` is the matrix with scales 1 and biases 0.
-EXPORT void mh_range_gradients(const float *x, const float *dy, i64 rows, const matrix *levels,
-                               float *d_scales, float *d_biases) {
-  strip_job j = {levels, x, dy, NULL, d_scales, d_biases, rows};
-  parallel(ceil_div(levels->rows, STRIP), range_gradient_strip, &j);
 }

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import mlx.core as mx
 import numpy as np
 
+from ...portable import activation_steps
 from ..operands import Activation, Grid, Heads, Matrix, Minifloat, Norm, Operand, Prologue, Rotation
 from .buffers import Pins
 
@@ -29,13 +30,15 @@ def _struct(*types: Any) -> Any:
 _Norm = _struct(c_void_p, c_void_p, c_float, c_bool)
 _Rotation = _struct(c_void_p, c_int64)
 _Activation = _struct(c_int, c_bool)
-_Matrix = _struct(*[c_void_p] * 6, *[c_int64] * 4, c_int)
+_Matrix = _struct(*[c_void_p] * 6, *[c_int64] * 4, c_int, c_void_p)
+_Rounding = _struct(c_int64, c_float, c_float)
 _Heads = _struct(*[c_void_p] * 3, *[c_int64] * 4, c_float, c_bool)
 _Block = _struct(*[c_void_p] * 19, c_float, c_float, c_bool)
 _Grid = _struct(c_float, c_float, c_float)
 AttentionJob = _struct(
     *[c_void_p, c_int64, c_int64, c_int64] * 4, c_void_p, *[c_int64] * 7, c_float, c_float, c_bool
 )
+PackedJob = _struct(*[c_void_p] * 10, *[c_int64] * 4, c_float)
 
 
 def _remembered(make: Callable[[Kind, Pins], Any]) -> Callable[[Kind | None], int | None]:
@@ -81,6 +84,16 @@ def _minifloat_values(kind: Minifloat, bits: int) -> mx.array:
     return mx.array(np.concatenate([magnitudes, -magnitudes]), mx.float32)
 
 
+@functools.cache
+def _rounding(operand: Grid) -> Any:
+    return _Rounding(operand.group_size, *activation_steps(operand.bits))
+
+
+def rounding(operand: Grid | None) -> int | None:
+    """C rounds activations only to whole numbers."""
+    return None if operand is None or operand.minifloat else ctypes.addressof(_rounding(operand))
+
+
 @_remembered
 def matrix(operand: Matrix, pin: Pins) -> Any:
     layout, levels, scale_values = operand.grid, None, None
@@ -94,7 +107,7 @@ def matrix(operand: Matrix, pin: Pins) -> Any:
         *(pin(operand.weight, None), pin(operand.scales, None), pin(operand.biases, floats.dtype)),
         *(pin(operand.bias), pin(levels), pin(scale_values), *operand.shape),
         *((layout.bits, layout.group_size) if layout else (0, 0)),
-        DTYPES.get(floats.dtype, 0),
+        *(DTYPES.get(floats.dtype, 0), rounding(operand.input_grid)),
     )
 
 

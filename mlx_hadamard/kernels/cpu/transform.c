@@ -48,7 +48,7 @@ static void activate(const activation *a, const float *restrict x, float *restri
     for (i64 i = 0; i < width; i++) y[i] *= x[width + i];
 }
 
-static void hadamard(float *x, i64 width, i64 block) {
+void hadamard(float *x, i64 width, i64 block) {
   float scale = 1 / sqrtf(block);
   if (block < 8) {
     for (i64 gap = 1; gap < block; gap *= 2)
@@ -78,6 +78,13 @@ static void hadamard(float *x, i64 width, i64 block) {
     }
 }
 
+static void round_groups(rounding r, float *x, i64 width) {
+  for (float *end = x + width; x < end; x += r.group) {
+    float step = group_step(r, x);
+    for (i64 i = 0; i < r.group; i++) x[i] = level(r, x[i], step) * step;
+  }
+}
+
 typedef struct {
   const float *x;
   float *y;
@@ -86,6 +93,7 @@ typedef struct {
   const activation *activation;
   const rotation *rotation;
   bool transposed;
+  const rounding *rounding;
 } transform_job;
 
 static void transform_rows(const void *job, i64 index) {
@@ -98,16 +106,19 @@ static void transform_rows(const void *job, i64 index) {
     if (t->norm) normalize(t->norm, x, y, width);
     else if (t->activation) activate(t->activation, x, y, width);
     else memcpy(y, x, width * sizeof(float));
-    if (r == NULL) continue;
-    if (t->transposed) hadamard(y, width, r->block);
-    for (i64 i = 0; i < width; i++) y[i] *= r->multiplier[i];
-    if (!t->transposed) hadamard(y, width, r->block);
+    if (r) {
+      if (t->transposed) hadamard(y, width, r->block);
+      for (i64 i = 0; i < width; i++) y[i] *= r->multiplier[i];
+      if (!t->transposed) hadamard(y, width, r->block);
+    }
+    if (t->rounding) round_groups(*t->rounding, y, width);
   }
 }
 
 EXPORT void mh_transform(const float *x, float *y, i64 rows, i64 width, const norm *n,
-                         const activation *a, const rotation *r, bool transposed) {
-  transform_job t = {x, y, rows, width, ceil_div(16384, width), n, a, r, transposed};
+                         const activation *a, const rotation *r, bool transposed,
+                         const rounding *q) {
+  transform_job t = {x, y, rows, width, ceil_div(16384, width), n, a, r, transposed, q};
   parallel(ceil_div(rows, t.step), transform_rows, &t);
 }
 

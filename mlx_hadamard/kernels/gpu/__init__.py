@@ -13,8 +13,8 @@ import mlx.core as mx
 from mlx_lm.models.cache import KVCache, RotatingKVCache
 
 from .. import reference
-from ..operands import Grid, Heads, Mask, Matrix, Prologue, Rotation
-from ..selfcheck import Results, exact_sweep, noise, trusted
+from ..operands import Grid, Heads, Mask, Matrix, Prologue, Rotation, Tokens
+from ..selfcheck import Results, exact_sweep, noise, noisy_tokens, trusted
 from ..tracing import inference_graph
 from . import launches
 from .launch import Launch, is_cuda
@@ -46,11 +46,18 @@ def _run(launch: Launch | None, trial: Callable[[], tuple[Any, Results]]) -> lis
 
 
 def transform(
-    x: mx.array, before: Prologue = None, rotation: Rotation | None = None, transposed: bool = False
+    x: mx.array,
+    before: Prologue = None,
+    rotation: Rotation | None = None,
+    transposed: bool = False,
+    grid: Grid | None = None,
 ) -> mx.array | None:
-    if before is None and rotation is None:
+    if before is None and rotation is None and grid is None:
         return x
-    steps = before, rotation, transposed
+    if grid is not None and grid.minifloat:
+        y = transform(x, before, rotation, transposed)
+        return None if y is None else reference.transform(y, grid=grid)
+    steps = before, rotation, transposed, grid
 
     def trial() -> tuple[Any, Results]:
         small = noise((3, x.shape[-1]), x.dtype)
@@ -71,7 +78,7 @@ def _matvec(
     def trial() -> tuple[Any, Results]:
         small, top = noise((2, x.shape[-1]), x.dtype), matrix.rows(slice(67))
         extra = None if residual is None else noise((2, top.shape[0]), residual.dtype)
-        dense = Matrix(reference.dequantize(top, mx.float32), top.bias)
+        dense = Matrix(reference.dequantize(top, mx.float32), top.bias, input_grid=top.input_grid)
         expected = reference.linear(small.astype(mx.float32), dense, before, rotation, extra)
         return launches.matvec(small, top, before, rotation, extra), [expected]
 
@@ -87,6 +94,12 @@ def unpacked(matrix: Matrix, dtype: mx.Dtype) -> mx.array:
     return result[0] if result else reference.dequantize(matrix, dtype)
 
 
+@functools.cache
+def has_qqmm() -> bool:
+    """Whether `mx.qqmm` multiplies in low precision. Before Blackwell, it only simulates that."""
+    return is_cuda() and int(mx.device_info().get("compute_capability_major", 0)) >= 10
+
+
 def linear(
     x: mx.array,
     matrix: Matrix,
@@ -98,23 +111,28 @@ def linear(
     few = is_cuda() and rows <= _MATVEC_UP_TO
     if few and (result := _matvec(x, matrix, before, rotation, residual)):
         return result[0]
-    prepared = transform(x, before, rotation)
+    grid = matrix.input_grid
+    native = grid is not None and grid.minifloat is not None and rows > 1 and has_qqmm()
+    prepared = transform(x, before, rotation, False, None if native else grid)
     if prepared is None:
         return None
+    if grid is not None and native:
+        y = mx.qqmm(prepared.reshape(rows, -1), matrix.weight, matrix.scales, mode=grid.mode)
+        extras = (extra for extra in (matrix.bias, residual) if extra is not None)
+        return sum(extras, y.reshape(*x.shape[:-1], -1))
     prompt = rows > _QUANTIZED_UP_TO or (rows > _MATVEC_UP_TO and x.shape[-2] > 1)
     if is_cuda() and matrix.grid is not None and prompt:
         matrix = Matrix(unpacked(matrix, x.dtype), matrix.bias)
-    return reference.linear(prepared, matrix, residual=residual)
+    return reference.linear(prepared, replace(matrix, input_grid=None), residual=residual)
 
 
 def expert_linear(
     x: mx.array, indices: mx.array, stack: Matrix, rotation: Rotation | None, ordered: bool
 ) -> mx.array | None:
-    prepared = transform(x, None, rotation)
-    return (
-        None
-        if prepared is None
-        else reference.expert_linear(prepared, indices, stack, None, ordered)
+    if (prepared := transform(x, None, rotation, False, stack.input_grid)) is None:
+        return None
+    return reference.expert_linear(
+        prepared, indices, replace(stack, input_grid=None), None, ordered
     )
 
 
@@ -167,6 +185,24 @@ def attend_prefix(
     if result := _run(launches.attend(q, keys, values, lengths, scale), trial):
         return result[0]
     return reference.attention(q, keys, values, scale, mx.arange(keys.shape[2]) < lengths)
+
+
+def packed_attention(q: mx.array, keys: Tokens, values: Tokens, scale: float) -> mx.array | None:
+    def trial() -> tuple[Any, Results]:
+        small = noise((1, *q.shape[1:]), q.dtype) / (scale * q.shape[3] ** 0.5)
+        k, v = noisy_tokens(keys, 1), noisy_tokens(values, 2)
+        launch = launches.attend_packed(small, k, v, mx.array([k.length]), scale)
+        assert launch is not None
+        dense = [
+            mx.concatenate([reference.unpack_tokens(x, 0, x.length), x.precise], axis=2)
+            for x in (k, v)
+        ]
+        one, all_k, all_v = (x.astype(mx.float32) for x in (small, *dense))
+        expected = reference.attention(one, all_k, all_v, scale)
+        return launches.join_parts(small, launch()), [expected]
+
+    parts = _run(launches.attend_packed(q, keys, values, _offsets(keys.length), scale), trial)
+    return launches.join_parts(q, parts)()[0] if parts else None
 
 
 def _graphs(block: "Block") -> tuple[Callable[..., Any], ...]:

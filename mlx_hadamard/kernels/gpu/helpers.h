@@ -5,6 +5,8 @@
 #define RMS_NORM 1
 #define LAYER_NORM 2
 
+FUNCTION float larger(float a, float b) { return a > b ? a : b; }
+
 FUNCTION float warp_sum(float value) {
   UNROLL for (int mask = 16; mask > 0; mask /= 2) value += SHUFFLE_XOR(value, mask);
   return value;

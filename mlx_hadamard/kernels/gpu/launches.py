@@ -1,10 +1,23 @@
 """For each kernel, the launch that computes an operation, or None if it does not fit the input."""
 
 import math
+from typing import Any
 
 import mlx.core as mx
 
-from ..operands import Activation, Grid, Heads, Matrix, Norm, Prologue, Rotation, output_width
+from ...portable import activation_steps
+from ..operands import (
+    SEGMENT,
+    Activation,
+    Grid,
+    Heads,
+    Matrix,
+    Norm,
+    Prologue,
+    Rotation,
+    Tokens,
+    output_width,
+)
 from .launch import Launch
 
 _FLOATS = (mx.float32, mx.float16, mx.bfloat16)
@@ -25,7 +38,7 @@ def _ceil(a: int, b: int) -> int:
 
 
 def _prepare(
-    x: mx.array, before: Prologue, rotation: Rotation | None, transposed: bool
+    x: mx.array, before: Prologue, rotation: Rotation | None, transposed: bool, grid: Grid | None
 ) -> tuple[Constants, dict[str, mx.array]] | None:
     """The constants and inputs of prepare.h."""
     width, block = output_width(x, before), rotation.block if rotation else 0
@@ -34,6 +47,8 @@ def _prepare(
     if not x.size or x.dtype not in _FLOATS or width % 8 or x.shape[-1] % width:
         return None
     if rotation and (not 8 <= block <= 8 * _MOST_THREADS or width % block):
+        return None
+    if grid and (grid.minifloat or width % grid.group_size):
         return None
     vectors = {
         "gain": norm.gain if norm else None,
@@ -53,14 +68,17 @@ def _prepare(
         "BLOCK": block,
         "BLOCK_SCALE": 1 / math.sqrt(block or 1),
         "TRANSPOSED": transposed,
+        "ROUNDED": grid.group_size if grid else 0,
     }
+    if grid:
+        constants["LARGEST"], constants["STEPS"] = activation_steps(grid.bits)
     return constants, {"x": x, **inputs}
 
 
 def transform(
-    x: mx.array, before: Prologue, rotation: Rotation | None, transposed: bool
+    x: mx.array, before: Prologue, rotation: Rotation | None, transposed: bool, grid: Grid | None
 ) -> Launch | None:
-    if (prepared := _prepare(x, before, rotation, transposed)) is None:
+    if (prepared := _prepare(x, before, rotation, transposed, grid)) is None:
         return None
     constants, inputs = prepared
     rows, chunks = x.size // x.shape[-1], output_width(x, before) // 8
@@ -90,7 +108,7 @@ def matvec(
     if grid is None or matrix.scales is None or matrix.biases is None or not outputs:
         return None
     shape, shared_bytes = (*x.shape[:-1], outputs), 4 * (width + width // 32)
-    prepared = _prepare(x, before, rotation, False)
+    prepared = _prepare(x, before, rotation, False, matrix.input_grid)
     if prepared is None or output_width(x, before) != width or shared_bytes > _MOST_SHARED_BYTES:
         return None
     if residual is not None and residual.shape != shape:
@@ -181,6 +199,46 @@ def attend(
     inputs = {"q": q, "keys": keys, "values": values, "lengths": lengths}
     outputs = {"y": (batch, 1, queries * size)}
     return Launch("attend.h", constants, inputs, outputs, q.dtype, (batch * queries, 1))
+
+
+def attend_packed(
+    q: mx.array, keys: Tokens, values: Tokens, lengths: mx.array, scale: float
+) -> Launch | None:
+    (batch, queries, length, size), (_, heads, near, _) = q.shape, keys.precise.shape
+    sharing, block = queries // heads, keys.grid.group_size
+    if length != 1 or near > SEGMENT or keys.length % 16 or size > _MOST_THREADS:
+        return None
+    if not keys.precise.shape == values.precise.shape == (batch, heads, near, size):
+        return None
+    if 4 * sharing * (size + SEGMENT + 2) > 32 << 10:  # a Metal thread group's memory
+        return None
+    constants = {
+        "THREADS": SEGMENT,
+        "QUERIES": sharing,  # of one key head
+        "SIZE": size,
+        "BLOCK": block,
+        "BLOCK_SCALE": 1 / math.sqrt(block),
+        "KEY_BITS": keys.grid.bits,
+        "VALUE_BITS": values.grid.bits,
+        "SCALE": float(scale),
+    }
+    inputs: dict[str, Any] = {"q": q, "lengths": lengths}
+    for name, x in ("key", keys), ("value", values):
+        inputs |= {f"{name}s": x.precise, f"{name}_codes": x.packed.weight}
+        inputs |= {f"{name}_scales": x.packed.scales, f"{name}_biases": x.packed.biases}
+        inputs |= {f"{name}_offsets": x.offsets, f"{name}_multiplier": x.multiplier}
+    slots = batch * queries, _ceil(keys.length, SEGMENT) + 1
+    outputs = {"means": (*slots, size), "tops": slots, "masses": slots}
+    groups = batch * heads * slots[1], 1
+    return Launch("attend_packed.h", constants, inputs, outputs, mx.float32, groups)
+
+
+def join_parts(q: mx.array, parts: list[mx.array]) -> Launch:
+    """`parts` are the results of `attend_packed`."""
+    batch, queries, _, size = q.shape
+    inputs = dict(zip(("means", "tops", "masses"), parts, strict=True))
+    outputs = {"y": (batch, 1, queries * size)}
+    return Launch("join_parts.h", {"THREADS": size}, inputs, outputs, q.dtype, (batch * queries, 1))
 
 
 def sweep(arrays: tuple[mx.array, ...], grid: Grid) -> Launch:

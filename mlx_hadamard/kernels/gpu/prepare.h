@@ -58,3 +58,15 @@ UNROLL for (int item = 0; item < ITEMS; item++) {
 }
 if (!TRANSPOSED) hadamard<BLOCK, THREADS, ITEMS>(v, exchange, t);
 #endif
+
+#if ROUNDED  // the threads that hold a group are neighbours in a warp
+UNROLL for (int item = 0; item < ITEMS; item++) {
+  float peak = 1e-30f;
+  UNROLL for (int i = 0; i < 8; i++) peak = larger(peak, larger(v[item][i], -v[item][i]));
+  UNROLL for (int mask = 1; mask < ROUNDED / 8; mask *= 2)
+    peak = larger(peak, SHUFFLE_XOR(peak, mask));
+  const float step = peak / STEPS;
+  UNROLL for (int i = 0; i < 8; i++)
+    v[item][i] = -larger(-larger(ROUND(v[item][i] / step), -LARGEST), -LARGEST) * step;
+}
+#endif

@@ -1,0 +1,62 @@
+"""Trains a quantized model's scales, biases and norms to give the original's probabilities."""
+
+import time
+from collections.abc import Callable
+
+import mlx.core as mx
+import mlx.nn as nn
+import mlx.optimizers
+import numpy as np
+from mlx.utils import tree_flatten, tree_unflatten
+
+from .. import kernels
+from ..models.building import Weights
+from .job import Job
+from .journal import Journal
+from .resources import recycling_activations
+from .tuning import Tunable
+
+# Adam's noise adds up like a random walk. This is how far, in rounding steps, it may wander.
+_REACH = 0.03
+_ENTRY, _SAVE_EVERY_SECONDS = "distillation", 30
+
+
+def distill(
+    job: Job,
+    original: Callable[[mx.array], mx.array],
+    model: nn.Module,
+    windows: np.ndarray,
+    stored: dict[str, mx.Dtype],
+    journal: Journal,
+) -> Weights:
+    """One step for each window. Returns the trained tensors, each in its `stored` dtype.
+
+    `model` is spent afterwards. Raises ValueError if MLX cannot differentiate it.
+    """
+    tunable, steps = Tunable(model.train(), stored.keys()), len(windows)
+    rate = mlx.optimizers.linear_schedule(_REACH / max(steps, 36) ** 0.5, 0.0, steps)
+    adam = mlx.optimizers.Adam(rate, [0.8, 0.99], eps=1e-12, bias_correction=True)
+    offsets, done = tunable.zeros(), journal.own_facts(_ENTRY) or 0
+    if done:
+        offsets, state = tree_unflatten(list(journal.tensors(_ENTRY).items()))
+        adam.state = state
+
+    def loss(offsets: list[mx.array], tokens: mx.array, wanted: mx.array) -> mx.array:
+        tunable.put(tunable.tensors(offsets))
+        return kernels.divergence(wanted, model(tokens)[0])[0].mean()
+
+    saved_at = time.monotonic()
+    with recycling_activations():
+        for step in range(done, steps):
+            job.progress("Distilling", step, steps)
+            tokens = mx.array(windows[step, None])
+            wanted = original(tokens)[0]
+            with kernels.differentiating(ranges=True):
+                gradients = mx.grad(loss)(offsets, tokens, wanted)
+            offsets = adam.apply_gradients({"x": gradients}, {"x": offsets})["x"]
+            mx.eval(offsets, adam.state)
+            if time.monotonic() - saved_at >= _SAVE_EVERY_SECONDS or step + 1 == steps:
+                journal.save(_ENTRY, step + 1, dict(tree_flatten([offsets, adam.state])))
+                saved_at = time.monotonic()
+    job.progress("Distilling", steps, steps)
+    return tunable.tensors(offsets, stored)

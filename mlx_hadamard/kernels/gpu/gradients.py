@@ -1,0 +1,44 @@
+"""CUDA inside `mx.grad`: packed matrices are unpacked for cuBLAS, once in each direction.
+
+MLX would compile its quantized matmul for minutes, for each number of bits and each direction.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
+
+from .. import gpu, reference
+from ..operands import Matrix, Prologue, Rotation
+from ..tracing import derived, trained_ranges
+from .launch import is_cuda
+
+
+def linear(
+    x: mx.array,
+    matrix: Matrix,
+    before: Prologue = None,
+    rotation: Rotation | None = None,
+    residual: mx.array | None = None,
+) -> mx.array | None:
+    if (grid := matrix.grid) is None or not is_cuda():
+        return None
+    x = reference.transform(x, before, rotation, False, matrix.input_grid)
+    ranges = trained_ranges(matrix)
+
+    def backward(dy: mx.array) -> Any:
+        # Tied to dy, or MLX would unpack every layer before the first is needed.
+        weight = mx.depends(matrix.weight, dy)
+        dx = dy @ gpu.unpacked(replace(matrix, weight=weight), dy.dtype)
+        if not ranges:
+            return dx
+        scales = ranges[0]
+        unit = Matrix(weight, None, grid, mx.ones_like(scales), mx.zeros_like(scales))
+        d_weight = (dy.flatten(0, -2).T @ x.flatten(0, -2)).astype(mx.float32)
+        parts = d_weight * gpu.unpacked(unit, dy.dtype), d_weight
+        sums = [part.reshape(*scales.shape, -1).sum(axis=-1).astype(scales.dtype) for part in parts]
+        return mx.depends(dx, sums), *sums
+
+    y = derived(x @ gpu.unpacked(matrix, x.dtype).T, (x, *ranges), backward)
+    y = y if matrix.bias is None else y + matrix.bias
+    return y if residual is None else y + residual

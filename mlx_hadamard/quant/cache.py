@@ -1,0 +1,198 @@
+"""A cache of keys and values that is rotated and packed, behind mlx-lm's interface.
+
+The first tokens, which draw attention from everywhere, and the latest ones stay precise. The rest
+are packed in steps. Each loses the offset of its segment, has its outlier channels shrunk, and is
+rotated. All of that is learnt from the first step's tokens of a segment, so the result does not
+depend on how the text was fed, and no calibration is needed.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.models import cache as mlx_lm_cache
+
+from .. import kernels
+from ..kernels import SEGMENT, Grid, Mask, Matrix, Tokens
+from ..portable import rotate
+from ..rotate.balance import seeded_signs
+from .packing import pack
+
+FIRST, RECENT, STEP = 4, 12, 32  # tokens. The latest 12 to 43 are precise.
+_GROWTH = 2 * SEGMENT
+_CLIP = 0.35  # of a step between levels, at each end of a group's range
+_RANGE_DTYPE = mx.bfloat16
+_OUTLIER_POWER = 0.25
+
+
+def group_size_for(head_size: int) -> int | None:
+    return next((size for size in (64, 32) if head_size % size == 0), None)
+
+
+def packing_points(start: int, count: int) -> list[int]:
+    """Where to cut `count` tokens from `start`, so that each run reads what decoding would."""
+    return list(range((FIRST + RECENT - start) % STEP or STEP, count, STEP))
+
+
+def _rounded(x: mx.array, grid: Grid) -> list[mx.array]:
+    """Codes, scales and biases."""
+    groups, steps = mx.unflatten(x, -1, (-1, grid.group_size)), 2**grid.bits - 1
+    low, high = groups.min(axis=-1, keepdims=True), groups.max(axis=-1, keepdims=True)
+    scales = ((high - low) / (steps + 2 * _CLIP)).astype(_RANGE_DTYPE)
+    biases = ((high + low - steps * scales.astype(mx.float32)) / 2).astype(_RANGE_DTYPE)
+    levels = mx.round((groups - biases) / mx.maximum(scales, 1e-30))
+    codes = mx.clip(levels, 0, steps).astype(mx.uint8).flatten(-2)
+    return [pack(codes, grid.bits), scales.squeeze(-1), biases.squeeze(-1)]
+
+
+def _multiplier(centred: mx.array) -> mx.array:
+    """Signs, and for channels that vary more than the median, a factor below 1."""
+    energy = mx.square(centred).mean(axis=2, keepdims=True)
+    usual = mx.median(energy, axis=3, keepdims=True) + 1e-6 * energy.max(axis=3, keepdims=True)
+    shrink = mx.maximum(energy / (usual + 1e-30), 1) ** -_OUTLIER_POWER
+    return shrink * seeded_signs(centred.shape[3], 0, "cache")
+
+
+def _written(buffer: mx.array | None, rows: mx.array, at: int, growth: int) -> mx.array:
+    """`rows` at `at` along the tokens. Another holder of `buffer` still sees what it held."""
+    assert buffer is not None
+    end = at + rows.shape[2]
+    if end > buffer.shape[2]:
+        spare = mx.zeros((*rows.shape[:2], -end % growth, rows.shape[3]), rows.dtype)
+        return mx.concatenate([buffer[:, :, :at], rows, spare], axis=2)
+    return mx.slice_update(buffer, rows, mx.array([at]), [2])
+
+
+def _started(x: mx.array, bits: int) -> Tokens:
+    size, group_size = x.shape[3], group_size_for(x.shape[3])
+    assert group_size is not None
+    codes = mx.zeros((*x.shape[:2], 0, size * bits // 32), mx.uint32)
+    ranges = mx.zeros((*x.shape[:2], 0, size // group_size), _RANGE_DTYPE)
+    packed = Matrix(codes, None, Grid(bits, group_size), ranges, ranges)
+    return Tokens(x, packed, x[:, :, :0], mx.ones((*x.shape[:2], 1, size)), 0)
+
+
+def _settled(tokens: Tokens) -> Tokens:
+    """With every whole step packed that is no longer recent."""
+    count = (tokens.precise.shape[2] - FIRST - RECENT) // STEP * STEP
+    if count <= 0:
+        return tokens
+    first, x, recent = mx.split(tokens.precise, [FIRST, FIRST + count], axis=2)
+    start, offsets, x = tokens.length, tokens.offsets, x.astype(mx.float32)
+    if openings := range(-start % SEGMENT, count, STEP)[:: SEGMENT // STEP]:
+        means = mx.stack([x[:, :, at : at + STEP].mean(axis=2) for at in openings], axis=2)
+        at = -(-start // SEGMENT)
+        offsets = _written(offsets, means.astype(offsets.dtype), at, _GROWTH // SEGMENT)
+    x = x - offsets[:, :, mx.arange(start, start + count) // SEGMENT]
+    multiplier = tokens.multiplier if start else _multiplier(x[:, :, :STEP])
+    old, grid = tokens.packed, tokens.grid
+    new = _rounded(rotate(x, multiplier, grid.group_size), grid)
+    codes, scales, biases = (
+        _written(buffer, rows, start, _GROWTH)
+        for buffer, rows in zip((old.weight, old.scales, old.biases), new, strict=True)
+    )
+    precise, packed = mx.concatenate([first, recent], 2), Matrix(codes, None, grid, scales, biases)
+    return Tokens(precise, packed, offsets, multiplier, start + count)
+
+
+def _in_order(tokens: Tokens, start: int = 0) -> mx.array:
+    """The first tokens, the packed ones from `start` on, and the latest."""
+    if start == tokens.length:
+        return tokens.precise
+    middle = kernels.unpack_tokens(tokens, start, tokens.length)
+    return mx.concatenate([tokens.precise[:, :, :FIRST], middle, tokens.precise[:, :, FIRST:]], 2)
+
+
+def _cut(tokens: Tokens, count: int) -> Tokens:
+    """The first `count` tokens. Those of a step that is no longer whole become precise again."""
+    length = min(tokens.length, max(count - FIRST, 0) // STEP * STEP)
+    end = tokens.length if count > FIRST + tokens.length else min(length + STEP, tokens.length)
+    precise = _in_order(replace(tokens, length=end), length)[:, :, : count - length]
+    return replace(tokens, precise=precise, length=length)
+
+
+def _arrays(tokens: Tokens) -> list[Any]:
+    packed = tokens.packed
+    return [
+        tokens.precise, tokens.offsets, tokens.multiplier,
+        packed.weight, packed.scales, packed.biases,
+    ]  # fmt: skip
+
+
+class RotatedKVCache(mlx_lm_cache._BaseCache):
+    """One layer's cache. It must have no attribute `bits`: mlx-lm would take it for its own."""
+
+    def __init__(self, key_bits: int, value_bits: int) -> None:
+        self._bits = key_bits, value_bits
+        self._sides: list[Tokens] = []
+        self.offset = 0
+
+    def _extend(self, *new: mx.array) -> list[Tokens]:
+        """The keys and values as the `new` tokens read them: those are all still precise."""
+        if self._sides:
+            sides = [
+                replace(side, precise=mx.concatenate([side.precise, x], axis=2))
+                for side, x in zip(self._sides, new, strict=True)
+            ]
+        else:
+            sides = list(map(_started, new, self._bits))
+        self._sides, self.offset = list(map(_settled, sides)), self.offset + new[0].shape[2]
+        return sides
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, ...]:
+        """For any architecture's own attention: this layer's tokens, unpacked for the moment."""
+        return tuple(map(_in_order, self._extend(keys, values)))
+
+    def update_and_attend(
+        self, q: mx.array, k: mx.array, v: mx.array, scale: float, mask: Mask, softcap: float
+    ) -> mx.array:
+        keys, values = self._extend(k, v)
+        causal = isinstance(mask, str) or (mask is None and q.shape[2] == 1)
+        if keys.length and causal and not softcap and q.shape[2] <= STEP:
+            return kernels.packed_attention(q, keys, values, scale)
+        return kernels.attention(q, _in_order(keys), _in_order(values), scale, mask, softcap)
+
+    def make_mask(
+        self, count: int, return_array: bool = False, window_size: int | None = None
+    ) -> Mask:
+        return mlx_lm_cache.create_attention_mask(count, self.offset, return_array, window_size)
+
+    def size(self) -> int:
+        return self.offset
+
+    def empty(self) -> bool:
+        return not self._sides
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for side in self._sides for x in _arrays(side))
+
+    def is_trimmable(self) -> bool:
+        return True
+
+    def trim(self, count: int) -> int:
+        count = min(count, self.offset)
+        self.offset -= count
+        self._sides = [_cut(side, self.offset) for side in self._sides if self.offset]
+        return count
+
+    @property
+    def state(self) -> tuple[Any, ...]:
+        return *self._bits, self.offset, *(_arrays(side) for side in self._sides)
+
+    @state.setter
+    def state(self, state: tuple[Any, ...]) -> None:
+        key_bits, value_bits, self.offset, *sides = state
+        self._bits, self._sides = (key_bits, value_bits), []
+        for bits, side in zip(self._bits, sides, strict=False):
+            precise, offsets, multiplier, codes, scales, biases = side
+            grid = Grid(bits, precise.shape[3] // scales.shape[3])
+            packed, length = (
+                Matrix(codes, None, grid, scales, biases),
+                self.offset - precise.shape[2],
+            )
+            self._sides.append(Tokens(precise, packed, offsets, multiplier, length))
+
+
+# mlx-lm's `load_prompt_cache` looks for a saved cache's class among its own.
+mlx_lm_cache.RotatedKVCache = RotatedKVCache

@@ -1,0 +1,64 @@
+"""The CPU kernels' derivatives, against MLX's own differentiation of the reference."""
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+
+from mlx_hadamard import kernels
+from mlx_hadamard.kernels import Activation, Grid, Heads, Matrix, Norm, Rotation
+from mlx_hadamard.kernels.cpu import gradients
+from support.oracle import assert_close, normal
+
+pytestmark = pytest.mark.skipif(kernels.backend() is not kernels.cpu, reason="for the Linux CPU")
+
+
+def assert_same_gradients(run, *inputs):
+    """`run` takes a back end and the inputs. One that declines gives None, and fails."""
+
+    def loss(backend, arrays):
+        results = run(backend, *arrays)
+        results = [results] if isinstance(results, mx.array) else results
+        return sum((y * normal(*y.shape, seed=9)).sum() for y in results)
+
+    with kernels.differentiating(ranges=True):
+        found = mx.grad(lambda arrays: loss(gradients, arrays))(inputs)
+    wanted = mx.grad(lambda arrays: loss(kernels.reference, arrays))(inputs)
+    for ours, theirs in zip(found, wanted, strict=True):
+        assert_close(ours, theirs, 5e-5)
+
+
+@pytest.mark.parametrize("function", ["silu", "gelu", "gelu_tanh"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_activation_and_rotation(function, gated):
+    assert_same_gradients(
+        lambda ops, x, m: ops.transform(x, Activation(function, gated), Rotation(m, 32)),
+        2 * normal(2, 5, 96 * (1 + gated)),
+        normal(96),
+    )
+
+
+@pytest.mark.parametrize("bits", [3, 4])
+def test_linear_with_its_ranges_norm_and_bias(bits):
+    codes, *ranges = mx.quantize(normal(100, 128), 32, bits)
+
+    def run(ops, x, gain, bias, scales, biases):
+        return ops.linear(x, Matrix(codes, bias, Grid(bits, 32), scales, biases), Norm(gain, 1e-5))
+
+    assert_same_gradients(run, normal(2, 7, 128), normal(128), normal(100), *ranges)
+
+
+def test_heads():
+    heads = Heads(4, 2, 32, rope=nn.RoPE(16, base=100), frequencies=100 ** -(mx.arange(8) / 8))
+    assert_same_gradients(lambda ops, x: ops.split_heads(x, heads, 3), normal(2, 9, 256))
+
+
+@pytest.mark.parametrize("mask", ["causal", None, mx.tri(130, 130, 5, dtype=mx.bool_)])
+def test_attention(mask):
+    q, k, v = (normal(2, heads, 130, 32, seed=i) for i, heads in enumerate((4, 2, 2)))
+    assert_same_gradients(lambda ops, *x: ops.attention(*x, 0.2, mask), q, k, v)
+
+
+def test_losses():
+    targets, original = mx.array([3, 0, 1499]), 3 * normal(3, 1500, seed=1)
+    assert_same_gradients(lambda ops, x: ops.cross_entropy(x, targets), 3 * normal(3, 1500))
+    assert_same_gradients(lambda ops, x: ops.divergence(original, x)[0], 3 * normal(3, 1500))
