@@ -17,7 +17,7 @@ import numpy as np
 from measuring import Row, decode_rate, medians, report, seconds
 from mlx_hadamard import load
 from mlx_hadamard.kernels.cpu.library import thread_count
-from mlx_hadamard.models.files import weight_files
+from mlx_hadamard.models.files import weight_bytes
 
 PROMPT = mx.arange(100, 108)
 
@@ -35,7 +35,7 @@ def read_rate(parts: list[np.ndarray]) -> float:
 
 
 def decoding(converted: Path, stock: str, gguf: Path | None) -> Row:
-    size = sum(path.stat().st_size for path in weight_files(converted))
+    size = weight_bytes(converted)
     memory = [np.ones(1 << 27, np.int32) for _ in range(thread_count())]
     trials = {
         "ours": partial(decode_rate, load(converted)[0], PROMPT, 128),

@@ -12,7 +12,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
-from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.models.cache import KVCache, QuantizedKVCache, make_prompt_cache
 from mlx_lm.quant.gptq import gptq_quantize
 
 import seeded
@@ -24,6 +24,7 @@ from mlx_hadamard.kernels.gpu import launches
 from mlx_hadamard.kernels.installation import device_name
 from mlx_hadamard.models.building import build, dense_weights
 from mlx_hadamard.models.loading import accelerate
+from mlx_hadamard.quant.cache import RotatedKVCache
 from mlx_hadamard.quant.solver import factorize, quantize
 
 
@@ -127,6 +128,32 @@ def model_speed(name: str, config: shapes.Config) -> Iterator[Row]:
     yield {"what": f"{name} prefill, tokens/s", **rates, "ratio": rates["ours"] / rates["stock"]}
 
 
+def cache_speed() -> Iterator[Row]:
+    """Decoding after 8,000 tokens. Every cache is filled from one precise prefill."""
+    config = shapes.LLAMA_3_8B | {"max_position_embeddings": 16384}
+    weights, tokens = shapes.packed_weights(config), mx.random.randint(0, 32000, (8001,))
+    stock, ours = build(config, weights), accelerate(*shapes.rotated(config, weights))
+    precise = make_prompt_cache(ours)
+    for piece in mx.split(tokens[:-1], 4):
+        ours(piece[None], cache=precise)
+        mx.eval([layer.state for layer in precise])
+
+    def rate(model: nn.Module, kind: Callable[[], Any]) -> float:
+        cache = [kind() for _ in precise]
+        for layer, full in zip(cache, precise, strict=True):
+            layer.update_and_fetch(*full.keys_and_values())
+        mx.eval([layer.state for layer in cache])
+        return decode_rate(model, tokens[-1:], 128, cache)
+
+    kinds = {"16-bit": KVCache, "mlx-lm 4-bit": partial(QuantizedKVCache, 64, 4)}
+    kinds["rotated 4-bit"] = partial(RotatedKVCache, 4, 4)
+    trials = {f"ours, {name}": partial(rate, ours, kind) for name, kind in kinds.items()}
+    trials["stock, mlx-lm 4-bit"] = partial(rate, stock, kinds["mlx-lm 4-bit"])
+    rates = medians(trials, 3)
+    peer = max(rate for name, rate in rates.items() if "mlx-lm" in name)
+    yield {"what": "decode at 8k, tokens/s", **rates, "ratio": rates["ours, rotated 4-bit"] / peer}
+
+
 def parity() -> Iterator[Row]:
     """Both paths in bfloat16 against the same weights in float32: the cost of rounding."""
     for name, full in ("Llama-3-8B", shapes.LLAMA_3_8B), ("Gemma-3-4B", shapes.GEMMA_3_4B):
@@ -219,6 +246,7 @@ def main() -> None:
         "matmuls": matmuls,
         "llama": partial(model_speed, "Llama-3-8B", shapes.LLAMA_3_8B),
         "gemma": partial(model_speed, "Gemma-3-4B", shapes.GEMMA_3_4B),
+        "cache": cache_speed,
         "parity": parity,
         "solver": solver,
         "convert": lambda: conversion(args.blocks),

@@ -1,26 +1,50 @@
-"""KL from the original, of this package's conversions and of `mlx_lm.convert -q` at the same bits.
+"""KL from the original, of this package's conversions and of other quantizers', by one evaluator.
 
-A recipe is `convert`'s arguments: `bits=3`, `effort=fast,rotation=fused` or `quantize=false`.
-Outputs are kept in the work folder, and one that is there is not made again.
+A recipe is a peer's name, or `convert`'s arguments: `bits=3`, `bpw=4.5,effort=best`. Among those,
+`without=scales+solver` leaves steps out. Outputs and results are kept in the work folder, and what
+is there is not made again.
 """
 
 import argparse
 import contextlib
+import dataclasses
 import json
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import mlx.core as mx
-import mlx_lm
 import numpy as np
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from measuring import Row, report
+from measuring import Row, report, seconds
 from mlx_hadamard import convert, kernels
 from mlx_hadamard.evaluate.perplexity import open_pair, read_windows
-from mlx_hadamard.models.files import weight_files
+from mlx_hadamard.evaluate.windows import cut
+from mlx_hadamard.models.files import weight_bytes
 from mlx_hadamard.models.loading import Checkpoint
+from peers import PEERS, Peers, Settings
+
+CONTEXT = 1024
+
+
+def _plain_range(target: mx.array, grid: kernels.Grid, dtype: mx.Dtype) -> tuple[mx.array, ...]:
+    ranges = mx.quantize(target.astype(dtype), grid.group_size, grid.bits)[1:]
+    return tuple(x.astype(mx.float32) for x in ranges)
+
+
+# What stands in for each step that an ablation leaves out.
+WITHOUT = {
+    "distillation": {"convert.refine.distill": lambda *_: {}},
+    "scales": {"convert.rotation.balancing_scales": lambda x, *_: mx.ones(x.shape, mx.float16)},
+    "solver": {
+        "convert.solve.factorize": lambda *_: None,
+        "quant.solver.candidate_ranges": _plain_range,
+    },
+}
 
 
 def settings_of(recipe: str) -> dict[str, Any]:
@@ -31,78 +55,99 @@ def settings_of(recipe: str) -> dict[str, Any]:
     return settings
 
 
-def ours(model: str, recipe: str, work: Path) -> tuple[Path, float | None]:
-    if (folder := work / recipe).exists():
-        return folder, None
-    return folder, convert(model, folder, **settings_of(recipe)).seconds
+def make(recipe: str, peers: Peers, folder: Path) -> None:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+        if recipe in PEERS:
+            with kernels.recycling_buffers(8 << 30):
+                return PEERS[recipe](peers, folder)
+        settings = settings_of(recipe)
+        for step in filter(None, settings.pop("without", "").split("+")):
+            for name, stand_in in WITHOUT[step].items():
+                module, _, function = f"mlx_hadamard.{name}".rpartition(".")
+                stack.enter_context(mock.patch.object(sys.modules[module], function, stand_in))
+        convert(peers.model, folder, **settings)
+    return None
 
 
-def stock(model: str, recipe: str, work: Path) -> Path | None:
-    settings = settings_of(recipe)
-    if not settings.get("quantize", True):
-        return None
-    mode, bits = settings.get("mode", "affine"), settings.get("bits")
-    if not (folder := work / f"stock-{mode}-{bits or 4}").exists():
-        source = str(Checkpoint.open(model).folder)
-        with contextlib.redirect_stdout(sys.stderr):
-            mlx_lm.convert(source, str(folder), quantize=True, q_bits=bits, q_mode=mode)
-    return folder
+def chat_windows(text: Path, tokenizer: TokenizerWrapper, count: int) -> np.ndarray:
+    """WikiText as chats: the user asks about each heading, and its first paragraph answers."""
+    tokens: list[int] = []
+    sections = re.findall(r"^ (?:= )+(.+?)(?: =)+ \n \n ([^=\n].+)", text.read_text("utf-8"), re.M)
+    for heading, paragraph in sections:
+        turns = ("user", f"Tell me about this: {heading}"), ("assistant", paragraph.strip())
+        tokens += tokenizer.apply_chat_template([dict(role=r, content=c) for r, c in turns])
+    return cut(np.array(tokens), CONTEXT, [])[:count]
 
 
 @kernels.recycling_buffers(1 << 30)
-def scores(model: str, folders: list[Path], windows: np.ndarray) -> dict[Path, Row]:
-    """As `perplexity --reference` computes them, with the original run once for all."""
-    original, others = (
-        Checkpoint.open(model).model(),
-        {f: Checkpoint.open(f).model() for f in folders},
-    )
-    sums = {folder: np.zeros(2) for folder in folders}
+def scores(model: str, folders: list[Path], windows: np.ndarray) -> Iterator[tuple[float, float]]:
+    """The KL and perplexity of `perplexity --reference`, with the original run once for all."""
+    original, *others = (Checkpoint.open(name).model() for name in (model, *folders))
+    sums = np.zeros((len(others), 2))
     for window in windows:
         inputs, targets = mx.array(window[None, :-1]), mx.array(window[1:])
         wanted = original(inputs)[0]
-        for folder, other in others.items():
+        for row, other in zip(sums, others, strict=True):
             logits = other(inputs)[0]
             values = kernels.divergence(wanted, logits)[0], kernels.cross_entropy(logits, targets)
-            sums[folder] += [
-                np.mean(x, dtype=np.float64) / len(windows) for x in map(np.array, values)
-            ]
-    sizes = {
-        folder: sum(path.stat().st_size for path in weight_files(folder)) for folder in folders
-    }
-    return {
-        f: {"kl": kl, "perplexity": np.exp(loss), "bytes": sizes[f]}
-        for f, (kl, loss) in sums.items()
-    }
+            row += [np.mean(np.array(x), dtype=np.float64) / len(windows) for x in values]
+    return ((kl, np.exp(loss)) for kl, loss in sums)
 
 
-def rows(model: str, recipes: list[str], text: Path, count: int, work: Path) -> Iterator[Row]:
-    made = {recipe: ours(model, recipe, work) for recipe in recipes}
-    peers = {recipe: stock(model, recipe, work) for recipe in recipes}
-    windows = read_windows(*open_pair(model, None, False), text, None, 1024, count, True)
-    folders = {*(folder for folder, _ in made.values()), *filter(None, peers.values())}
-    found = scores(model, sorted(folders), windows)
-    for recipe, (folder, seconds) in made.items():
-        row = {"model": model, "recipe": recipe, "seconds": seconds, **found[folder]}
-        if peer := found.get(peers[recipe]):
-            row |= {f"stock_{key}": value for key, value in peer.items()}
-            row |= {f"{key}_ratio": row[key] / peer[key] for key in ("kl", "bytes")}
-        yield row
+def rows(args: argparse.Namespace, peers: Peers, work: Path) -> Iterator[Row]:
+    saved = work / "results.json"
+    results = json.loads(saved.read_text()) if saved.exists() else {}
+    for recipe in (recipe for recipe in args.recipes if not (work / recipe).exists()):
+        if recipe in PEERS and not recipe.startswith(("rounding", "mixed")):
+            assert peers.text  # sampled before the clock starts
+        took = seconds(lambda: make(recipe, peers, work / recipe))  # noqa: B023
+        size = weight_bytes(work / recipe)
+        results[recipe] = {"bpw": 8 * size / peers.source.parameters, "seconds": took}
+        saved.write_text(json.dumps(results, indent=1))
+
+    checkpoints, tokenizer = open_pair(args.model, None, False)
+    kl, perplexity = ("chat_kl", "chat_perplexity") if args.chat else ("kl", "perplexity")
+    if args.windows and (new := [recipe for recipe in args.recipes if kl not in results[recipe]]):
+        if args.chat:
+            windows = chat_windows(args.text, tokenizer, args.windows)
+        else:
+            windows = read_windows(
+                checkpoints, tokenizer, args.text, None, CONTEXT, args.windows, True
+            )
+        found = scores(args.model, [work / recipe for recipe in new], windows)
+        for recipe, pair in zip(new, found, strict=True):
+            results[recipe] |= dict(zip((kl, perplexity), pair, strict=True))
+        saved.write_text(json.dumps(results, indent=1))
+    stock = results.get("rounding", {}).get(kl)
+    for recipe in args.recipes:
+        row = results[recipe]
+        yield {
+            "recipe": recipe,
+            **row,
+            **({"ratio": row[kl] / stock} if stock and kl in row else {}),
+        }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, epilog=f"Peers: {', '.join(PEERS)}.")
     parser.add_argument("model")
     parser.add_argument("recipes", nargs="+")
-    parser.add_argument(
-        "--text", type=Path, required=True, help="wiki.test.raw, for the figures in the docs"
-    )
-    parser.add_argument("--work", type=Path, required=True)
-    parser.add_argument("--windows", type=int, default=16, help="of 1024 tokens")
+    parser.add_argument("--text", type=Path, required=True, help="wiki.test.raw, for the docs")
+    parser.add_argument("--work", type=Path, required=True, help="one for each text")
+    parser.add_argument("--windows", type=int, default=16, help="of 1024 tokens; 0 only converts")
+    parser.add_argument("--chat", action="store_true", help="score the text as chats")
     parser.add_argument("--json", action="store_true")
+    fields = dataclasses.fields(Settings)
+    for field in fields:
+        parser.add_argument(
+            f"--{field.name}".replace("_", "-"), type=field.type, default=field.default
+        )
     args = parser.parse_args()
     work = args.work / Path(args.model).name
     work.mkdir(parents=True, exist_ok=True)
-    report(rows(args.model, args.recipes, args.text, args.windows, work), args.json)
+    peers = Peers(args.model, Settings(*(getattr(args, field.name) for field in fields)))
+    report(rows(args, peers, work), args.json)
 
 
 if __name__ == "__main__":

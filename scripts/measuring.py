@@ -28,9 +28,9 @@ def medians(
     return {name: statistics.median(each[name] for each in rounds[warm:]) for name in trials}
 
 
-def decode_rate(model: nn.Module, prompt: mx.array, count: int) -> float:
+def decode_rate(model: nn.Module, prompt: mx.array, count: int, cache: Any = None) -> float:
     """Tokens a second through mlx-lm's own loop, after the prompt has been read."""
-    steps = generate_step(prompt, model, max_tokens=count + 2)
+    steps = generate_step(prompt, model, max_tokens=count + 2, prompt_cache=cache)
     next(steps)
     rate = count / seconds(lambda: [next(steps) for _ in range(count)])
     steps.close()

@@ -1,0 +1,109 @@
+"""KL from the original with a packed cache, beside mlx-lm's, and with rounded activations."""
+
+import argparse
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx_lm.models.cache import KVCache, QuantizedKVCache, make_prompt_cache
+
+from measuring import Row, report
+from mlx_hadamard import convert, kernels, load
+from mlx_hadamard.evaluate.perplexity import open_pair, read_windows
+from mlx_hadamard.evaluate.scoring import logits_of
+from mlx_hadamard.quant.cache import RotatedKVCache
+
+CONTEXT = 2048
+
+
+class PeerCache(KVCache):
+    """The values that mlx-lm's 4-bit cache holds. Its own attention takes minutes on a CPU."""
+
+    def update_and_fetch(self, *new: mx.array) -> Any:
+        return super().update_and_fetch(*(mx.dequantize(*mx.quantize(x, 64, 4)) for x in new))
+
+
+def with_peer_cache(name: str) -> Any:
+    model = load(name)[0]
+    return lambda tokens, cache: model(tokens, cache=[PeerCache() for _ in model.layers])
+
+
+def sizes(model: nn.Module) -> Iterator[Row]:
+    """Of one layer's cache, when its keys and values come in 16 bits."""
+    cache = make_prompt_cache(model)
+    model(mx.zeros((1, 1), mx.int32), cache=cache)
+    _, heads, _, size = cache[0].keys.shape
+    for tokens in CONTEXT, 8192:
+        x = mx.random.normal((1, heads, tokens, size)).astype(mx.bfloat16)
+        caches = KVCache(), QuantizedKVCache(64, 4), RotatedKVCache(4, 4)
+        for each in caches:
+            each.update_and_fetch(x, x)
+        precise, peer, ours = (each.nbytes for each in caches)
+        yield {
+            "what": f"bytes at {tokens} tokens",
+            "of_16_bits": ours / precise,
+            "of_peer": ours / peer,
+        }
+
+
+def caches(name: str, _: Path, __: str) -> dict[str, Any]:
+    ours = {f"{bits}-bit cache": load(name, kv_bits=bits)[0] for bits in (4, 3, 2)}
+    return {"mlx-lm's 4-bit cache": with_peer_cache(name)} | ours
+
+
+def activations(name: str, work: Path, effort: str) -> dict[str, Any]:
+    models = {}
+    for label, kv_bits, settings in (
+        ("W4", None, {}),
+        ("W4 A8", None, {"act_bits": 8}),
+        ("W4 A4 KV4", 4, {"act_bits": 4}),
+        ("W4 A4, mlx-lm's KV4, no rotation", None, {"act_bits": 4, "rotation": "none"}),
+    ):
+        if not (folder := work / f"{label}, {effort}").exists():
+            with warnings.catch_warnings(action="ignore"):
+                convert(name, folder, effort=effort, **settings)
+        plain = "rotation" in settings
+        models[label] = with_peer_cache(str(folder)) if plain else load(folder, kv_bits=kv_bits)[0]
+    return models
+
+
+@kernels.recycling_buffers(2 << 30)
+def scores(original: nn.Module, models: dict[str, Any], windows: np.ndarray) -> list[Row]:
+    sums = np.zeros((len(models) + 1, 2))
+    for window in windows:
+        wanted, targets = next(logits_of(original, window[:-1])), mx.array(window[1:])
+        for row, model in zip(sums, (None, *models.values()), strict=True):
+            logits = wanted if model is None else next(logits_of(model, window[:-1]))
+            values = kernels.divergence(wanted, logits)[0], kernels.cross_entropy(logits, targets)
+            row += [np.mean(np.array(x), dtype=np.float64) / len(windows) for x in values]
+    return [
+        {"what": label, "kl": kl, "perplexity": np.exp(loss)}
+        for label, (kl, loss) in zip(("original", *models), sums, strict=True)
+    ]
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (caches, activations)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--text", type=Path, required=True, help="wiki.test.raw, for the docs")
+    parser.add_argument("--work", type=Path, required=True, help="keeps the converted models")
+    parser.add_argument("--windows", type=int, default=4, help=f"of {CONTEXT} tokens")
+    parser.add_argument("--effort", default="default")
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--json", action="store_true")
+    args = parser.parse_args()
+    work, models = args.work / Path(args.model).name, {}
+    for part in args.only:
+        models |= parts[part](args.model, work, args.effort)
+    pair, original = open_pair(args.model, None, False), load(args.model)[0]
+    windows = read_windows(*pair, args.text, None, CONTEXT, args.windows, True)
+    report([*sizes(original), *scores(original, models, windows)], args.json)
+
+
+if __name__ == "__main__":
+    main()
