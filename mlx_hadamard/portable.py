@@ -63,7 +63,7 @@ def round_activations(x: mx.array, bits: int, group_size: int, mode: str) -> mx.
     if x.size == 0:
         return x
     if mode != "affine":
-        codes, scales = mx.quantize(x.reshape(-1, x.shape[-1]), mode=mode)
+        codes, scales, *_ = mx.quantize(x.reshape(-1, x.shape[-1]), mode=mode)
         return mx.dequantize(codes, scales, mode=mode, dtype=x.dtype).reshape(x.shape)
     largest, steps = activation_steps(bits)
     groups = mx.unflatten(x.astype(mx.float32), -1, (-1, group_size))
@@ -129,7 +129,7 @@ class RoundsInput(nn.Module):
     @classmethod
     def attach(cls, module: nn.Module, bits: int, group_size: int, mode: str) -> None:
         extend(module, cls)
-        settings = {"bits": bits, "group_size": group_size, "mode": mode}
+        settings: dict[str, Any] = {"bits": bits, "group_size": group_size, "mode": mode}
         module.rounding = functools.partial(round_activations, **settings)
 
     def __call__(self, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
@@ -229,7 +229,8 @@ class _Checkpoint(nn.Module):
                     raise ValueError(f"The checkpoint lacks the tensor {stored}.")
                 transforms[f"{path}.{name}"] = weights[stored]
             if (rows := transforms.get(f"{path}.hot_rows")) is not None:
-                bounded = [-1, *rows.flatten().tolist(), len(weights[f"{path}.weight"])]
+                listed: Any = rows.flatten().tolist()
+                bounded = [-1, *listed, len(weights[f"{path}.weight"])]
                 if not mx.issubdtype(rows.dtype, mx.integer) or bounded != sorted(set(bounded)):
                     raise ValueError(f"{path}.hot_rows must hold rising indices of its rows.")
         rest = {key: value for key, value in weights.items() if key not in transforms}

@@ -11,7 +11,7 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten
+from mlx.utils import tree_flatten, tree_map
 from mlx_lm.models.cache import KVCache, QuantizedKVCache, make_prompt_cache
 from mlx_lm.quant.gptq import gptq_quantize
 
@@ -128,6 +128,13 @@ def model_speed(name: str, config: shapes.Config) -> Iterator[Row]:
     yield {"what": f"{name} prefill, tokens/s", **rates, "ratio": rates["ours"] / rates["stock"]}
 
 
+class PeerCache(QuantizedKVCache):
+    """mlx-lm's own raises an error on CUDA, where MLX's quantized matmul takes no slices."""
+
+    def keys_and_values(self) -> Any:
+        return tree_map(mx.contiguous, super().keys_and_values())
+
+
 def cache_speed() -> Iterator[Row]:
     """Decoding after 8,000 tokens. Every cache is filled from one precise prefill."""
     config = shapes.LLAMA_3_8B | {"max_position_embeddings": 16384}
@@ -145,7 +152,7 @@ def cache_speed() -> Iterator[Row]:
         mx.eval([layer.state for layer in cache])
         return decode_rate(model, tokens[-1:], 128, cache)
 
-    kinds = {"16-bit": KVCache, "mlx-lm 4-bit": partial(QuantizedKVCache, 64, 4)}
+    kinds = {"16-bit": KVCache, "mlx-lm 4-bit": partial(PeerCache, 64, 4)}
     kinds["rotated 4-bit"] = partial(RotatedKVCache, 4, 4)
     trials = {f"ours, {name}": partial(rate, ours, kind) for name, kind in kinds.items()}
     trials["stock, mlx-lm 4-bit"] = partial(rate, stock, kinds["mlx-lm 4-bit"])

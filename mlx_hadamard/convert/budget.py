@@ -109,7 +109,9 @@ def _tempered(units: list[_Unit]) -> list[list[tuple[int, float]]]:
     sizes, costs = np.array([item[0] for item in options], np.float64).T  # all on the same bits
     logs = np.log(costs / sizes + 1e-300)
     factors = np.exp(-_DOUBT * np.tanh(logs - np.median(logs)))
-    return [[(size, cost * f) for size, cost in item] for item, f in zip(options, factors, strict=True)]
+    return [
+        [(size, cost * f) for size, cost in item] for item, f in zip(options, factors, strict=True)
+    ]
 
 
 def _other_bytes(stage: Stage, packed: list[str], job: Job) -> int:

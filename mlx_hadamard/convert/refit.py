@@ -126,7 +126,7 @@ def refit(job: Job, written: Checkpoint, windows: np.ndarray, journal: Journal) 
         return {}
     step = windows_at_once(layout, windows.shape[1])
     bounds = list(range(step, len(windows), step))
-    wanted = mx.split(_first_hidden(opened(job.source.checkpoint), windows, blocks), bounds)
+    wanted = [*mx.split(_first_hidden(opened(job.source.checkpoint), windows, blocks), bounds)]
 
     def run_block(block: str, call: Handler, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
         job.progress("Refitting blocks", blocks.index(block), len(blocks))

@@ -55,7 +55,7 @@ class _Taps:
             mx.eval(self.seen[key][-1])
             return dy, mx.array(0.0)
 
-        identity = mx.custom_function(lambda y, _zero: y)
+        identity: Any = mx.custom_function(lambda y, _zero: y)
         identity.vjp(backward)
         return identity(call(*args, **kwargs), self.zero)
 

@@ -69,11 +69,16 @@ def write_config(
     _write_json(folder / "config.json", config)
 
 
+def _tokenizer_code(folder: Path) -> set[Path]:
+    path = folder / "tokenizer_config.json"
+    classes = json.dumps(read_json(path).get("auto_map") if path.exists() else None)
+    named = (file for file in folder.glob("*.py") if f'"{file.stem}.' in classes)
+    return {*named, *folder.glob("tokeniz*.py")}
+
+
 def copy_side_files(folder: Path, source: Source) -> None:
     """The tokenizer, chat template, generation config and licence."""
-    code = (
-        source.checkpoint.folder.glob("tokeniz*.py") if source.checkpoint.trust_remote_code else ()
-    )
+    code = _tokenizer_code(source.checkpoint.folder) if source.checkpoint.trust_remote_code else ()
     for path in *side_files(source.checkpoint.folder), *code:
         (folder / path.name).write_bytes(as_utf8(path))
     # transformers picks a tokenizer class by `model_type`, which a rotated checkpoint changes.

@@ -13,7 +13,7 @@ import mlx.nn as nn
 from ..errors import InputError
 from . import mpsgraph, reference, selfcheck
 from .dispatch import backend, on_cpu
-from .operands import Activation, Grid, Heads, Matrix, Norm, Rotation
+from .operands import Activation, Grid, Heads, Matrix, Norm, Rotation, Tokens
 from .selfcheck import noise
 
 
@@ -51,6 +51,9 @@ def _cases() -> Iterator[tuple[str, str, tuple[Any, ...]]]:
     yield "heads and RoPE", "split_heads", (x[None, :64], heads)
     q = noise((1, 8, 256, 64), dtype)
     yield "attention", "attention", (q, q[:, :2], q[:, 2:4], 0.125, "causal")
+    like = Tokens(q[:, :2, :20], matrix, q[:, :2], q[:, :2, :1], 0)
+    sides = (selfcheck.noisy_tokens(like, seed) for seed in (1, 2))
+    yield "attention, 4-bit cache", "packed_attention", (q[:, :, :1], *sides, 0.125)
     yield "cross-entropy", "cross_entropy", (pairs, mx.arange(rows))
     yield "solver", "sweep", (*selfcheck.exact_sweep(rows, 64, 64), Grid(4, 64))
 

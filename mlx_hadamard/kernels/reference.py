@@ -154,44 +154,23 @@ def attention(
     return (mx.softmax(scores, axis=-1, precise=True) @ v).swapaxes(1, 2).flatten(-2)
 
 
-def _unrotated(x: mx.array, tokens: Tokens) -> mx.array:
-    return rotate(x, 1 / tokens.multiplier, tokens.grid.group_size, transposed=True)
-
-
 def unpack_tokens(tokens: Tokens, start: int, end: int) -> mx.array:
     """Some of the packed tokens, in the basis and the dtype in which they came."""
-    x = _unrotated(dequantize(tokens.span(start, end), mx.float32), tokens)
+    x = dequantize(tokens.span(start, end), mx.float32)
+    x = rotate(x, 1 / tokens.multiplier, tokens.grid.group_size, transposed=True)
     return (x + tokens.offsets[:, :, mx.arange(start, end) // SEGMENT]).astype(tokens.precise.dtype)
 
 
 def packed_attention(q: mx.array, keys: Tokens, values: Tokens, scale: float) -> mx.array:
     """Causal `attention` of the latest precise tokens, over all the packed and precise ones.
 
-    Nothing is unpacked: the queries are rotated to meet the keys, and the result is rotated back.
+    Kernels unpack nothing: they rotate the queries to meet the keys, and rotate the result back.
     """
-
-    def product(x: mx.array, tokens: Tokens, transpose: bool) -> mx.array:
-        part, grid = tokens.span(0, tokens.length), tokens.grid
-        assert part.scales is not None
-        return mx.quantized_matmul(
-            x, part.weight, part.scales, part.biases, transpose, grid.group_size, grid.bits
-        )
-
-    (batch, queries, length, size), (_, heads, near, _) = q.shape, keys.precise.shape
-    count, segments = keys.length, -(-keys.length // SEGMENT)
-    rows = (q.astype(mx.float32) * scale).reshape(batch, heads, -1, size)
-    far = product(rotate(rows, 1 / keys.multiplier, keys.grid.group_size), keys, True)
-    shifts = rows @ keys.offsets[:, :, :segments].swapaxes(2, 3)
-    far += mx.repeat(shifts, SEGMENT, axis=-1)[..., :count]
-    close = rows @ keys.precise.swapaxes(2, 3)
-    if length > 1:
-        visible = mx.tri(length, near, near - length, dtype=mx.bool_)
-        close = mx.where(mx.tile(visible, (queries // heads, 1)), close, -mx.inf)
-    far, close = mx.split(mx.softmax(mx.concatenate([far, close], axis=-1), axis=-1), [count], -1)
-    padded = mx.pad(far, [(0, 0)] * 3 + [(0, -count % SEGMENT)])
-    y = mx.unflatten(padded, -1, (-1, SEGMENT)).sum(axis=-1) @ values.offsets[:, :, :segments]
-    y += _unrotated(product(far, values, False), values) + close @ values.precise
-    return y.reshape(batch, queries, length, -1).swapaxes(1, 2).flatten(-2).astype(q.dtype)
+    k, v = (
+        mx.concatenate([unpack_tokens(x, 0, x.length), x.precise], axis=2).astype(q.dtype)
+        for x in (keys, values)
+    )
+    return attention(q, k, v, scale, "causal")
 
 
 def _log_probabilities(logits: mx.array) -> mx.array:

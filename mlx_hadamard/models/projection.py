@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -73,7 +74,7 @@ def merge(before: Prologue, layers: list[nn.Module]) -> Step:
     first = layers[0]
     if not isinstance(first, TunedLinear) or not all(_alike(first, other) for other in layers[1:]):
         return Separate(before, layers)
-    stacked = {}
+    stacked: dict[str, Any] = {}
     for name in filter(first.__contains__, _STACKED):
         stacked[name], start = mx.concatenate([layer[name] for layer in layers]), 0
         for layer in layers:

@@ -5,7 +5,7 @@ import pytest
 from mlx_hadamard import InputError, convert, load
 from mlx_hadamard.quant.solver import factorize, for_noisy_inputs
 from support.models import TOKENS, cached_logits, config_of, edited, mean_kl, stock
-from support.oracle import assert_close, kl, normal, wide
+from support.oracle import assert_close, distance, kl, normal, wide
 
 pytestmark = pytest.mark.filterwarnings("ignore:Low-bit activations are simulated")
 
@@ -16,7 +16,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:Low-bit activations are simulate
         ("llama", {"act_bits": 4}),
         ("gpt2", {"act_bits": 4, "rotation": "none"}),
         ("mixtral", {"act_bits": 4, "rotation": "fused"}),
-        ("qwen2", {"act_bits": 4, "mode": "nvfp4"}),
     ],
 )
 def test_mlx_lm_rounds_the_same_activations(source, converted, tmp_path, kind, settings):
@@ -26,6 +25,15 @@ def test_mlx_lm_rounds_the_same_activations(source, converted, tmp_path, kind, s
     # A value near a boundary may round the other way, so most tokens agree, not all.
     difference = np.median(kl(theirs, cached_logits(load(folder)[0])))
     assert difference < 0.1 * np.median(kl(theirs, stock(precise)(TOKENS)))
+
+
+def test_mlx_lm_rounds_the_same_activations_to_a_float_format(source, converted, tmp_path):
+    # One block is compared, because in these modes mlx-lm's embedding always gives bfloat16.
+    folder = converted(source("qwen2"), act_bits=4, mode="nvfp4")
+    precise = edited(folder, tmp_path / "in", None, lambda c: c["hadamard"].pop("activations"))
+    models, x = (load(folder)[0], stock(folder), stock(precise)), normal(1, 24, 128)
+    ours, theirs, unrounded = (model.layers[0](x, "causal") for model in models)
+    assert distance(ours, theirs) < 0.2 * distance(unrounded, theirs)
 
 
 def test_eight_bits_cost_little_and_rotation_saves_four(source, converted):

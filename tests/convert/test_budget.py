@@ -6,8 +6,10 @@ from mlx_hadamard import InputError, convert, load
 from mlx_hadamard.convert.sensitivity import measure
 from mlx_hadamard.models.loading import Checkpoint
 from mlx_hadamard.progress import silent
-from support.models import TOKENS, cached_logits, config_of, edited, mean_kl, stock
-from support.oracle import assert_close, kl
+from support.models import TOKENS, cached_logits, config_of, edited, mean_kl, stock, weights_of
+from support.oracle import assert_close, kl, normal, wide
+
+HOT_ROWS = "model.embed_tokens.hot_rows"
 
 
 def bits_of(folder, path):
@@ -48,6 +50,31 @@ def test_bits_go_where_they_matter(source, converted, tmp_path):
     )
     exact = load(folder)[0]
     assert mean_kl(exact, load(mixed)[0]) < 0.7 * mean_kl(exact, load(even)[0])
+
+
+@pytest.fixture(scope="module")
+def hot(source, converted):
+    original = source("llama", vocab_size=1024, tie_word_embeddings=True)
+    return original, converted(original, bpw=4.5)
+
+
+def test_hot_rows_are_the_frequent_tokens_and_closer_than_the_rest(hot):
+    original, folder = hot
+    rows, tokens = weights_of(folder)[HOT_ROWS].tolist(), mx.arange(1024)
+    assert set(load(folder)[1].encode(" eti", add_special_tokens=False)) < set(rows)
+    table, x = weights_of(original)["model.embed_tokens.weight"], normal(64, 128)
+    for model in load(folder)[0], stock(folder):
+        layer = model.model.embed_tokens
+        for error in layer(tokens) - table, layer.as_linear(x).T - table @ x.T:
+            squares = np.square(wide(error)).mean(axis=1)
+            assert squares[rows].mean() < 0.05 * np.median(squares)
+
+
+@pytest.mark.parametrize("damage", [lambda x: x[::-1], lambda x: x + 1024, lambda x: x * 1.0])
+def test_damaged_hot_rows_are_refused(hot, tmp_path, damage):
+    folder = edited(hot[1], tmp_path / "in", lambda w: w.update({HOT_ROWS: damage(w[HOT_ROWS])}))
+    with pytest.raises(InputError, match=HOT_ROWS):
+        load(folder)
 
 
 def test_sensitivity_predicts_the_kl_of_added_noise(source):

@@ -184,3 +184,21 @@ def test_overwrite_keeps_the_old_model_until_the_new_one_is_whole(
     convert(source(), output, bits=8, overwrite=True, **QUICK)
     assert config_of(output)["quantization"]["bits"] == 8 and list(tmp_path.iterdir()) == [output]
     assert mean_kl(load(source())[0], load(output)[0]) < 1e-3
+
+
+def test_a_tokenizers_own_code_runs_only_when_trusted(source, text, tmp_path, cli, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", tmp_path / "modules")
+    folder, mark = edited(source(), tmp_path / "in"), tmp_path / "ran"
+    (folder / "own.py").write_text(
+        "from transformers import PreTrainedTokenizerFast\n"
+        f"open({str(mark)!r}, 'w').close()\n"
+        "class Own(PreTrainedTokenizerFast): pass\n"
+    )
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    settings |= {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    quick = "convert", folder, "--calibration", text, "--calibration-tokens", 64, "-o"
+    cli(*quick, tmp_path / "untrusted")
+    assert not mark.exists()
+    assert cli(*quick, tmp_path / "out", "--trust-remote-code")[0] == 0 and mark.exists()
+    assert load(tmp_path / "out", trust_remote_code=True)[1].encode("a")

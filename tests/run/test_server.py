@@ -4,35 +4,40 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
+import mlx.core as mx
 import pytest
+from mlx_lm.generate import generate_step
 
 import mlx_hadamard
-from support.models import edited
+from support.models import TEXT, edited
 
 openai = pytest.importorskip("openai")
 MESSAGES = [{"role": "user", "content": "hi there"}]
 
 
-@pytest.fixture(scope="module")
-def served(source, converted):
-    folder = converted(source("qwen2"))
-    command = [sys.executable, "-m", "mlx_hadamard", "serve", folder, "--port", "0"]
+@contextmanager
+def serving(folder, *flags):
+    command = [sys.executable, "-m", "mlx_hadamard", "serve", folder, "--port", "0", *flags]
     root = Path(mlx_hadamard.__file__).parents[1]
     with subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, text=True) as server:
         try:
             url = server.stdout.readline().split()[-1]
             assert url.startswith("http://127.0.0.1:")
             direct = openai.DefaultHttpxClient(trust_env=False)
-            yield (
-                folder,
-                openai.OpenAI(base_url=url, api_key="none", http_client=direct, timeout=60),
-            )
+            yield openai.OpenAI(base_url=url, api_key="none", http_client=direct, timeout=60)
             server.send_signal(signal.SIGINT)
             assert server.wait(30) == 130
         finally:
             server.kill()
+
+
+@pytest.fixture(scope="module")
+def served(source, converted):
+    with serving(folder := converted(source("qwen2"))) as client:
+        yield folder, client
 
 
 def ask(client, model="any", **settings):
@@ -55,6 +60,22 @@ def test_a_client_sees_one_model_and_cannot_load_another(served, source):
     folder, client = served
     assert [model.id for model in client.models.list()] == [str(folder)]
     assert ask(client, str(source("gpt2"))).choices == ask(client).choices
+
+
+def test_a_packed_cache_is_served_and_reused(source):
+    messages = [{"role": "user", "content": TEXT[:150]}]
+
+    def top_logprob(**settings):
+        model, tokenizer = mlx_hadamard.load(source(), **settings)
+        prompt = mx.array(tokenizer.apply_chat_template(messages, add_generation_prompt=True))
+        return next(generate_step(prompt, model))[1].max().item()
+
+    with serving(source(), "--kv-bits", "2") as client:
+        request = dict(model="any", messages=messages, max_tokens=9, logprobs=True)
+        first, second = (client.chat.completions.create(**request) for _ in range(2))
+    found = first.choices[0].logprobs.content[0].logprob
+    assert abs(found - top_logprob(kv_bits=2)) < 0.1 * abs(found - top_logprob())
+    assert second.usage.prompt_tokens_details.cached_tokens > 100
 
 
 def test_a_busy_port_is_a_clear_error(cli, source):

@@ -193,12 +193,7 @@ def packed_attention(q: mx.array, keys: Tokens, values: Tokens, scale: float) ->
         k, v = noisy_tokens(keys, 1), noisy_tokens(values, 2)
         launch = launches.attend_packed(small, k, v, mx.array([k.length]), scale)
         assert launch is not None
-        dense = [
-            mx.concatenate([reference.unpack_tokens(x, 0, x.length), x.precise], axis=2)
-            for x in (k, v)
-        ]
-        one, all_k, all_v = (x.astype(mx.float32) for x in (small, *dense))
-        expected = reference.attention(one, all_k, all_v, scale)
+        expected = reference.packed_attention(small.astype(mx.float32), k, v, scale)
         return launches.join_parts(small, launch()), [expected]
 
     parts = _run(launches.attend_packed(q, keys, values, _offsets(keys.length), scale), trial)
