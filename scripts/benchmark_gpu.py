@@ -225,7 +225,7 @@ def solver() -> Iterator[Row]:
     }
 
 
-def conversion(blocks: int) -> Iterator[Row]:
+def conversion(blocks: int, **settings: Any) -> Iterator[Row]:
     config, began = shapes.LLAMA_3_8B | {"num_hidden_layers": blocks}, {}
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(scratch)
@@ -238,6 +238,7 @@ def conversion(blocks: int) -> Iterator[Row]:
         result = convert(
             source,
             source / "out",
+            **settings,
             progress=lambda stage, *_: began.setdefault(stage, time.perf_counter() - start),
         )
     yield {
@@ -256,11 +257,13 @@ def main() -> None:
         "cache": cache_speed,
         "parity": parity,
         "solver": solver,
-        "convert": lambda: conversion(args.blocks),
+        "convert": lambda: conversion(args.blocks, bpw=args.bpw, effort=args.effort),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--blocks", type=int, default=32, help="of the model that is converted")
+    parser.add_argument("--bpw", type=float, help="for that conversion")
+    parser.add_argument("--effort", default="default", help="for that conversion")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     if kernels.on_cpu():

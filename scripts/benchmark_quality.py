@@ -38,7 +38,7 @@ def _plain_range(target: mx.array, grid: kernels.Grid, dtype: mx.Dtype) -> tuple
 
 # What stands in for each step that an ablation leaves out.
 WITHOUT = {
-    "distillation": {"convert.refine.distill": lambda *_: {}},
+    "distillation": {"convert.refine.distill": lambda *_: []},
     "scales": {"convert.rotation.balancing_scales": lambda x, *_: mx.ones(x.shape, mx.float16)},
     "solver": {
         "convert.solve.factorize": lambda *_: None,

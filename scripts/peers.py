@@ -40,7 +40,7 @@ class Settings:
 
     awq_windows: int = 8
     awq_grid: int = 10
-    dwq_passes: int = 2
+    dwq_passes: int = 1
     dwq_learning_rate: float = 1e-4  # its default suits ten times the steps, and smaller weights
     auto_round_steps: int = 120
     auto_round_python: str = sys.executable

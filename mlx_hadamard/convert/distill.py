@@ -17,7 +17,9 @@ from .resources import recycling_activations
 from .tuning import Tunable
 
 # Adam's noise adds up like a random walk. This is how far, in rounding steps, it may wander.
-_REACH = 0.03
+_REACH = 0.02
+# Part of the way that was learnt is noise, and its cost falls with the square of the share taken.
+_SHARES = (1.0, 0.5, 0.25)
 _ENTRY, _SAVE_EVERY_SECONDS = "distillation", 30
 
 
@@ -28,8 +30,8 @@ def distill(
     windows: np.ndarray,
     stored: dict[str, mx.Dtype],
     journal: Journal,
-) -> Weights:
-    """One step for each window. Returns the trained tensors, each in its `stored` dtype.
+) -> list[Weights]:
+    """One step for each window. Returns candidates for the tensors, in their `stored` dtypes.
 
     `model` is spent afterwards. Raises ValueError if MLX cannot differentiate it.
     """
@@ -59,4 +61,4 @@ def distill(
                 journal.save(_ENTRY, step + 1, dict(tree_flatten([offsets, adam.state])))
                 saved_at = time.monotonic()
     job.progress("Distilling", steps, steps)
-    return tunable.tensors(offsets, stored)
+    return [tunable.tensors([share * x for x in offsets], stored) for share in _SHARES]

@@ -1,6 +1,6 @@
 """`--effort best`: steps that follow the default's, each kept only if it helps on unseen text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import mlx.core as mx
@@ -29,38 +29,41 @@ def _patched(written: Checkpoint, patch: Weights) -> nn.Module:
     return accelerate(model, written.config, merged=False)
 
 
-def _closer(original: Model, first: Model, second: Model, windows: np.ndarray) -> bool:
-    """Whether `second` has the lower KL. If it is not finite, it has not."""
-    gain = 0.0
+def _kl(original: Model, model: Model, windows: np.ndarray) -> float:
+    total = 0.0
     for window in windows:
-        wanted, *found = (model(mx.array(window[None]))[0] for model in (original, first, second))
-        before, after = (float(kernels.divergence(wanted, x)[0].sum()) for x in found)
-        gain += before - after
-    return gain > 0
+        wanted, found = (each(mx.array(window[None]))[0] for each in (original, model))
+        total += float(kernels.divergence(wanted, found)[0].sum())
+    return total / windows.size
 
 
 def refine(job: Job, folder: Path, text: Text, journal: Journal) -> Weights:
     """Better values for some tensors of the model in `folder`."""
     written, source = Checkpoint.open(folder), job.original
-    kept: Weights = {}
     stored = {name: x.dtype for name, x in read_weights(folder).items()}
     refitted = refit(job, written, text.calibration, journal)
     original: Model = Streamed(source.checkpoint, source.layout.blocks)
     if held_whole(source):
         original = source.checkpoint.model()
+    kept: Weights = {}
+    least = _kl(original, _patched(written, kept), text.validation)
 
-    def better(step: str, patch: Weights) -> Weights:
-        pair = _patched(written, kept), _patched(written, kept | patch)
-        if _closer(original, *pair, text.validation):
-            return kept | patch
-        job.notes.add(f"{step} did not help on unseen text, and was left out.")
-        return kept
+    def keep_closest(step: str, patches: Iterable[Weights]) -> None:
+        nonlocal kept, least
+        before = kept
+        for patch in patches:
+            kl = _kl(original, _patched(written, before | patch), text.validation)
+            if kl < least:  # which one that is not finite never is
+                kept, least = before | patch, kl
+        if kept is before:
+            job.notes.add(f"{step} did not help on unseen text, and was left out.")
 
     if refitted:
-        kept = better("Refitting", refitted)
+        keep_closest("Refitting", [refitted])
     try:
         trained = distill(job, original, _patched(written, kept), text.training, stored, journal)
     except ValueError as error:
         job.notes.add(f"Nothing is distilled: the model has no gradient. ({first_line(error)})")
-        return kept
-    return better("Distillation", trained)
+    else:
+        keep_closest("Distillation", trained)
+    return kept

@@ -10,7 +10,7 @@ from .. import kernels
 from ..models.building import Weights
 
 # For each unit of offset, a vector changes by this share of itself, and a packed weight by a step.
-_VECTOR_SHARE = 0.5
+_VECTOR_SHARE = 0.25
 
 
 def _is_vector(module: nn.Module, name: str) -> bool:

@@ -1,8 +1,7 @@
 """Whether this thread is inside `mx.grad`, `mx.vmap`, `mx.compile` or the like.
 
 A plain tuned kernel has no derivative, and on the CPU it runs at once, so inside a transformation
-it would lose a gradient without a word.
- MLX's Python interface cannot tell, but its C++ one can:
+it would lose a gradient without a word. MLX's Python interface cannot tell, but its C++ one can:
 `array::is_tracer()` is true during a transformation for an array whose tracer flag is set.
 """
 

@@ -37,7 +37,7 @@ def test_best_is_closer_than_default_at_the_same_size(source, converted, text, k
 
 
 def test_refitting_alone_helps(source, converted, text, tmp_path, monkeypatch):
-    monkeypatch.setattr(refine, "distill", lambda *_: {})
+    monkeypatch.setattr(refine, "distill", lambda *_: [])
     with pytest.warns(UserWarning, match="Distillation did not help"):
         convert(source(), tmp_path / "out", effort="best", calibration=text, **SETTINGS)
     default = converted(source(), effort="default", **SETTINGS)

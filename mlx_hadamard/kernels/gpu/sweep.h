@@ -6,7 +6,10 @@ const float inverse = scale == 0.0f ? 0.0f : 1.0f / scale;
 
 float held[COLUMNS], cost = 0.0f;  // a column's target until it is rounded, and then its level
 UNROLL for (int k = 0; k < COLUMNS; k++) held[k] = weight[row + k] + carried[row + k];
-UNROLL for (int k = 0; k < COLUMNS; k++) {
+#if COLUMNS <= 64  // more would take minutes to compile
+UNROLL
+#endif
+for (int k = 0; k < COLUMNS; k++) {
   const float place = (held[k] - bias) * inverse;
 #if MINIFLOAT
   float size = place < 0.0f ? -place : place;
