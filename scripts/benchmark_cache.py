@@ -52,6 +52,7 @@ def sizes(model: nn.Module) -> Iterator[Row]:
 
 def caches(name: str, _: Path, __: str) -> dict[str, Any]:
     ours = {f"{bits}-bit cache": load(name, kv_bits=bits)[0] for bits in (4, 3, 2)}
+    ours["8-bit keys, 4-bit values"] = load(name, key_bits=8, value_bits=4)[0]
     return {"mlx-lm's 4-bit cache": with_peer_cache(name)} | ours
 
 
@@ -92,7 +93,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--text", type=Path, required=True, help="wiki.test.raw, for the docs")
     parser.add_argument("--work", type=Path, required=True, help="keeps the converted models")
-    parser.add_argument("--windows", type=int, default=4, help=f"of {CONTEXT} tokens")
+    parser.add_argument("--windows", type=int, default=2, help=f"of {CONTEXT} tokens")
     parser.add_argument("--effort", default="default")
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--json", action="store_true")

@@ -118,7 +118,7 @@ def kills(scratch: Path, text: Path) -> Row:
 
 def ranks(scratch: Path, text: Path) -> Row:
     """The ranks get what `mlx.launch` would give them. Its own loop would take one of two cores."""
-    arguments = "convert", model(scratch, 8, SMALL), "--calibration-tokens", 16384, "-o"
+    arguments = "convert", model(scratch, 8, SMALL), "-o"
     (scratch / "hosts.json").write_text(json.dumps([["127.0.0.1:32323"], ["127.0.0.1:32324"]]))
     cores, hosts = sorted(os.sched_getaffinity(0)), str(scratch / "hosts.json")
 

@@ -4,7 +4,6 @@ from .block import Block, Projection, Step
 from .dispatch import (
     backend,
     differentiating,
-    fast_lapack,
     on_cpu,
     recycling_buffers,
     reference_only,

@@ -37,11 +37,6 @@ def backend() -> ModuleType | None:
     return (cpu_gradients if chosen is cpu else gpu_gradients) if wanted_gradients.get() else None
 
 
-def fast_lapack() -> None:
-    """Give MLX's CPU stream an optimized LAPACK, even while a GPU is the default device."""
-    cpu.library.load()
-
-
 @contextlib.contextmanager
 def differentiating(ranges: bool = False) -> Iterator[None]:
     """Keep tuned kernels on inside `mx.grad`. Nothing else may trace meanwhile.

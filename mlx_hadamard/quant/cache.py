@@ -1,7 +1,7 @@
 """A cache of keys and values that is rotated and packed, behind mlx-lm's interface.
 
 The first tokens, which draw attention from everywhere, and the latest ones stay precise. The rest
-are packed in steps. Each loses the offset of its segment, has its outlier channels shrunk, and is
+are packed in steps. Each loses the offset of its segment, has its channels balanced, and is
 rotated. All of that is learnt from the first step's tokens of a segment, so the result does not
 depend on how the text was fed, and no calibration is needed.
 """
@@ -22,7 +22,7 @@ FIRST, RECENT, STEP = 4, 12, 32  # tokens. The latest 12 to 43 are precise.
 _GROWTH = 2 * SEGMENT
 _CLIP = 0.35  # of a step between levels, at each end of a group's range
 _RANGE_DTYPE = mx.bfloat16
-_OUTLIER_POWER = 0.25
+_FLOOR = 0.05  # of the median: a channel that is quieter at first may not stay so
 
 
 def group_size_for(head_size: int) -> int | None:
@@ -45,12 +45,24 @@ def _rounded(x: mx.array, grid: Grid) -> list[mx.array]:
     return [pack(codes, grid.bits), scales.squeeze(-1), biases.squeeze(-1)]
 
 
-def _multiplier(centred: mx.array) -> mx.array:
-    """Signs, and for channels that vary more than the median, a factor below 1."""
-    energy = mx.square(centred).mean(axis=2, keepdims=True)
+def _against_median(energy: mx.array, floor: float) -> mx.array:
     usual = mx.median(energy, axis=3, keepdims=True) + 1e-6 * energy.max(axis=3, keepdims=True)
-    shrink = mx.maximum(energy / (usual + 1e-30), 1) ** -_OUTLIER_POWER
-    return shrink * seeded_signs(centred.shape[3], 0, "cache")
+    return mx.maximum(energy / (usual + 1e-30), floor)
+
+
+def _multiplier(centred: mx.array, queries: mx.array | None) -> mx.array:
+    """Signs and scales. Channels that vary much shrink, and those that `queries` magnify grow.
+
+    A score's error goes with Σ (key * scale)² times Σ (query / scale)², which the fourth root of
+    the two energies' ratio makes least. Without the queries', only outliers are moved.
+    """
+    energy = mx.square(centred).mean(axis=2, keepdims=True)
+    if queries is None:
+        ratio = 1 / _against_median(energy, 1)
+    else:
+        ratio = _against_median(queries, _FLOOR) / _against_median(energy, _FLOOR)
+    scales = (ratio**0.25).astype(mx.bfloat16)  # which hides the order in which energy was summed
+    return scales * seeded_signs(centred.shape[3], 0, "cache")
 
 
 def _written(buffer: mx.array | None, rows: mx.array, at: int, growth: int) -> mx.array:
@@ -72,7 +84,7 @@ def _started(x: mx.array, bits: int) -> Tokens:
     return Tokens(x, packed, x[:, :, :0], mx.ones((*x.shape[:2], 1, size)), 0)
 
 
-def _settled(tokens: Tokens) -> Tokens:
+def _settled(tokens: Tokens, queries: mx.array | None) -> Tokens:
     """With every whole step packed that is no longer recent."""
     count = (tokens.precise.shape[2] - FIRST - RECENT) // STEP * STEP
     if count <= 0:
@@ -84,7 +96,7 @@ def _settled(tokens: Tokens) -> Tokens:
         at = -(-start // SEGMENT)
         offsets = _written(offsets, means.astype(offsets.dtype), at, _GROWTH // SEGMENT)
     x = x - offsets[:, :, mx.arange(start, start + count) // SEGMENT]
-    multiplier = tokens.multiplier if start else _multiplier(x[:, :, :STEP])
+    multiplier = tokens.multiplier if start else _multiplier(x[:, :, :STEP], queries)
     old, grid = tokens.packed, tokens.grid
     new = _rounded(rotate(x, multiplier, grid.group_size), grid)
     codes, scales, biases = (
@@ -125,6 +137,7 @@ class RotatedKVCache(mlx_lm_cache._BaseCache):
     def __init__(self, key_bits: int, value_bits: int) -> None:
         self._bits = key_bits, value_bits
         self._sides: list[Tokens] = []
+        self._query_energy = mx.array(0.0)  # of the first step, by key head and channel
         self.offset = 0
 
     def _extend(self, *new: mx.array) -> list[Tokens]:
@@ -136,7 +149,9 @@ class RotatedKVCache(mlx_lm_cache._BaseCache):
             ]
         else:
             sides = list(map(_started, new, self._bits))
-        self._sides, self.offset = list(map(_settled, sides)), self.offset + new[0].shape[2]
+        queries = self._query_energy if self._query_energy.ndim else None
+        self._sides = list(map(_settled, sides, (queries, None)))
+        self.offset += new[0].shape[2]
         return sides
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, ...]:
@@ -146,6 +161,11 @@ class RotatedKVCache(mlx_lm_cache._BaseCache):
     def update_and_attend(
         self, q: mx.array, k: mx.array, v: mx.array, scale: float, mask: Mask, softcap: float
     ) -> mx.array:
+        if self.offset < FIRST + STEP and self.offset + q.shape[2] > FIRST:
+            early = q[:, :, max(FIRST - self.offset, 0) : FIRST + STEP - self.offset]
+            shared = early.astype(mx.float32).reshape(*k.shape[:2], -1, q.shape[3])
+            energy = mx.square(shared).sum(axis=2, keepdims=True)
+            self._query_energy = self._query_energy + energy
         keys, values = self._extend(k, v)
         causal = isinstance(mask, str) or (mask is None and q.shape[2] == 1)
         if keys.length and causal and not softcap and q.shape[2] <= STEP:
@@ -173,16 +193,18 @@ class RotatedKVCache(mlx_lm_cache._BaseCache):
     def trim(self, count: int) -> int:
         count = min(count, self.offset)
         self.offset -= count
+        if self.offset <= FIRST:
+            self._query_energy = mx.array(0.0)
         self._sides = [_cut(side, self.offset) for side in self._sides if self.offset]
         return count
 
     @property
     def state(self) -> tuple[Any, ...]:
-        return *self._bits, self.offset, *(_arrays(side) for side in self._sides)
+        return *self._bits, self.offset, self._query_energy, *map(_arrays, self._sides)
 
     @state.setter
     def state(self, state: tuple[Any, ...]) -> None:
-        key_bits, value_bits, self.offset, *sides = state
+        key_bits, value_bits, self.offset, self._query_energy, *sides = state
         self._bits, self._sides = (key_bits, value_bits), []
         for bits, side in zip(self._bits, sides, strict=False):
             precise, offsets, multiplier, codes, scales, biases = side

@@ -75,11 +75,19 @@ def factorize(hessian: mx.array, group_size: int, damping: float = DAMPING) -> F
     return None
 
 
+def _inverse(upper: mx.array) -> mx.array:
+    """Of a triangular matrix, mostly by matmuls: MLX's own inverse runs only on the CPU."""
+    if len(upper) <= 128:
+        return mx.linalg.tri_inv(upper, upper=True, stream=mx.cpu)
+    half = len(upper) // 2
+    first, second = _inverse(upper[:half, :half]), _inverse(upper[half:, half:])
+    top = mx.concatenate([first, -first @ upper[:half, half:] @ second], axis=1)
+    return mx.concatenate([top, mx.pad(second, [(0, 0), (half, 0)])])
+
+
 def divided(rows: mx.array, factor: Factor) -> mx.array:
     """`rows` times the inverse of the damped H."""
-    kernels.fast_lapack()
-    inverse = mx.linalg.tri_inv(factor.feedback, upper=True, stream=mx.cpu)  # no GPU has it
-    ordered = rows[:, factor.order] / factor.unit
+    inverse, ordered = _inverse(factor.feedback), rows[:, factor.order] / factor.unit
     return ((ordered @ inverse.T / factor.pivots) @ inverse)[:, mx.argsort(factor.order)]
 
 

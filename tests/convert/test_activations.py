@@ -54,7 +54,8 @@ def test_the_output_says_what_is_simulated_and_only_it_needs_format_2(source, co
 
 
 def test_weights_for_noisy_inputs_solve_the_least_squares_problem():
-    x, weight, noise = normal(500, 64) @ normal(64, 64), normal(9, 64), 5 * mx.exp(normal(64))
+    x, weight = normal(500, 288) @ normal(288, 288), normal(9, 288)
+    noise = 25 * mx.exp(normal(288))
     hessian = x.T @ x / 500
     found = for_noisy_inputs(weight, noise, factorize(hessian + mx.diag(noise), 32, 1e-9))
     wanted = wide(weight) @ wide(hessian) @ np.linalg.inv(wide(hessian) + np.diag(wide(noise)))

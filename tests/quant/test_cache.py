@@ -72,6 +72,15 @@ def test_a_huge_key_bias_or_an_outlier_channel(fault):
         assert distance(theirs.swapaxes(1, 2).flatten(-2), wanted) > 0.4
 
 
+def test_key_channels_that_the_queries_magnify_are_kept_more_precisely():
+    q = normal(2, 4, 400, 64, seed=2) * mx.where(mx.arange(64) % 16 == 0, 4, 0.1)
+    informed, last = RotatedKVCache(3, 8), [x[:, :, 399:] for x in (q, K, V)]
+    informed.update_and_attend(*(x[:, :, :399] for x in (q, K, V)), 0.125, "causal", 0)
+    wanted = oracle.attention(last[0], K, V, 0.125)
+    found, blind = (c.update_and_attend(*last, 0.125, None, 0) for c in (informed, filled((3, 8))))
+    assert distance(found, wanted) < 0.6 * distance(blind, wanted)
+
+
 def test_equal_tokens_stay_exact():
     same = mx.broadcast_to(K[:, :, :1], K.shape)
     keys, values = read(filled(cuts=(200,), k=same, v=mx.zeros_like(V)))

@@ -38,7 +38,7 @@ EXPORT void mh_transform(const float *x, float *y, i64 rows, i64 width, const no
                          const activation *a, const rotation *r, bool transposed,
                          const rounding *q);
 
-// linear.c
+// unpack.c
 enum dtype { FLOAT32, FLOAT16, BFLOAT16 };
 
 typedef struct {
@@ -51,6 +51,9 @@ typedef struct {
 } matrix;
 // Rows `first` to `first + count` of W as floats, valid until this thread's next call.
 const float *unpack(const matrix *w, i64 first, i64 count);
+void widen(const uint8_t *source, enum dtype dtype, i64 start, i64 n, float *restrict y);
+
+// linear.c
 EXPORT void mh_linear(const float *x, float *y, i64 rows, const matrix *w, const norm *n,
                       const activation *a, const rotation *r, const float *residual);
 
