@@ -1,6 +1,8 @@
 import os
 
 os.environ.setdefault("MLX_ENABLE_TF32", "0")  # the tests hold float32 to float32's rounding
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # test_cpu.py runs the kernels on several
 
 import functools
 import json
@@ -12,6 +14,10 @@ import mlx_hadamard
 import seeded
 from mlx_hadamard.cli import main
 from support.models import TEXT
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name != "test_real_model.py")  # the longest starts first
 
 
 @pytest.fixture(scope="session")

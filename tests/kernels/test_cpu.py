@@ -15,10 +15,10 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux" or not kernels.on_cpu(),
 
 
 @pytest.mark.parametrize("variant", build.variants())
-def test_every_instruction_set_gives_the_same_results(variant):
-    if variant not in build.supported_variants() or variant == library.variant():
-        pytest.skip("this processor cannot run it, or the other tests do")
-    command = [sys.executable, "-m", "pytest", "-qx", Path(__file__).parent, "-k"]
+def test_every_instruction_set_gives_the_same_results_on_three_threads(variant):
+    if variant not in build.supported_variants():
+        pytest.skip("this processor cannot run it")
+    command = [sys.executable, "-m", "pytest", "-qx", "-n0", Path(__file__).parent, "-k"]
     done = subprocess.run(
         [*command, "tuned or test_linear"],
         env=os.environ | {"MLX_HADAMARD_CPU": variant, "OMP_NUM_THREADS": "3"},
