@@ -34,6 +34,8 @@ from .targets import Allotment
 from .upload import check_upload, upload
 from .writer import copy_side_files
 
+_TEXT = "text"
+
 
 def _open(
     model: PathLike,
@@ -60,12 +62,13 @@ def _start(job: Job, calibration: PathLike | None, work: Workspace | None) -> Jo
         check_sampler(job.original, cure)
     if job.recipe.bpw:
         check_budget(job)
-    refuse_non_finite(job.original)
+    if journal.facts(_TEXT) is None:  # otherwise the earlier run has looked
+        refuse_non_finite(job.original)
     return journal
 
 
 def _solve(job: Job, calibration: PathLike | None, journal: Journal) -> Text:
-    parts = journal.once("text", job.notes, partial(calibrate, job, calibration))
+    parts = journal.once(_TEXT, job.notes, partial(calibrate, job, calibration))
     text, allotted = Text(*(np.array(part, np.int32) for part in parts)), {}
     if job.recipe.bpw:
         found = journal.once("grids", job.notes, partial(allot, job, text.calibration))
