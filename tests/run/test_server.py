@@ -5,6 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import mlx.core as mx
@@ -22,7 +23,10 @@ MESSAGES = [{"role": "user", "content": "hi there"}]
 def serving(folder, *flags):
     command = [sys.executable, "-m", "mlx_hadamard", "serve", folder, "--port", "0", *flags]
     root = Path(mlx_hadamard.__file__).parents[1]
-    with subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, text=True) as server:
+    # A job in a shell's background ignores Ctrl-C, and so would its children.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    pipe = dict(stdout=subprocess.PIPE, text=True)
+    with subprocess.Popen(command, cwd=root, preexec_fn=heed, **pipe) as server:
         try:
             url = server.stdout.readline().split()[-1]
             assert url.startswith("http://127.0.0.1:")
