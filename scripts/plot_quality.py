@@ -24,7 +24,7 @@ SERIES = (
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
-    parser.add_argument("output", type=Path, help="an .svg or a .png")
+    parser.add_argument("output", type=Path, help="an .svg file")
     args = parser.parse_args()
     results = json.loads(args.results.read_text())
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.family": "sans-serif"}
