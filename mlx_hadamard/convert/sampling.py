@@ -27,8 +27,7 @@ def held_whole(source: Source) -> bool:
 
     It must not depend on what is free just now, or a second run could sample other text.
     """
-    own_memory = not kernels.on_cpu() and mx.cuda.is_available()
-    room = int(mx.device_info()["total_memory"]) // 2 if own_memory else _ALWAYS_HELD_BYTES
+    room = int(mx.device_info()["total_memory"]) // 2 if kernels.on_cuda() else _ALWAYS_HELD_BYTES
     return source.parameters * source.dtype.size <= room
 
 

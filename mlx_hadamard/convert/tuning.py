@@ -63,4 +63,4 @@ class Tunable:
     def put(self, tensors: Weights) -> None:
         for key, x in tensors.items():
             path, _, name = key.rpartition(".")
-            self._modules[path][name] = x if kernels.on_cpu() else x.astype(self._start[key].dtype)
+            self._modules[path][name] = x.astype(kernels.compute_dtype(self._start[key].dtype))

@@ -3,8 +3,10 @@
 from .block import Block, Projection, Step
 from .dispatch import (
     backend,
+    compute_dtype,
     differentiating,
     on_cpu,
+    on_cuda,
     recycling_buffers,
     reference_only,
     return_memory,

@@ -26,6 +26,15 @@ def on_cpu() -> bool:
     return not _HAS_GPU or mx.default_device().type == mx.DeviceType.cpu
 
 
+def on_cuda() -> bool:
+    return not on_cpu() and mx.cuda.is_available()
+
+
+def compute_dtype(stored: mx.Dtype) -> mx.Dtype:
+    """Of a model's activations. A CPU has no fast 16-bit arithmetic, so it uses float32."""
+    return mx.float32 if on_cpu() else stored
+
+
 def backend() -> ModuleType | None:
     """The module whose functions stand in for the reference's at this moment, if there is one."""
     if not _enabled.get():

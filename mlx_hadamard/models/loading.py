@@ -39,8 +39,8 @@ def main_dtype(model: nn.Module) -> mx.Dtype:
 def accelerate(
     model: nn.Module, config: Config, merged: bool = True, gelu: str = "mlx"
 ) -> nn.Module:
-    """Put a plain model on the kernels. A CPU has no fast 16-bit arithmetic, so it uses float32."""
-    tune_layers(model, mx.float32 if kernels.on_cpu() else main_dtype(model))
+    """Put a plain model on the kernels."""
+    tune_layers(model, kernels.compute_dtype(main_dtype(model)))
     install_fast_path(model, base_config(config), merged, gelu)
     return model
 

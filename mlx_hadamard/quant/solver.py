@@ -57,7 +57,7 @@ def factorize(hessian: mx.array, group_size: int, damping: float = DAMPING) -> F
     index = mx.arange(len(rising))
     hessian = hessian[rising][:, rising] / mean
     hessian[index, index] += damping
-    stream = None if mx.cuda.is_available() else mx.cpu  # Metal has no Cholesky
+    stream = None if kernels.on_cuda() else mx.cpu  # Metal has no Cholesky
     while damping < 1e3:
         mx.eval(hessian)
         lower = mx.linalg.cholesky(hessian, stream=stream)
