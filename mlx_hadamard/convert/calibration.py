@@ -22,8 +22,9 @@ class Text(NamedTuple):
 
     calibration: np.ndarray
     held_out: np.ndarray  # for the KL that is reported
-    training: np.ndarray
+    training: np.ndarray  # for distillation
     validation: np.ndarray  # decides which refinements stay
+    refitting: np.ndarray  # the calibration windows, and as many again
 
 
 def _read(source: Source, text: PathLike, count: int, length: int, seed: int) -> np.ndarray:
@@ -45,7 +46,7 @@ def calibrate(job: Job, text: PathLike | None, notes: Notes) -> list[list[list[i
     source, recipe = job.original, job.recipe
     effort, wanted = EFFORTS[recipe.effort], recipe.calibration_tokens
     length = min(effort.window, wanted, context_limit(source.checkpoint.config) or effort.window)
-    count, rounds = -(-wanted // length) + effort.held_out, 1 + recipe.refines
+    count, rounds = -(-wanted // length) + effort.held_out, 3 if recipe.refines else 1
     if text is None:
         seeds = range(recipe.seed, recipe.seed + rounds)
         drawn = np.concatenate(
@@ -53,12 +54,14 @@ def calibrate(job: Job, text: PathLike | None, notes: Notes) -> list[list[list[i
         )
     else:
         drawn = _read(source, text, rounds * count, length, recipe.seed)
-    windows, more = drawn[:count], drawn[count:]
+    windows, more, last = np.split(drawn, [count, 2 * count])
     held = effort.held_out if len(windows) == count else min(effort.held_out, -(-len(windows) // 8))
     if windows[held:].size < wanted:
         notes.add(f"The text gives only {windows[held:].size} of {wanted} calibration tokens.")
     # A short text has no more windows. Then training reuses some, and those held out also validate.
     validation, training = more[: effort.held_out], more[effort.held_out :]
     training = np.concatenate([training, windows[held:]])[: len(windows) - held]
-    parts = windows[held:], windows[:held], training, validation if len(more) else windows[:held]
+    validation = validation if len(more) else windows[:held]
+    refitting = np.concatenate([windows[held:], last]) if recipe.refines else last
+    parts = windows[held:], windows[:held], training, validation, refitting
     return [part.tolist() for part in parts]

@@ -27,7 +27,7 @@ class Effort:
     tokens: int  # for calibration
     window: int
     held_out: int  # windows on which the result is measured
-    refines: bool = False  # with as much text again, to train and to validate on
+    refines: bool = False  # with twice as much text again, to refit, distil and validate on
 
 
 # With those held out, these are 32 and 64 windows, which fill a matmul's tiles as they are sampled.

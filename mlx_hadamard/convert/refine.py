@@ -1,26 +1,25 @@
 """`--effort best`: steps that follow the default's, each kept only if it helps on unseen text."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Iterable
 from pathlib import Path
 
-import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from .. import kernels
-from ..errors import first_line
+from ..errors import InputError, first_line
+from ..evaluate.scoring import score
 from ..models.building import Weights
 from ..models.files import read_weights
 from ..models.loading import Checkpoint, accelerate
 from ..models.streaming import Streamed
+from ..progress import silent
 from .calibration import Text
 from .distill import distill
 from .job import Job
 from .journal import Journal
 from .refit import refit
 from .sampling import held_whole
-
-Model = Callable[[mx.array], mx.array]
 
 
 def _patched(written: Checkpoint, patch: Weights) -> nn.Module:
@@ -29,20 +28,19 @@ def _patched(written: Checkpoint, patch: Weights) -> nn.Module:
     return accelerate(model, written.config, merged=False)
 
 
-def _kl(original: Model, model: Model, windows: np.ndarray) -> float:
-    total = 0.0
-    for window in windows:
-        wanted, found = (each(mx.array(window[None]))[0] for each in (original, model))
-        total += float(kernels.divergence(wanted, found)[0].sum())
-    return total / windows.size
+def _kl(original: nn.Module, model: nn.Module, windows: np.ndarray) -> float:
+    try:
+        return score(model, windows, original, silent).kl or 0.0
+    except InputError:  # its logits are not finite
+        return math.inf
 
 
 def refine(job: Job, folder: Path, text: Text, journal: Journal) -> Weights:
     """Better values for some tensors of the model in `folder`."""
     written, source = Checkpoint.open(folder), job.original
     stored = {name: x.dtype for name, x in read_weights(folder).items()}
-    refitted = refit(job, written, text.calibration, journal)
-    original: Model = Streamed(source.checkpoint, source.layout.blocks)
+    refitted = refit(job, written, text.refitting, journal)
+    original: nn.Module = Streamed(source.checkpoint, source.layout.blocks)
     if held_whole(source):
         original = source.checkpoint.model()
     kept: Weights = {}
@@ -53,7 +51,7 @@ def refine(job: Job, folder: Path, text: Text, journal: Journal) -> Weights:
         before = kept
         for patch in patches:
             kl = _kl(original, _patched(written, before | patch), text.validation)
-            if kl < least:  # which one that is not finite never is
+            if kl < least:
                 kept, least = before | patch, kl
         if kept is before:
             job.notes.add(f"{step} did not help on unseen text, and was left out.")

@@ -28,8 +28,10 @@ from .statistics import Moments
 from .stream import windows_at_once
 from .targets import last_layer
 
-# The regression has as many unknowns as the layer has columns, so part of what it finds is noise.
-_SHARE, _RIDGE = 0.5, 0.2
+# The regression has an unknown for each of the layer's columns, so part of what it finds is noise.
+# With this many tokens for each, that part is half, and so half of the correction is taken.
+_TOKENS_PER_COLUMN = 24
+_RIDGE = 0.2
 
 
 def dense_entry(path: str) -> str:
@@ -75,7 +77,7 @@ def _corrected(
     assert old.grid is not None
     hessian, size = moments.hessian(), old.grid.group_size
     if ridge := factorize(hessian, size, _RIDGE):
-        dense = dense + _SHARE * divided(products / tokens, ridge)
+        dense = dense + divided(products / (tokens + _TOKENS_PER_COLUMN * len(hessian)), ridge)
     return quantize(dense, factorize(hessian, size), old.grid, job.dtype)
 
 

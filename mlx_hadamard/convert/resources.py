@@ -41,21 +41,24 @@ def memory_needed(source: Source, tokens: int) -> int:
     stages = dict.fromkeys(layout.stages, 0)
     for path, shape in layout.shapes.items():
         stages[layout.stage_of(path)] += 4 * math.prod(shape)
-    widest = max((shape[-1] for shape in layout.shapes.values()), default=0)
-    return max(stages.values()) + 3 * 4 * widest**2 + 2 * tokens * layout.width * source.dtype.size
+    activations = 2 * tokens * layout.width * source.dtype.size
+    return max(stages.values()) + 3 * 4 * layout.widest**2 + activations
 
 
 def training_memory(source: Source, recipe: Recipe) -> int:
     """A lower bound for a backward pass: the packed model, and what each layer reads and gives."""
-    bits, window = (
-        recipe.bpw or (recipe.grid.bits if recipe.grid else 0),
-        EFFORTS[recipe.effort].window,
-    )
+    bits = recipe.bpw or (recipe.grid.bits if recipe.grid else 0)
+    window = min(EFFORTS[recipe.effort].window, recipe.calibration_tokens)
     values = sum(shape[-1] + shape[-2] for shape in source.layout.shapes.values())
-    size = 4 if kernels.on_cpu() else source.dtype.size
-    return int(source.parameters * bits / 8) + 2 * size * values * min(
-        window, recipe.calibration_tokens
-    )
+    size = kernels.compute_dtype(source.dtype).size
+    return int(source.parameters * bits / 8) + 2 * size * values * window
+
+
+def refitting_memory(source: Source, recipe: Recipe) -> int:
+    """A lower bound: for twice the calibration tokens, a wide layer's input and three streams."""
+    layout = source.layout
+    size = kernels.compute_dtype(source.dtype).size
+    return 2 * recipe.calibration_tokens * (layout.widest + 3 * layout.width) * size
 
 
 def disk_needed(source: Source, recipe: Recipe) -> int:
@@ -64,9 +67,7 @@ def disk_needed(source: Source, recipe: Recipe) -> int:
     Refitting also keeps about a quarter of them in float32.
     """
     bits = recipe.grid.bits if recipe.grid else 8 * (recipe.dtype or source.dtype).size
-    return (
-        int(2 * source.parameters * (recipe.bpw or bits) / 8) + recipe.refines * source.parameters
-    )
+    return int(source.parameters * (2 * (recipe.bpw or bits) / 8 + recipe.refines))
 
 
 def check_resources(
@@ -74,7 +75,8 @@ def check_resources(
 ) -> None:
     """`folder` is where this rank writes, if it does. `kept` bytes are written there already."""
     needed, free = memory_needed(source, recipe.calibration_tokens // ranks), free_memory()
-    if recipe.refines and (training := training_memory(source, recipe)) > free:
+    training = max(training_memory(source, recipe), refitting_memory(source, recipe))
+    if recipe.refines and training > free:
         raise InputError(
             f"--effort best needs at least {training / 1e9:.1f} GB of memory, and "
             f"{free / 1e9:.1f} GB are free. Use --effort default, or a larger machine."

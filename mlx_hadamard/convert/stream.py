@@ -124,8 +124,7 @@ class _Unspent:
 
 
 def windows_at_once(layout: Survey, length: int) -> int:
-    widest = max((shape[-1] for shape in layout.shapes.values()), default=1)
-    tokens = min(_VALUES_AT_ONCE // widest, 2048) if kernels.on_cpu() else 8192
+    tokens = min(_VALUES_AT_ONCE // layout.widest, 2048) if kernels.on_cpu() else 8192
     return max(tokens // length, 1)
 
 

@@ -31,6 +31,11 @@ class Survey:
         """The blocks, and last an empty path for all that lies outside them."""
         return [*self.blocks, ""]
 
+    @property
+    def widest(self) -> int:
+        """The most columns of any layer."""
+        return max((shape[-1] for shape in self.shapes.values()), default=1)
+
     def stage_of(self, path: str) -> str:
         while path and path not in self.blocks:
             path = path.rpartition(".")[0]

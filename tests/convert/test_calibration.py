@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 
 from mlx_hadamard import load
-from mlx_hadamard.convert.calibration import calibrate
+from mlx_hadamard.convert.calibration import Text, calibrate
 from mlx_hadamard.convert.job import Job
 from mlx_hadamard.convert.notes import Notes
 from mlx_hadamard.convert.recipe import Recipe
 from mlx_hadamard.convert.source import open_source
 from mlx_hadamard.convert.statistics import Moments, RoutedInputs
+from mlx_hadamard.kernels import Grid
 from mlx_hadamard.progress import silent
 from mlx_hadamard.team import ALONE
 from support import oracle
@@ -66,3 +67,14 @@ def test_fewer_tokens_than_columns_are_no_worse_than_plain_rounding(source, conv
             layer.weight = mx.dequantize(*mx.quantize(layer.weight))
     ours = load(converted(source("qwen2"), calibration_tokens=16))[0]
     assert mean_kl(exact, ours) < mean_kl(exact, plain)
+
+
+def test_best_validates_on_windows_that_nothing_else_uses(source):
+    opened = open_source(source(), None, Notes())
+    default, best = (
+        Text(*calibrate(Job(opened, opened, recipe, Notes(), ALONE, silent), None, Notes()))
+        for recipe in (Recipe(Grid(4, 64), "online", e, 1024, 0, None) for e in ("default", "best"))
+    )
+    assert best[:2] == default[:2] and best.refitting[:4] == best.calibration
+    apart = best.held_out + best.validation + best.training + best.refitting
+    assert len(set(map(tuple, apart))) == len(apart) == 3 * len(best.calibration + best.held_out)
