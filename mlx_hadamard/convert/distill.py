@@ -47,7 +47,7 @@ def distill(
         tunable.put(tunable.tensors(offsets))
         return kernels.divergence(wanted, model(tokens)[0])[0].mean()
 
-    saved_at = time.monotonic()
+    due = time.monotonic() + _SAVE_EVERY_SECONDS
     with recycling_activations():
         for step in range(done, steps):
             job.progress("Distilling", step, steps)
@@ -57,8 +57,9 @@ def distill(
                 gradients = mx.grad(loss)(offsets, tokens, wanted)
             offsets = adam.apply_gradients({"x": gradients}, {"x": offsets})["x"]
             mx.eval(offsets, adam.state)
-            if time.monotonic() - saved_at >= _SAVE_EVERY_SECONDS or step + 1 == steps:
+            if (now := time.monotonic()) >= due or step + 1 == steps:
                 journal.save(_ENTRY, step + 1, dict(tree_flatten([offsets, adam.state])))
-                saved_at = time.monotonic()
+                took = time.monotonic() - now  # a large model's state is gigabytes
+                due = now + max(_SAVE_EVERY_SECONDS, 10 * took)
     job.progress("Distilling", steps, steps)
     return [tunable.tensors([share * x for x in offsets], stored) for share in _SHARES]

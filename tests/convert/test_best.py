@@ -1,9 +1,10 @@
 import importlib
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
-from mlx_hadamard import convert, load
+from mlx_hadamard import convert, kernels, load
 from support.models import TEXT, cached_logits, mean_kl, stock, weights_of
 from support.oracle import assert_close
 
@@ -70,4 +71,6 @@ def test_an_interrupted_run_goes_on_to_the_same_weights(
     convert(source(), tmp_path / "out", progress=lambda *step: steps.append(step[:2]), **settings)
     assert (("Distilling", 0) in steps) == (stage != "Distilling")
     found, wanted = weights_of(tmp_path / "out"), weights_of(converted(source(), **settings))
-    assert all(mx.array_equal(found[name], wanted[name]) for name in wanted)
+    slack = 0 if kernels.on_cpu() else 1e-6  # a GPU sums a table's gradient in no fixed order
+    for name, tensor in wanted.items():
+        np.testing.assert_allclose(found[name], tensor, rtol=0, atol=slack, err_msg=name)
