@@ -1,6 +1,7 @@
 """Reads config.json, and spells it so that mlx-lm builds the model that transformers would."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from .limits import MAX_JSON_BYTES, check_sizes
 Config = dict[str, Any]
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
+_ROPE_BASES = ("rope_theta", "rotary_emb_base", "rope_local_base_freq")
 # The settings that this package reads itself.
 _KINDS: dict[str, Any] = {
     **dict.fromkeys(_CONTEXT_KEYS, int),
@@ -91,6 +93,9 @@ def _with_older_keys(settings: Config, path: Path) -> Config:
         if settings.get(key) is not None and not isinstance(settings[key], kind):
             raise InputError(f"{path}: {key} cannot be {settings[key]!r}.")
     settings = settings | _older_rope_keys(settings)
+    for key in _ROPE_BASES:
+        if isinstance(settings.get(key), float) and not math.isfinite(settings[key]):
+            raise InputError(f"{path}: {key} cannot be {settings[key]}.")
     if settings.get("model_type") == "gpt2" and "n_positions" in settings:
         settings.setdefault("n_ctx", settings["n_positions"])
     if "_sliding_window_pattern" in settings:

@@ -63,6 +63,13 @@ def test_an_absurd_size_is_refused_before_anything_is_built(source, tmp_path, ke
         load(edited(source(), tmp_path / "in", config=lambda config: config.update({key: 10**9})))
 
 
+@pytest.mark.parametrize("theta", ["nan", "inf"])
+def test_a_rope_base_that_is_not_finite_is_named(source, tmp_path, theta):
+    rope = {"rope_parameters": {"rope_theta": float(theta)}}
+    with pytest.raises(InputError, match=f"rope_theta cannot be {theta}"):
+        load(edited(source(), tmp_path / "in", config=lambda config: config.update(rope)))
+
+
 def test_an_oversized_config_or_header_is_refused_unread(source, tmp_path):
     folder = edited(source(), tmp_path / "in")
     (folder / "model.safetensors").write_bytes((1 << 40).to_bytes(8, "little") + b"{}")
