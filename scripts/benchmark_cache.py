@@ -8,13 +8,11 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
 from mlx_lm.models.cache import KVCache, QuantizedKVCache, make_prompt_cache
 
-from measuring import Row, report
-from mlx_hadamard import convert, kernels, load
+from measuring import Row, report, scores
+from mlx_hadamard import convert, load
 from mlx_hadamard.evaluate.perplexity import open_pair, read_windows
-from mlx_hadamard.evaluate.scoring import logits_of
 from mlx_hadamard.quant.cache import RotatedKVCache
 
 CONTEXT = 2048
@@ -72,21 +70,6 @@ def activations(name: str, work: Path, effort: str) -> dict[str, Any]:
     return models
 
 
-@kernels.recycling_buffers(2 << 30)
-def scores(original: nn.Module, models: dict[str, Any], windows: np.ndarray) -> list[Row]:
-    sums = np.zeros((len(models) + 1, 2))
-    for window in windows:
-        wanted, targets = next(logits_of(original, window[:-1])), mx.array(window[1:])
-        for row, model in zip(sums, (None, *models.values()), strict=True):
-            logits = wanted if model is None else next(logits_of(model, window[:-1]))
-            values = kernels.divergence(wanted, logits)[0], kernels.cross_entropy(logits, targets)
-            row += [np.mean(np.array(x), dtype=np.float64) / len(windows) for x in values]
-    return [
-        {"what": label, "kl": kl, "perplexity": np.exp(loss)}
-        for label, (kl, loss) in zip(("original", *models), sums, strict=True)
-    ]
-
-
 def main() -> None:
     parts = {part.__name__: part for part in (caches, activations)}
     parser = argparse.ArgumentParser(description=__doc__)
@@ -103,7 +86,9 @@ def main() -> None:
         models |= parts[part](args.model, work, args.effort)
     pair, original = open_pair(args.model, None, False), load(args.model)[0]
     windows = read_windows(*pair, args.text, None, CONTEXT, args.windows, True)
-    report([*sizes(original), *scores(original, models, windows)], args.json)
+    found = zip(("original", *models), scores([original, *models.values()], windows), strict=True)
+    rows = [{"what": label, "kl": kl, "perplexity": value} for label, (kl, value) in found]
+    report([*sizes(original), *rows], args.json)
 
 
 if __name__ == "__main__":

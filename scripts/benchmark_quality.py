@@ -20,7 +20,7 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from measuring import Row, report, seconds
+from measuring import Row, report, scores, seconds
 from mlx_hadamard import convert, kernels
 from mlx_hadamard.evaluate.perplexity import open_pair, read_windows
 from mlx_hadamard.evaluate.windows import cut
@@ -80,21 +80,6 @@ def chat_windows(text: Path, tokenizer: TokenizerWrapper, count: int) -> np.ndar
     return cut(np.array(tokens), CONTEXT, [])[:count]
 
 
-@kernels.recycling_buffers(1 << 30)
-def scores(model: str, folders: list[Path], windows: np.ndarray) -> Iterator[tuple[float, float]]:
-    """The KL and perplexity of `perplexity --reference`, with the original run once for all."""
-    original, *others = (Checkpoint.open(name).model() for name in (model, *folders))
-    sums = np.zeros((len(others), 2))
-    for window in windows:
-        inputs, targets = mx.array(window[None, :-1]), mx.array(window[1:])
-        wanted = original(inputs)[0]
-        for row, other in zip(sums, others, strict=True):
-            logits = other(inputs)[0]
-            values = kernels.divergence(wanted, logits)[0], kernels.cross_entropy(logits, targets)
-            row += [np.mean(np.array(x), dtype=np.float64) / len(windows) for x in values]
-    return ((kl, np.exp(loss)) for kl, loss in sums)
-
-
 def rows(args: argparse.Namespace, peers: Peers, work: Path) -> Iterator[Row]:
     saved = work / "results.json"
     results = json.loads(saved.read_text()) if saved.exists() else {}
@@ -115,10 +100,13 @@ def rows(args: argparse.Namespace, peers: Peers, work: Path) -> Iterator[Row]:
             windows = read_windows(
                 checkpoints, tokenizer, args.text, None, CONTEXT, args.windows, True
             )
-        found = scores(args.model, [work / recipe for recipe in new], windows)
+        names = args.model, *(work / recipe for recipe in new)
+        original, *found = scores([Checkpoint.open(name).model() for name in names], windows)
+        results.setdefault("original", {})[perplexity] = original[1]
         for recipe, pair in zip(new, found, strict=True):
             results[recipe] |= dict(zip((kl, perplexity), pair, strict=True))
         saved.write_text(json.dumps(results, indent=1))
+    yield {"recipe": "original", **results.get("original", {})}
     stock = results.get("rounding", {}).get(kl)
     for recipe in args.recipes:
         row = results[recipe]

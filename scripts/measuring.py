@@ -1,4 +1,4 @@
-"""Timing and reporting, shared by the benchmarks."""
+"""Timing, scoring and reporting, shared by the benchmarks."""
 
 import json
 import statistics
@@ -9,7 +9,11 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 from mlx_lm.generate import generate_step
+
+from mlx_hadamard import kernels
+from mlx_hadamard.evaluate.scoring import logits_of
 
 Row = dict[str, Any]
 
@@ -36,6 +40,20 @@ def decode_rate(model: nn.Module, prompt: mx.array, count: int, cache: Any = Non
     steps.close()
     mx.synchronize()
     return rate
+
+
+@kernels.recycling_buffers(2 << 30)
+def scores(models: list[nn.Module], windows: np.ndarray) -> list[tuple[float, float]]:
+    """Each model's KL from the first, and its perplexity. The first runs once for all of them."""
+    sums = np.zeros((len(models), 2))
+    for window in windows:
+        targets, wanted = mx.array(window[1:]), None
+        for row, model in zip(sums, models, strict=True):
+            (logits,) = logits_of(model, window[:-1])
+            wanted = logits if wanted is None else wanted
+            values = kernels.divergence(wanted, logits)[0], kernels.cross_entropy(logits, targets)
+            row += [np.mean(np.array(x), dtype=np.float64) / len(windows) for x in values]
+    return [(kl, np.exp(loss)) for kl, loss in sums]
 
 
 def report(rows: Iterable[Row], as_json: bool) -> list[Row]:

@@ -36,13 +36,13 @@ GRID = {"bits": 4, "group_size": 64}
 
 @dataclass(frozen=True)
 class Settings:
-    """Below each peer's default, so that it fits the time budget on two cores."""
+    """Sized so that no peer takes much longer than `--effort best` on two cores."""
 
-    awq_windows: int = 8
+    awq_windows: int = 16
     awq_grid: int = 10
-    dwq_passes: int = 1
-    dwq_learning_rate: float = 1e-4  # its default suits ten times the steps, and smaller weights
-    auto_round_steps: int = 120
+    dwq_passes: int = 1  # three passes score worse on SmolLM2-135M
+    dwq_learning_rate: float = 1e-4  # its default suits more steps, and smaller weights
+    auto_round_steps: int = 200
     auto_round_python: str = sys.executable
 
 
