@@ -193,7 +193,7 @@ class RotatedKVCache(mlx_lm_cache._BaseCache):
     def trim(self, count: int) -> int:
         count = min(count, self.offset)
         self.offset -= count
-        if self.offset <= FIRST:
+        if self.offset <= FIRST:  # otherwise dropped queries still count, as a sample of the rest
             self._query_energy = mx.array(0.0)
         self._sides = [_cut(side, self.offset) for side in self._sides if self.offset]
         return count

@@ -1,3 +1,4 @@
+import io
 import json
 
 import mlx.core as mx
@@ -57,6 +58,14 @@ def test_the_flags_reach_generate(source, cli):
         return json.loads(cli("generate", source(), *arguments, *flags)[1])["text"]
 
     assert text("--kv-bits", 8) == text() != text("--key-bits", 2, "--value-bits", 2)
+
+
+def test_the_flags_reach_chat(source, cli, monkeypatch):
+    def answer(*flags):
+        monkeypatch.setattr("sys.stdin", io.StringIO("a long prompt, " * 8))
+        return cli("chat", source(), "-m", 40, "--temp", 1, "--seed", 0, *flags)[1]
+
+    assert answer("--kv-bits", 8) == answer() != answer("--kv-bits", 2)
 
 
 @pytest.mark.parametrize(
