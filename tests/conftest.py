@@ -5,6 +5,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # test_cpu.py runs the kernels on several
 
 import functools
+import gc
 import json
 
 import mlx.core as mx
@@ -18,6 +19,10 @@ from support.models import TEXT
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name != "test_real_model.py")  # the longest starts first
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each conversion collects garbage, and need not walk the imported modules
 
 
 @pytest.fixture(scope="session")
@@ -49,7 +54,8 @@ def converted(tmp_path_factory, text):
     @functools.cache
     def make(folder, **settings):
         output = tmp_path_factory.mktemp("converted") / "out"
-        quick = {"effort": "fast", "calibration": text, "calibration_tokens": 1024}
+        tokens = 1024 if settings.get("quantize", True) else 32  # only the solver needs many
+        quick = {"effort": "fast", "calibration": text, "calibration_tokens": tokens}
         mlx_hadamard.convert(folder, output, **quick | settings)
         return output
 

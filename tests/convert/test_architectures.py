@@ -105,7 +105,7 @@ def test_more_bits_are_closer(source, converted):
 @pytest.mark.parametrize("width", [576, 960, 2880, 4864, 10944, 13696])
 def test_widths_that_are_not_powers_of_two(source, converted, width):
     folder = source(num_hidden_layers=1, intermediate_size=width)
-    rotated = converted(folder, quantize=False, calibration_tokens=32)
+    rotated = converted(folder, quantize=False)
     assert_unchanged(folder, rotated)
     assert {module["block"] for module in config_of(rotated)["hadamard"]["modules"]} == {64}
 

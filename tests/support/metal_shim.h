@@ -1,5 +1,6 @@
 // Enough of the Metal language to run a compute kernel as C++. Each thread is a fiber that runs
 // until it must wait, so a missing barrier reads stale memory here as it could on a GPU.
+#define _GLIBCXX_INCLUDE_NEXT_C_HEADERS  // C++'s own math.h would double each build's time
 #include <math.h>
 #include <stdint.h>
 #include <stdlib.h>
