@@ -1,6 +1,7 @@
 """The model card: where the model came from, its recipe, and how close it stayed."""
 
 import re
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from .recipe import Recipe
 from .source import Source
 from .writer import MODEL_FILE
 
+CARD = "README.md"
 _INHERITED = ("license", "license_name", "license_link", "language")
 
 
@@ -38,10 +40,20 @@ def _literal(text: str) -> str:
 
 def _inherited_metadata(folder: Path) -> dict[str, Any]:
     try:
-        metadata = metadata_load(folder / "README.md") or {}
+        metadata = metadata_load(folder / CARD) or {}
     except Exception:  # no card, or one whose YAML is broken: there is nothing to carry over
         return {}
     return {key: metadata[key] for key in _INHERITED if key in metadata}
+
+
+def _checksum(text: bytes) -> bytes:
+    return b"\n<!-- mlx-hadamard %08x -->\n" % zlib.crc32(text)
+
+
+def is_unedited(card: Path) -> bool:
+    """Whether `write_card` wrote this file, and nobody has changed it since."""
+    text = card.read_bytes()
+    return text.endswith(_checksum(text[: -len(_checksum(b""))]))
 
 
 def write_card(
@@ -84,4 +96,5 @@ def write_card(
         '```sh\nmlx-hadamard generate MODEL --prompt "Hello"',
         f'mlx_lm.generate --model MODEL --prompt "Hello"{trust}\n```\n',
     ]
-    (folder / "README.md").write_text("\n".join(lines), encoding="utf-8")
+    text = "\n".join(lines).encode()
+    (folder / CARD).write_bytes(text + _checksum(text))

@@ -4,22 +4,29 @@ import contextlib
 import fcntl
 import os
 import shutil
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import InputError
 from ..models.loading import PathLike
+from .replacing import carry_over
+
+
+def _holds(folder: Path, path: Path) -> bool:
+    """This compares files, not names: a Mac's file system ignores the case of letters."""
+    places = filter(Path.exists, (path.resolve(), *path.resolve().parents))
+    return folder.exists() and any(place.samefile(folder) for place in places)
 
 
 def _check(output: Path, overwrite: bool, keep: Iterable[Path]) -> None:
     """Refuse an output that would destroy anything but an earlier model. `keep` must survive."""
-    target = output.resolve()
-    for path in keep:
-        if path.resolve().is_relative_to(target):
-            raise InputError(f"The output {output} is or holds {path}. Choose another folder.")
     if not os.path.lexists(output):
         return
+    for path in keep:
+        if _holds(output, path):
+            raise InputError(f"The output {output} is or holds {path}. Choose another folder.")
     if not overwrite:
         raise InputError(f"{output} exists already. Choose another folder, or pass --overwrite.")
     is_model = (output / "config.json").is_file() and any(output.glob("*.safetensors"))
@@ -72,7 +79,20 @@ class Workspace:
         if self.output.exists():
             self.output.rename(self.replaced)
         model.rename(self.output)
+        self.settle()
         shutil.rmtree(self.folder)
+
+    def settle(self) -> None:
+        """Finish or undo a replacement, wherever it stopped, so that no file stays hidden."""
+        if not self.replaced.exists():
+            return
+        if not self.output.exists():
+            self.replaced.rename(self.output)
+            return
+        if renamed := carry_over(self.replaced, self.output):
+            names = ", ".join(renamed)
+            warnings.warn(f"Files that were in the way are kept as {names}.", stacklevel=1)
+        shutil.rmtree(self.replaced)
 
 
 @contextlib.contextmanager
@@ -81,16 +101,18 @@ def workspace(
 ) -> Iterator[Workspace]:
     """Of `inputs`, those that are paths must survive."""
     paths = [Path(path).expanduser() for path in inputs if path is not None]
-    _check(output, overwrite, filter(Path.exists, paths))
-    output = output.resolve()
-    work = Workspace(output, output.with_name(f".{output.name}.partial"), overwrite)
+    place = output.resolve()
+    work = Workspace(place, place.parent / f".{place.name}.partial", overwrite)
+    if not work.replaced.exists():  # otherwise an earlier run died while publishing
+        _check(output, overwrite, filter(Path.exists, paths))
     descriptor = _lock(work.folder, output)
     try:
-        if work.replaced.exists() and not output.exists():  # a run died between its two renames
-            work.replaced.rename(output)
-        shutil.rmtree(work.replaced, ignore_errors=True)
+        work.settle()
+        _check(output, overwrite, filter(Path.exists, paths))
         yield work
     except BaseException:
+        with contextlib.suppress(OSError):
+            work.settle()
         if not any(work.journal.glob("*.safetensors")) and not work.replaced.exists():
             shutil.rmtree(work.folder, ignore_errors=True)  # there is nothing to resume
         raise

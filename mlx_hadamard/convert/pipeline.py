@@ -143,7 +143,8 @@ def convert(
         dtype: "float16", "bfloat16" or "float32" for what is not packed. None keeps the source's.
         revision: A branch, tag or commit on the hub.
         trust_remote_code: Allow the source's own tokenizer code to run.
-        overwrite: Replace a model that is in `output`, once the new one is whole.
+        overwrite: Replace a model that is in `output`, once the new one is whole. Other
+            files in that folder stay.
         upload_repo: A hub name under which to publish the result.
         group: Ranks that share the work. Each makes this call, and rank 0 writes.
         progress: Called with a stage's name, its finished steps and its total steps.
@@ -169,8 +170,9 @@ def convert(
             tokens = text.calibration.size
             origin = "the model's own samples" if calibration is None else Path(calibration).name
             write_card(folder, job.original, recipe, f"{tokens:,} tokens of {origin}", result)
+            names = [path.name for path in folder.iterdir()]
             work.publish(folder)
     fields = team.from_first(result and asdict(result))
     if work and upload_repo is not None:
-        upload(target, upload_repo)
+        upload(target, names, upload_repo)
     return Conversion(**fields | {"notes": tuple(fields["notes"])})

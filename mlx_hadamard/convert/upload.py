@@ -1,5 +1,6 @@
 """Publishes a converted model on the hub."""
 
+import glob
 import shlex
 from pathlib import Path
 
@@ -24,12 +25,14 @@ def check_upload(repo: str) -> None:
         ) from None
 
 
-def upload(folder: Path, repo: str) -> None:
+def upload(folder: Path, names: list[str], repo: str) -> None:
+    """Only the files in `names` go up: the folder may also hold the user's own."""
     try:
         repo = huggingface_hub.create_repo(repo, exist_ok=True).repo_id
         huggingface_hub.upload_folder(
             repo_id=repo,
             folder_path=folder,
+            allow_patterns=list(map(glob.escape, names)),
             commit_message="Convert with mlx-hadamard",
             delete_patterns="model*.safetensors",  # mlx-lm would read an older model's shards too
         )

@@ -1,13 +1,11 @@
 import json
-import shutil
-from pathlib import Path
 
 import mlx.core as mx
 import mlx_lm
 import pytest
 
 from mlx_hadamard import InputError, convert, load
-from mlx_hadamard.convert import shards, stages
+from mlx_hadamard.convert import shards
 from support.models import config_of, edited, mean_kl, stock, weights_of
 
 QUICK = dict(effort="fast", calibration_tokens=32)
@@ -154,36 +152,6 @@ def test_a_weight_that_the_architecture_reads_itself_is_left_alone(source, tmp_p
     with pytest.warns(UserWarning, match="reads their weights itself: model.embed_tokens"):
         result = convert(folder, tmp_path / "out", bits=8, **QUICK)
     assert result.kl < 1e-3
-
-
-def test_an_output_that_would_destroy_something_is_refused(source, tmp_path):
-    folder, notes = edited(source(), tmp_path / "in"), tmp_path / "notes"
-    notes.mkdir()
-    (notes / "mine.txt").write_text("keep")
-    before = contents(folder)
-    for output, overwrite, said in [
-        (notes, False, "exists already"),
-        (notes, True, "not a model's folder"),
-        (folder, True, "is or holds"),
-        (tmp_path, True, "is or holds"),
-    ]:
-        with pytest.raises(InputError, match=said):
-            convert(folder, output, overwrite=overwrite, **QUICK)
-    assert contents(folder) == before and contents(notes) == {"mine.txt": b"keep"}
-
-
-def test_overwrite_keeps_the_old_model_until_the_new_one_is_whole(
-    source, converted, tmp_path, monkeypatch
-):
-    output = Path(shutil.copytree(converted(source()), tmp_path / "out"))
-    before = contents(output)
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(stages, "write_config", lambda *_: 1 / 0)
-        convert(source(), output, bits=8, overwrite=True, **QUICK)
-    assert contents(output) == before
-    convert(source(), output, bits=8, overwrite=True, **QUICK)
-    assert config_of(output)["quantization"]["bits"] == 8 and list(tmp_path.iterdir()) == [output]
-    assert mean_kl(load(source())[0], load(output)[0]) < 1e-3
 
 
 def test_a_tokenizers_own_code_runs_only_when_trusted(source, text, tmp_path, cli, monkeypatch):

@@ -43,10 +43,12 @@ def outcomes(scratch, url, cases, **extra):
 @pytest.fixture(scope="module")
 def online(source, tmp_path_factory):
     scratch, model = tmp_path_factory.mktemp("hub"), str(source())
+    shutil.copytree(model, scratch / "published")
+    (scratch / "published/private.txt").write_text("stays here")
     with hub.running() as server:
         server.files["model-00001-of-00002.safetensors"] = b"an older model"
         cases = {
-            "published": (model, {"upload_repo": "me/model"}, "good"),
+            "published": (model, {"upload_repo": "me/model", "overwrite": True}, "good"),
             "anonymous": (model, {"upload_repo": "me/model"}, "bad"),
             "misnamed": (model, {"upload_repo": "a b/c/d"}, "good"),
             "forbidden": (model, {"upload_repo": "me/forbidden"}, "good"),
@@ -56,10 +58,11 @@ def online(source, tmp_path_factory):
         return scratch, server.files, outcomes(scratch, server.url, cases)
 
 
-def test_an_upload_holds_every_file_and_no_older_shard(online):
+def test_an_upload_holds_the_new_model_and_nothing_else(online):
     scratch, files, said = online
     assert said["published"] == "ok"
-    assert files == {path.name: path.read_bytes() for path in (scratch / "published").iterdir()}
+    folder = {path.name: path.read_bytes() for path in (scratch / "published").iterdir()}
+    assert folder.pop("private.txt") and files == folder
     assert (
         b"library_name: mlx" in files["README.md"] and b"KL from the source" in files["README.md"]
     )

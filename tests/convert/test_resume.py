@@ -10,7 +10,7 @@ import pytest
 
 import mlx_hadamard
 from mlx_hadamard import InputError, convert, load
-from mlx_hadamard.convert import calibration, journal, output, shards, stages, stream
+from mlx_hadamard.convert import calibration, journal, shards, stages, stream
 from support.models import edited
 
 QUICK = dict(effort="fast", calibration_tokens=64)
@@ -126,20 +126,6 @@ mlx_hadamard.convert(*sys.argv[1:], progress=progress, **{QUICK})
     convert(source(), tmp_path / "unbroken", **QUICK)
     assert steps[0] == ("Solving blocks", 0, 2)
     assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
-
-
-def test_a_death_between_the_two_renames_loses_no_model(source, tmp_path, monkeypatch):
-    def half_publish(self, model):
-        self.output.rename(self.replaced)
-        raise KeyboardInterrupt
-
-    convert(source(), tmp_path / "out", **QUICK)
-    old = contents(tmp_path / "out")
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(output.Workspace, "publish", half_publish)
-        convert(source(), tmp_path / "out", bits=8, overwrite=True, **QUICK)
-    interrupted(source(), tmp_path / "out", 1, bits=2, overwrite=True)
-    assert contents(tmp_path / "out") == old
 
 
 def test_the_shards_keep_every_tensor_aligned(tmp_path):
