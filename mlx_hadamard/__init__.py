@@ -3,10 +3,10 @@
 The names in `__all__` are the whole public interface. Every submodule is private.
 """
 
-from .convert.pipeline import convert
+from .checkpoint.loading import load
+from .conversion.api import convert
 from .errors import InputError
 from .evaluate.perplexity import perplexity
-from .models.loading import load
 from .rotate.hadamard import hadamard_transform
 from .version import __version__
 

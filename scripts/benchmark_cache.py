@@ -13,7 +13,7 @@ from mlx_lm.models.cache import KVCache, QuantizedKVCache, make_prompt_cache
 from measuring import Row, report, scores
 from mlx_hadamard import convert, load
 from mlx_hadamard.evaluate.perplexity import open_pair, read_windows
-from mlx_hadamard.quant.cache import RotatedKVCache
+from mlx_hadamard.kvcache.cache import RotatedKVCache
 
 CONTEXT = 2048
 
@@ -85,7 +85,7 @@ def main() -> None:
     for part in args.only:
         models |= parts[part](args.model, work, args.effort)
     pair, original = open_pair(args.model, None, False), load(args.model)[0]
-    windows = read_windows(*pair, args.text, None, CONTEXT, args.windows, True)
+    windows = read_windows(*pair, text=args.text, context=CONTEXT, windows=args.windows)
     found = zip(("original", *models), scores([original, *models.values()], windows), strict=True)
     rows = [{"what": label, "kl": kl, "perplexity": value} for label, (kl, value) in found]
     report([*sizes(original), *rows], args.json)

@@ -16,8 +16,8 @@ import numpy as np
 
 from measuring import Row, decode_rate, medians, report, seconds
 from mlx_hadamard import load
+from mlx_hadamard.checkpoint.files import weight_bytes
 from mlx_hadamard.kernels.cpu.library import thread_count
-from mlx_hadamard.models.files import weight_bytes
 
 PROMPT = mx.arange(100, 108)
 

@@ -19,13 +19,21 @@ import seeded
 import shapes
 from measuring import Row, decode_rate, medians, report, seconds
 from mlx_hadamard import convert, kernels
-from mlx_hadamard.kernels import Activation, Grid, Matrix, Norm, Rotation, gpu, reference
+from mlx_hadamard.checkpoint.building import build, dense_weights
+from mlx_hadamard.kernels import (
+    Activation,
+    Norm,
+    Rotation,
+    Scheme,
+    affine_matrix,
+    reference,
+)
+from mlx_hadamard.kernels.gpu import backend as gpu
 from mlx_hadamard.kernels.gpu import launches
 from mlx_hadamard.kernels.installation import device_name
-from mlx_hadamard.models.building import build, dense_weights
-from mlx_hadamard.models.loading import accelerate
-from mlx_hadamard.quant.cache import RotatedKVCache
-from mlx_hadamard.quant.solver import factorize, quantize
+from mlx_hadamard.kvcache.cache import RotatedKVCache
+from mlx_hadamard.models.acceleration import accelerate
+from mlx_hadamard.quant.feedback import factorize, quantize
 
 
 def normal(*shape: int, dtype: mx.Dtype = mx.bfloat16) -> mx.array:
@@ -82,7 +90,7 @@ def fused_kernels() -> Iterator[Row]:
 def matmuls() -> Iterator[Row]:
     """The three ways to multiply by a packed matrix. Their crossings set the back end's limits."""
     packed, scales, biases = mx.quantize(normal(14336, 4096), 64, 4)
-    matrix = Matrix(packed, None, Grid(4, 64), scales, biases)
+    matrix = affine_matrix(Scheme(4, 64), packed, scales, biases)
     for rows in (1, 2, 4, 8, 16, 256, 512, 2048):
         x = normal(rows, 4096)
         runs = {
@@ -198,7 +206,9 @@ def solver() -> Iterator[Row]:
     solved = {}
 
     def ours() -> None:
-        solved["ours"] = quantize(weight, factorize(kernels.gram(x), 64), Grid(4, 64), mx.bfloat16)
+        solved["ours"] = quantize(
+            weight, factorize(kernels.gram(x), 64), Scheme(4, 64), mx.bfloat16
+        )
         mx.eval(solved["ours"].weight)
 
     def theirs(width: int) -> None:
@@ -206,7 +216,7 @@ def solver() -> Iterator[Row]:
         gptq_quantize(model, x[None, :, :width], 4, 64, 4, 64, batch_size=1)
         mx.eval(model.parameters())
         layer = model.layer
-        solved["peer"] = Matrix(layer.weight, None, Grid(4, 64), layer.scales, layer.biases)
+        solved["peer"] = affine_matrix(Scheme(4, 64), layer.weight, layer.scales, layer.biases)
 
     theirs(128)
     times = medians({"ours_s": partial(seconds, ours)}, 5) | {

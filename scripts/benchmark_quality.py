@@ -22,27 +22,29 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from measuring import Row, report, scores, seconds
 from mlx_hadamard import convert, kernels
+from mlx_hadamard.checkpoint.files import weight_bytes
+from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.evaluate.perplexity import open_pair, read_windows
-from mlx_hadamard.evaluate.windows import cut
-from mlx_hadamard.models.files import weight_bytes
-from mlx_hadamard.models.loading import Checkpoint
+from mlx_hadamard.text.windows import cut
 from peers import PEERS, Peers, Settings
 
 CONTEXT = 1024
 
 
-def _plain_range(target: mx.array, grid: kernels.Grid, dtype: mx.Dtype) -> tuple[mx.array, ...]:
-    ranges = mx.quantize(target.astype(dtype), grid.group_size, grid.bits)[1:]
+def _plain_range(target: mx.array, bits: int, dtype: mx.Dtype) -> tuple[mx.array, ...]:
+    ranges = mx.quantize(target.astype(dtype), target.shape[-1], bits)[1:]
     return tuple(x.astype(mx.float32) for x in ranges)
 
 
 # What stands in for each step that an ablation leaves out.
 WITHOUT = {
-    "distillation": {"convert.refine.distill": lambda *_: []},
-    "scales": {"convert.rotation.balancing_scales": lambda x, *_: mx.ones(x.shape, mx.float16)},
+    "distillation": {"conversion.refine.selection.distill": lambda *_, **__: []},
+    "scales": {
+        "conversion.rotation.groups.balancing_scales": lambda x, *_: mx.ones(x.shape, mx.float16)
+    },
     "solver": {
-        "convert.solve.factorize": lambda *_: None,
-        "quant.solver.candidate_ranges": _plain_range,
+        "conversion.solve.groups.factorize": lambda *_: None,
+        "quant.codecs.affine.candidate_ranges": _plain_range,
     },
 }
 
@@ -98,7 +100,7 @@ def rows(args: argparse.Namespace, peers: Peers, work: Path) -> Iterator[Row]:
             windows = chat_windows(args.text, tokenizer, args.windows)
         else:
             windows = read_windows(
-                checkpoints, tokenizer, args.text, None, CONTEXT, args.windows, True
+                checkpoints, tokenizer, text=args.text, context=CONTEXT, windows=args.windows
             )
         names = args.model, *(work / recipe for recipe in new)
         original, *found = scores([Checkpoint.open(name).model() for name in names], windows)

@@ -71,7 +71,7 @@ def families() -> Iterator[Row]:
 
 def real_model(name: str, text: Path, count: int) -> Row:
     checkpoints, tokenizer = open_pair(name, None, False)
-    windows = read_windows(checkpoints, tokenizer, text, None, 1024, count, True)
+    windows = read_windows(checkpoints, tokenizer, text=text, context=1024, windows=count)
     ours, peer, perplexities = checkpoints[0].model(), in_torch(name), {}
 
     def with_ours() -> None:

@@ -22,16 +22,16 @@ from mlx_lm.quant import awq, dwq, gptq
 from mlx_lm.utils import quantize_model, save
 
 from mlx_hadamard import kernels
-from mlx_hadamard.convert import calibration
-from mlx_hadamard.convert.notes import Notes
-from mlx_hadamard.convert.recipe import EFFORTS
-from mlx_hadamard.convert.source import Source, open_source
-from mlx_hadamard.models.blocks import install_fast_path
-from mlx_hadamard.models.loading import accelerate
+from mlx_hadamard.conversion.calibrate.sampling import sample
+from mlx_hadamard.conversion.notes import Notes
+from mlx_hadamard.conversion.recipe import EFFORTS
+from mlx_hadamard.conversion.source.opening import Source, open_source
+from mlx_hadamard.models.acceleration import accelerate
+from mlx_hadamard.models.fast_path import install_fast_path
 from mlx_hadamard.progress import silent
-from mlx_hadamard.team import ALONE
+from mlx_hadamard.ranks import ONE_RANK
 
-GRID = {"bits": 4, "group_size": 64}
+SCHEME = {"bits": 4, "group_size": 64}
 
 
 @dataclass(frozen=True)
@@ -54,14 +54,16 @@ class Peers:
     @functools.cached_property
     def source(self) -> Source:
         kernels.backend()  # gives MLX the fast BLAS
-        return open_source(self.model, None, Notes())
+        return open_source(self.model, Notes())
 
     @functools.cached_property
     def text(self) -> list[np.ndarray]:
         """The held-out windows, and those to calibrate on."""
         effort = EFFORTS["default"]
         count = effort.tokens // effort.window + effort.held_out
-        windows = calibration.sample(self.source, count, effort.window, 0, ALONE, silent)
+        windows = sample(
+            self.source, (count, effort.window), seed=0, ranks=ONE_RANK, progress=silent
+        )
         return np.split(windows, [effort.held_out])
 
     def float32(self) -> nn.Module:
@@ -84,7 +86,7 @@ def run_gptq(peers: Peers, folder: Path) -> None:
     model, config["quantization"] = gptq.gptq_quantize(
         model,
         mx.array(peers.text[1]),
-        **GRID,
+        **SCHEME,
         fallback_bits=4,
         fallback_group_size=64,
         batch_size=2,
@@ -93,7 +95,7 @@ def run_gptq(peers: Peers, folder: Path) -> None:
 
 
 def _through_blas(layer: nn.QuantizedLinear, x: mx.array) -> mx.array:
-    y = x @ mx.dequantize(layer.weight, layer.scales, layer.biases, **GRID).T
+    y = x @ mx.dequantize(layer.weight, layer.scales, layer.biases, **SCHEME).T
     return y + layer.bias if "bias" in layer else y
 
 
@@ -104,7 +106,7 @@ def run_awq(peers: Peers, folder: Path) -> None:
         sys.exit(f"mlx-lm's AWQ does not know {config['model_type']} models.")
     with mock.patch.object(nn.QuantizedLinear, "__call__", _through_blas):
         awq.awq_quantize(
-            model, mx.array(windows), layout[config["model_type"]], **GRID, embed_group_size=64,
+            model, mx.array(windows), layout[config["model_type"]], **SCHEME, embed_group_size=64,
             n_grid=settings.awq_grid,
         )  # fmt: skip
     peers.save(folder, model, awq.update_config(model, config))
@@ -113,7 +115,7 @@ def run_awq(peers: Peers, folder: Path) -> None:
 def run_dwq(peers: Peers, folder: Path) -> None:
     checkpoint, settings = peers.source.checkpoint, peers.settings
     teacher = checkpoint.model()
-    student, config = quantize_model(peers.float32(), checkpoint.config, **GRID)
+    student, config = quantize_model(peers.float32(), checkpoint.config, **SCHEME)
     accelerate(student.freeze(), checkpoint.config, merged=False)
     held_out, windows = ([(row.tolist(), 0) for row in part] for part in peers.text)
     optimizer = mlx.optimizers.Adam(settings.dwq_learning_rate, bias_correction=True)
@@ -138,8 +140,8 @@ def run_auto_round(peers: Peers, folder: Path) -> None:
         command = [settings.auto_round_python, script, *map(str, arguments)]
         subprocess.run(command, check=True, stdout=sys.stderr)
         model, config = mlx_lm.utils.load_model(next(Path(scratch).rglob("config.json")).parent)
-        nn.quantize(model, **GRID)
-        config["quantization"] = config["quantization_config"] = dict(GRID)
+        nn.quantize(model, **SCHEME)
+        config["quantization"] = config["quantization_config"] = dict(SCHEME)
         peers.save(folder, model, config)
 
 

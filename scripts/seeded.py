@@ -15,8 +15,8 @@ import numpy as np
 from mlx.utils import tree_flatten
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from mlx_hadamard.models.building import empty_model
-from mlx_hadamard.models.config import read_config
+from mlx_hadamard.checkpoint.building import empty_model
+from mlx_hadamard.checkpoint.config import read_config
 
 Config = dict[str, Any]
 Weights = dict[str, mx.array]

@@ -6,8 +6,8 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
-from mlx_hadamard import portable
-from mlx_hadamard.models.building import build, empty_model
+from mlx_hadamard.checkpoint.building import build, empty_model
+from mlx_hadamard.portable.model import CONFIG_KEY, MODEL_TYPE
 
 Config = dict[str, Any]
 Weights = dict[str, mx.array]
@@ -64,5 +64,5 @@ def rotated(config: Config, weights: Weights) -> tuple[nn.Module, Config]:
             weights[f"{path}.signs"] = mx.where(mx.random.bernoulli(shape=(width,)), 1.0, -1.0)
             weights[f"{path}.input_scales"] = mx.random.uniform(0.8, 1.2, (width,), mx.float16)
     recipe = {"format_version": 1, "base_model_type": config["model_type"], "modules": modules}
-    config = config | {"model_type": portable.MODEL_TYPE, portable.CONFIG_KEY: recipe}
+    config = config | {"model_type": MODEL_TYPE, CONFIG_KEY: recipe}
     return build(config, weights), config

@@ -24,8 +24,8 @@ from mlx_lm.models.cache import make_prompt_cache
 import seeded
 from measuring import Row, report
 from mlx_hadamard import convert, load
+from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.errors import first_line
-from mlx_hadamard.models.loading import Checkpoint
 
 # Small values under the names that configs give them.
 _NAMES = {

@@ -1,16 +1,37 @@
 import ast
+import graphlib
 import importlib.util
+import re
+import sys
 from pathlib import Path
 
 import mlx_hadamard
+from mlx_hadamard.conversion.write.model_file import model_file_source
 
 ROOT = Path(mlx_hadamard.__file__).parent
-ORDER = ["kernels", "rotate", "quant", "models", "run", "evaluate", "convert", "cli"]
+ORDER = [
+    "portable",
+    "kernels",
+    "rotate",
+    "quant",
+    "kvcache",
+    "models",
+    "checkpoint",
+    "text",
+    "run",
+    "evaluate",
+    "conversion",
+    "cli",
+]
+MODULES = {
+    ".".join(path.relative_to(ROOT.parent).with_suffix("").parts): path
+    for path in ROOT.rglob("*.py")
+}
 
 
-def imported(path):
+def imported(path, source=None):
     package = ".".join(path.relative_to(ROOT.parent).parts[:-1])
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+    for node in ast.walk(ast.parse(source or path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.ImportFrom):
             base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             yield from (f"{base}.{alias.name}".split(".") for alias in node.names)
@@ -26,11 +47,30 @@ def test_imports_point_only_up_the_list():
             assert not used & set(ORDER[index + 1 :]), path
 
 
-def test_the_model_file_needs_only_mlx_and_mlx_lm():
-    assert {name[0] for name in imported(ROOT / "portable.py")} <= {
-        "mlx",
-        "mlx_lm",
-        "functools",
-        "math",
-        "typing",
-    }
+def test_the_model_file_needs_only_public_names_of_mlx_and_mlx_lm():
+    source = model_file_source()
+    names = list(imported(ROOT / "model.py", source))
+    assert {name[0] for name in names} - sys.stdlib_module_names == {"mlx", "mlx_lm"}
+    assert not [name for name in names if name[-1].startswith("_")]
+    assert not re.findall(r"\b(?:mlx_lm|mx|nn)[\w.]*(?:\.|, \")_\w+", source)
+
+
+def test_the_parts_of_the_model_file_define_no_name_twice():
+    found = re.findall(r"^(?:def |class |(?=\w+ = ))(\w+)", model_file_source(), re.MULTILINE)
+    assert "Model" in found and len(found) == len(set(found))
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    def modules_used(path):
+        names = [".".join(name[:end]) for name in imported(path) for end in (None, -1)]
+        return MODULES.keys() & names
+
+    graph = {name: modules_used(path) for name, path in MODULES.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_only_codecs_and_kernels_look_inside_a_format():
+    inside = re.compile(r"""[.\"](scales|biases)\b|\.mode\b|\.minifloat\b""")
+    allowed = ("mlx_hadamard.kernels.", "mlx_hadamard.quant.codecs.", "mlx_hadamard.portable")
+    for name, path in MODULES.items():
+        assert name.startswith(allowed) or not inside.findall(path.read_text("utf-8")), name

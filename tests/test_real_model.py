@@ -2,8 +2,8 @@
 
 import json
 
-from mlx_hadamard.evaluate.windows import tokenize
-from mlx_hadamard.models.loading import Checkpoint
+from mlx_hadamard.checkpoint.loading import Checkpoint
+from mlx_hadamard.text.windows import tokenize
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
@@ -22,7 +22,7 @@ def test_a_converted_chat_model_stays_close_and_answers(cli, tmp_path):
     assert status == 0, errors
     assert 4.5 < json.loads(printed)["bits_per_weight"] < 4.59
 
-    against = "--reference", Checkpoint.open(MODEL, REVISION).folder
+    against = "--reference", Checkpoint.open(MODEL, revision=REVISION).folder
     score = json.loads(cli("perplexity", output, "--text", text, *against, "--json")[1])
     assert score["kl"] < 0.15 and score["perplexity"] < 1.3 * score["reference_perplexity"]
     status, answer, _ = cli(
@@ -32,6 +32,6 @@ def test_a_converted_chat_model_stays_close_and_answers(cli, tmp_path):
 
 
 def test_a_long_text_read_in_pieces_has_the_tokens_of_one_pass():
-    tokenizer = Checkpoint.open(MODEL, REVISION).tokenizer()
+    tokenizer = Checkpoint.open(MODEL, revision=REVISION).tokenizer()
     text = "".join(f"{PROSE[i % 97 :]} {i**3}é日本語{' ' * (i % 5)}\n\n" for i in range(900))
     assert tokenize([text], tokenizer).tolist() == tokenizer.encode(text, add_special_tokens=False)

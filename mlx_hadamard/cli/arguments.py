@@ -4,9 +4,11 @@ import argparse
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..convert import recipe
-from ..models.caches import CACHE_BITS
-from ..models.loading import GELUS
+from ..checkpoint.loading import GELUS
+from ..conversion import recipe
+from ..kvcache.installing import CACHE_BITS
+from ..quant.codecs.affine import BITS
+from ..quant.codecs.registry import CODECS
 from ..run.generation import Sampling
 from ..version import __version__
 from . import commands, doctor
@@ -18,9 +20,9 @@ def _convert(parser: Parser) -> None:
     add = parser.add_argument
     add("-o", "--output", "--mlx-path", default="mlx_model", metavar="DIR",
         help="the folder to make (default: mlx_model)")  # fmt: skip
-    add("--bits", "--q-bits", type=int, choices=recipe.BITS, help="default: 4")
+    add("--bits", "--q-bits", type=int, choices=BITS, help="default: 4")
     add("--group-size", "--q-group-size", type=int, metavar="N", help="32, 64 (default) or 128")
-    add("--mode", "--q-mode", choices=recipe.MODES, default="affine", help="default: affine")
+    add("--mode", "--q-mode", choices=CODECS, default="affine", help="default: affine")
     add("--bpw", type=float, metavar="X", help="mixed precision within X bits per weight in all")
     add("--act-bits", type=int, choices=recipe.ACTIVATION_BITS, help="round the layers' inputs too")
     quantize = parser.add_mutually_exclusive_group()
@@ -34,7 +36,7 @@ def _convert(parser: Parser) -> None:
     add("--seed", type=int, default=0, metavar="N", help="for the signs and the calibration text")
     add("--dtype", choices=recipe.DTYPES, help="of all that is not packed (default: the source's)")
     add("--revision", help="a branch, tag or commit on the hub")
-    add("--overwrite", action="store_true", help="replace a model in DIR once the new one is whole")
+    add("--overwrite", action="store_true", help="replace the model in DIR, and keep other files")
     add("--upload-repo", metavar="NAME", help="publish the result on the hub")
 
 

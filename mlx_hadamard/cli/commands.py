@@ -9,15 +9,15 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..convert import pipeline
+from ..checkpoint.loading import Checkpoint
+from ..conversion import api
 from ..errors import InputError
 from ..evaluate.comparison import compare
 from ..evaluate.page import write_page
 from ..evaluate.perplexity import perplexity as measure
-from ..models.caches import cache_bits
-from ..models.loading import Checkpoint
+from ..kvcache.installing import cache_bits
+from ..ranks import Ranks
 from ..run.generation import Generator, Messages, Sampling
-from ..team import Team
 from . import console
 
 _CACHE_FLAGS = "kv_bits", "key_bits", "value_bits"
@@ -38,9 +38,9 @@ def _launched() -> mx.distributed.Group | None:
 
 
 def convert(args: Namespace) -> None:
-    team = Team(_launched())
-    with console.progress(shown=team.rank == 0) as progress:
-        result = pipeline.convert(
+    ranks = Ranks(_launched())
+    with console.progress(shown=ranks.rank == 0) as progress:
+        result = api.convert(
             args.model,
             args.output,
             quantize=not args.no_quantize,
@@ -48,9 +48,9 @@ def convert(args: Namespace) -> None:
             **_named(args, "bits", "group_size", "mode", "rotation", "effort", "calibration"),
             **_named(args, "calibration_tokens", "seed", "dtype", "revision", "overwrite"),
             **_named(args, "bpw", "act_bits", "trust_remote_code", "upload_repo"),
-            group=team.group,
+            group=ranks.group,
         )
-    if team.rank > 0:
+    if ranks.rank > 0:
         return None
     if args.json:
         return console.print_json(result)
@@ -68,7 +68,7 @@ def convert(args: Namespace) -> None:
 
 def _checkpoint(args: Namespace) -> Checkpoint:
     bits = cache_bits(**_named(args, *_CACHE_FLAGS))
-    return Checkpoint.open(args.model, None, args.trust_remote_code, args.gelu, bits)
+    return Checkpoint.open(args.model, cache_bits=bits, **_named(args, "trust_remote_code", "gelu"))
 
 
 def _generator(args: Namespace) -> Generator:
@@ -122,7 +122,7 @@ def chat(args: Namespace) -> None:
 
 
 def serve(args: Namespace) -> None:
-    from ..run import server  # mlx-lm's server is slow to import
+    from ..run import server
 
     server.serve(
         _checkpoint(args),
@@ -140,16 +140,16 @@ def _text_settings(args: Namespace) -> dict[str, Any]:
 
 
 def perplexity(args: Namespace) -> None:
-    team = Team(_launched())
-    with console.progress(shown=team.rank == 0) as progress:
+    ranks = Ranks(_launched())
+    with console.progress(shown=ranks.rank == 0) as progress:
         score = measure(
             args.model,
-            group=team.group,
+            group=ranks.group,
             progress=progress,
             **_named(args, "gelu", *_CACHE_FLAGS),
             **_text_settings(args),
         )
-    if team.rank > 0:
+    if ranks.rank > 0:
         return None
     if args.json:
         return console.print_json(score)

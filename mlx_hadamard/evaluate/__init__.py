@@ -1,1 +1,1 @@
-"""Internal. Perplexity and KL divergence, and the text that they are measured on."""
+"""Internal. Perplexity, KL divergence and the report."""

@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..models.building import parameter_count
-from ..models.config import context_limit
-from ..models.files import display_name, weight_bytes
-from ..models.loading import PathLike
+from ..checkpoint.building import parameter_count
+from ..checkpoint.files import display_name, weight_bytes
+from ..checkpoint.loading import PathLike
+from ..models.settings import context_limit
 from ..progress import Progress
 from ..run.generation import Generator, Sampling
-from .documents import WIKITEXT2
+from ..text.documents import WIKITEXT2
 from .perplexity import open_pair, read_windows
-from .probes import BlockProbe, probe
+from .probes import LayerProbe, probe
 from .scoring import Score, score
 
 _QUESTIONS = ("Why is the sky blue?", "Write a Python function that reverses a string.")
@@ -34,7 +34,7 @@ class Comparison:
     parameters: int
     text: str
     score: Score
-    blocks: list[BlockProbe]
+    layers: list[LayerProbe]
     prompts: list[str]
 
 
@@ -52,11 +52,19 @@ def compare(
     trust_remote_code: bool,
 ) -> Comparison:
     checkpoints, tokenizer = open_pair(model, reference, trust_remote_code)
-    rows = read_windows(checkpoints, tokenizer, text, dataset, context, windows, bos)
+    rows = read_windows(
+        checkpoints,
+        tokenizer,
+        text=text,
+        dataset=dataset,
+        context=context,
+        windows=windows,
+        bos=bos,
+    )
     prompts = prompts or list(_QUESTIONS if tokenizer.has_chat_template else _OPENINGS)
-    progress("Probing blocks", 0, 1)
-    blocks = probe(checkpoints[0], checkpoints[1], rows[0, :_PROBED_TOKENS])
-    progress("Probing blocks", 1, 1)
+    progress("Probing layers", 0, 1)
+    layers = probe(checkpoints[0], checkpoints[1], rows[0, :_PROBED_TOKENS])
+    progress("Probing layers", 1, 1)
 
     models = [checkpoint.model() for checkpoint in checkpoints]
     sides: list[Side] = []
@@ -69,11 +77,11 @@ def compare(
         sides.append(Side(display_name(name), weight_bytes(checkpoint.folder), samples))
     progress("Sampling", 2, 2)
     return Comparison(
-        sides[0],
-        sides[1],
-        parameter_count(checkpoints[1].plain_model()),
-        (dataset or WIKITEXT2) if text is None else Path(text).name,
-        score(models[0], rows, models[1], progress),
-        blocks,
-        prompts,
+        model=sides[0],
+        reference=sides[1],
+        parameters=parameter_count(checkpoints[1].plain_model()),
+        text=(dataset or WIKITEXT2) if text is None else Path(text).name,
+        score=score(models[0], rows, models[1], progress),
+        layers=layers,
+        prompts=prompts,
     )

@@ -7,15 +7,15 @@ import numpy as np
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from .. import kernels
+from ..checkpoint.loading import Checkpoint, PathLike
 from ..errors import InputError
-from ..models.caches import cache_bits
-from ..models.config import context_limit
-from ..models.loading import Checkpoint, PathLike
+from ..kvcache.installing import cache_bits
+from ..models.settings import context_limit
 from ..progress import Progress, silent
-from ..team import Team
-from .documents import WIKITEXT2, read_dataset, read_file
+from ..ranks import Ranks
+from ..text.documents import WIKITEXT2, read_dataset, read_file
+from ..text.windows import bos_prefix, cut, tokenize
 from .scoring import Score, score
-from .windows import bos_prefix, cut, tokenize
 
 DEFAULT_CONTEXT = 2048
 
@@ -36,7 +36,9 @@ def open_pair(
 ) -> tuple[list[Checkpoint], TokenizerWrapper]:
     """The model and then its reference, if there is one, with the tokenizer that they share."""
     names = [model] if reference is None else [model, reference]
-    checkpoints = [Checkpoint.open(name, None, trust_remote_code, gelu) for name in names]
+    checkpoints = [
+        Checkpoint.open(name, trust_remote_code=trust_remote_code, gelu=gelu) for name in names
+    ]
     tokenizer, *others = (checkpoint.tokenizer() for checkpoint in checkpoints)
     if any(other.get_vocab() != tokenizer.get_vocab() for other in others):
         raise InputError(
@@ -49,11 +51,12 @@ def open_pair(
 def read_windows(
     checkpoints: list[Checkpoint],
     tokenizer: TokenizerWrapper,
+    *,
     text: PathLike | None,
-    dataset: str | None,
+    dataset: str | None = None,
     context: int | None,
     windows: int | None,
-    bos: bool,
+    bos: bool = True,
 ) -> np.ndarray:
     if text is not None and dataset is not None:
         raise InputError("Give a text file or a data set, not both.")
@@ -110,9 +113,17 @@ def perplexity(
     bits = cache_bits(kv_bits, key_bits, value_bits)
     checkpoints, tokenizer = open_pair(model, reference, trust_remote_code, gelu)
     checkpoints[0] = replace(checkpoints[0], cache_bits=bits)
-    rows = read_windows(checkpoints, tokenizer, text, dataset, context, windows, bos)
+    rows = read_windows(
+        checkpoints,
+        tokenizer,
+        text=text,
+        dataset=dataset,
+        context=context,
+        windows=windows,
+        bos=bos,
+    )
     scored, *original = (checkpoint.model() for checkpoint in checkpoints)
     with kernels.recycling_buffers(1 << 30):
         return score(
-            scored, rows, original[0] if original else None, progress or silent, Team(group)
+            scored, rows, original[0] if original else None, progress or silent, Ranks(group)
         )

@@ -1,4 +1,4 @@
-"""Looks inside a model and its original: each block's error, and each input's outliers."""
+"""Looks inside a model and its original: each decoder layer's error, and each input's outliers."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,25 +8,26 @@ import mlx.nn as nn
 import numpy as np
 
 from .. import kernels
-from ..models.intercept import EXPERTS, LINEARS, Handler, intercept
-from ..models.layers import rotation_of
-from ..models.loading import Checkpoint, accelerate
-from ..portable import CONFIG_KEY
+from ..checkpoint.loading import Checkpoint
+from ..models.acceleration import accelerate
+from ..models.hooks import Hook, hooked
+from ..models.layers import EXPERTS, LINEARS, rotation_of
+from ..portable.model import CONFIG_KEY
 
 
 @dataclass(frozen=True)
-class BlockProbe:
+class LayerProbe:
     """Errors are relative, in the norm. An outlier is the mean over tokens of max|x| / rms(x),
-    at the linear layer of the block where that is largest."""
+    at that linear layer within it where that is largest."""
 
-    own_error: float  # in what the block adds, given the original's input
+    own_error: float  # in what the decoder layer adds, given the original's input
     total_error: float  # in the residual stream after it
     outlier_before: float
     outlier_after: float
 
 
 def _rows(x: Any) -> np.ndarray:
-    """A block's hidden state without the first token, whose huge values would hide the rest."""
+    """A hidden state without the first token, whose huge values would hide the rest."""
     hidden = x if isinstance(x, mx.array) else x[0]
     return np.array(hidden[:, 1:].astype(mx.float32)).reshape(-1, hidden.shape[-1])
 
@@ -37,7 +38,7 @@ def _outlier(x: mx.array) -> float:
 
 
 class _Trace:
-    """One pass through a model. With `inputs`, each block reads those instead of its own."""
+    """One pass through a model. With `inputs`, each decoder layer reads those instead."""
 
     def __init__(
         self, checkpoint: Checkpoint, tokens: np.ndarray, inputs: list[mx.array] | None = None
@@ -47,14 +48,14 @@ class _Trace:
         self.outputs: list[np.ndarray] = []
         self.outliers: list[float] = []
         model = accelerate(checkpoint.plain_model(), checkpoint.config, merged=False)
-        for block in model.layers:
-            intercept(block, self._watch_block)
-            for layer in block.modules():
-                if isinstance(layer, LINEARS + EXPERTS):
-                    intercept(layer, self._watch_layer(layer))
-        model(mx.array(tokens[None]))
+        hooks: list[tuple[nn.Module, Hook]] = [(each, self._watch_layer) for each in model.layers]
+        for module in (module for layer in model.layers for module in layer.modules()):
+            if isinstance(module, LINEARS + EXPERTS):
+                hooks.append((module, self._watch_linear(module)))
+        with hooked(hooks):
+            model(mx.array(tokens[None]))
 
-    def _watch_block(self, call: Handler, x: mx.array, *args: Any, **kwargs: Any) -> Any:
+    def _watch_layer(self, call: Hook, x: mx.array, *args: Any, **kwargs: Any) -> Any:
         if self._given is not None:
             x = self._given[len(self.inputs)].astype(x.dtype)
         self.inputs.append(x)
@@ -63,19 +64,19 @@ class _Trace:
         self.outputs.append(_rows(result))
         return result
 
-    def _watch_layer(self, layer: nn.Module) -> Handler:
+    def _watch_linear(self, layer: nn.Module) -> Hook:
         rotation = rotation_of(layer)
 
-        def handler(call: Handler, x: mx.array, *args: Any, **kwargs: Any) -> Any:
+        def hook(call: Hook, x: mx.array, *args: Any, **kwargs: Any) -> Any:
             seen = _outlier(kernels.transform(x, None, rotation))
             self.outliers[-1] = max(self.outliers[-1], seen)
             return call(x, *args, **kwargs)
 
-        return handler
+        return hook
 
 
 def _basis(original: _Trace, other: _Trace) -> np.ndarray:
-    """The orthogonal matrix that best takes one residual stream to the other, over all blocks."""
+    """The orthogonal matrix that best takes one residual stream to the other, at all depths."""
     pairs = zip(original.outputs, other.outputs, strict=True)
     overlap = sum(a.T @ b / (np.square(a).sum() + 1e-30) for a, b in pairs)
     left, _, right = np.linalg.svd(np.asarray(overlap))
@@ -86,7 +87,7 @@ def _relative(found: np.ndarray, wanted: np.ndarray) -> float:
     return float(np.linalg.norm(found - wanted) / (np.linalg.norm(wanted) + 1e-30))
 
 
-def probe(model: Checkpoint, reference: Checkpoint, tokens: np.ndarray) -> list[BlockProbe]:
+def probe(model: Checkpoint, reference: Checkpoint, tokens: np.ndarray) -> list[LayerProbe]:
     """Nothing, if the two have different depths or widths."""
     original, free = _Trace(reference, tokens), _Trace(model, tokens)
     if [x.shape for x in original.outputs] != [x.shape for x in free.outputs]:
@@ -97,7 +98,7 @@ def probe(model: Checkpoint, reference: Checkpoint, tokens: np.ndarray) -> list[
         inputs, outputs = [x @ mx.array(basis) for x in inputs], [y @ basis for y in outputs]
     forced = _Trace(model, tokens, inputs)
     return [
-        BlockProbe(
+        LayerProbe(
             _relative(forced.outputs[i] - _rows(x), y - _rows(x)),
             _relative(free.outputs[i], y),
             original.outliers[i],

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -12,10 +12,10 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from .. import kernels
 from ..errors import InputError
-from ..models.caches import PackedCaches
+from ..kvcache.cache import packing_points
+from ..kvcache.installing import PackedCaches
 from ..progress import Progress
-from ..quant.cache import packing_points
-from ..team import ALONE, Team
+from ..ranks import ONE_RANK, Ranks
 
 # A longer window is read in pieces through a cache, which bounds the logits held at once.
 _PIECE = 2048
@@ -64,11 +64,11 @@ def score(
     windows: np.ndarray,
     reference: nn.Module | None,
     progress: Progress,
-    team: Team = ALONE,
+    ranks: Ranks = ONE_RANK,
 ) -> Score:
     """Score every token of each window but the first."""
     loss = squares = reference_loss = kl = agreed = seconds = 0.0
-    own = windows[team.share(len(windows))]
+    own = windows[ranks.share(len(windows))]
     progress("Scoring", 0, len(own))
     for done, window in enumerate(own, 1):
         pieces = logits_of(model, window[:-1])
@@ -94,13 +94,23 @@ def score(
         progress("Scoring", done, len(own))
 
     sums = np.array([[loss, squares, reference_loss, kl, agreed, seconds]])
-    by_rank = np.array(team.joined(mx.array(sums.view(np.uint32)))).view(np.float64)
+    by_rank = np.array(ranks.joined(mx.array(sums.view(np.uint32)))).view(np.float64)
     loss, squares, reference_loss, kl, agreed, _ = by_rank.sum(axis=0).tolist()
     tokens, seconds = windows[:, 1:].size, float(by_rank[:, -1].max())
     perplexity = _perplexity(loss / tokens)
     variance = max(squares - loss * loss / tokens, 0) / max(tokens - 1, 1)
-    alone = perplexity, perplexity * math.sqrt(variance / tokens), tokens, windows.shape[1]
+    alone = Score(
+        perplexity=perplexity,
+        stderr=perplexity * math.sqrt(variance / tokens),
+        tokens=tokens,
+        context=windows.shape[1],
+        tokens_per_second=tokens / seconds,
+    )
     if reference is None:
-        return Score(*alone, tokens / seconds)
-    against = _perplexity(reference_loss / tokens), float(kl / tokens), float(agreed / tokens)
-    return Score(*alone, tokens / seconds, *against)
+        return alone
+    return replace(
+        alone,
+        reference_perplexity=_perplexity(reference_loss / tokens),
+        kl=float(kl / tokens),
+        top1_agreement=float(agreed / tokens),
+    )

@@ -1,6 +1,5 @@
 """Internal. One signature for each operation, run by the best back end for the default device."""
 
-from .block import Block, Projection, Step
 from .dispatch import (
     backend,
     compute_dtype,
@@ -12,20 +11,25 @@ from .dispatch import (
     return_memory,
 )
 from .operands import (
+    MLX_MODES,
     SEGMENT,
     Activation,
-    Grid,
+    CachedTokens,
+    DecoderLayer,
     Heads,
     Mask,
     Matrix,
     Norm,
+    Projection,
     Prologue,
     Rotation,
-    Tokens,
+    Scheme,
+    affine_matrix,
 )
 from .operations import (
     attention,
     cross_entropy,
+    decode,
     divergence,
     expert_linear,
     gram,

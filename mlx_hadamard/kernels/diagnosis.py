@@ -13,7 +13,7 @@ import mlx.nn as nn
 from ..errors import InputError
 from . import mpsgraph, reference, selfcheck
 from .dispatch import backend, on_cpu
-from .operands import Activation, Grid, Heads, Matrix, Norm, Rotation, Tokens
+from .operands import Activation, CachedTokens, Heads, Norm, Rotation, Scheme, affine_matrix
 from .selfcheck import noise
 
 
@@ -42,8 +42,7 @@ def _cases() -> Iterator[tuple[str, str, tuple[Any, ...]]]:
     yield "SwiGLU + transform", "transform", (pairs, Activation("silu", True), rotation)
     yield "GeGLU + transform", "transform", (pairs, Activation("gelu_tanh", True), rotation)
 
-    packed, scales, biases = mx.quantize(noise((width, width), dtype), 64, 4)
-    matrix = Matrix(packed, None, Grid(4, 64), scales, biases)
+    matrix = affine_matrix(Scheme(4, 64), *mx.quantize(noise((width, width), dtype), 64, 4))
     yield "4-bit linear, one row", "linear", (x[:1], matrix, Norm(gain, 1e-5), rotation)
 
     frequencies = 10000.0 ** -(mx.arange(32) / 32)
@@ -51,11 +50,11 @@ def _cases() -> Iterator[tuple[str, str, tuple[Any, ...]]]:
     yield "heads and RoPE", "split_heads", (x[None, :64], heads)
     q = noise((1, 8, 256, 64), dtype)
     yield "attention", "attention", (q, q[:, :2], q[:, 2:4], 0.125, "causal")
-    like = Tokens(q[:, :2, :20], matrix, q[:, :2], q[:, :2, :1], 0)
+    like = CachedTokens(q[:, :2, :20], matrix, q[:, :2], q[:, :2, :1], 0)
     sides = (selfcheck.noisy_tokens(like, seed) for seed in (1, 2))
     yield "attention, 4-bit cache", "packed_attention", (q[:, :, :1], *sides, 0.125)
     yield "cross-entropy", "cross_entropy", (pairs, mx.arange(rows))
-    yield "solver", "sweep", (*selfcheck.exact_sweep(rows, 64, 64), Grid(4, 64))
+    yield "solver", "sweep", (*selfcheck.exact_sweep(rows, 64, 64), Scheme(4, 64))
 
 
 def _microseconds(run: Callable[[], Any]) -> float:

@@ -11,8 +11,10 @@ from typing import Any, TypeVar, cast
 
 import mlx.core as mx
 
-from . import cpu, gpu
+from .cpu import backend as cpu
 from .cpu import gradients as cpu_gradients
+from .cpu import library
+from .gpu import backend as gpu
 from .gpu import gradients as gpu_gradients
 from .tracing import transforming, wanted_gradients
 
@@ -40,7 +42,7 @@ def backend() -> ModuleType | None:
     if not _enabled.get():
         return None
     # Loading the CPU kernels also speeds up MLX's own matmul, which the reference uses.
-    chosen = (cpu if cpu.library.load() else None) if on_cpu() else gpu
+    chosen = (cpu if library.load() else None) if on_cpu() else gpu
     if chosen is None or not transforming():
         return chosen
     return (cpu_gradients if chosen is cpu else gpu_gradients) if wanted_gradients.get() else None

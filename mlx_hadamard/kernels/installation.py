@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from .cpu import library
 from .dispatch import backend, on_cpu
-from .gpu.launch import is_cuda
+from .gpu.jit import is_cuda
 
 _CUDA_PACKAGES = ("mlx-cuda-13", "mlx-cuda-12")
 

@@ -1,8 +1,8 @@
 """What the kernels take besides plain arrays."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, Literal, Protocol
 
 import mlx.core as mx
 
@@ -22,20 +22,24 @@ E2M1 = Minifloat(1, 1.0, 6.0)
 E4M3 = Minifloat(3, 2.0**-6, 448.0)
 
 
+# The formats that MLX's own operations read, with their levels. Affine levels are whole numbers.
+MLX_MODES = {"affine": None, "mxfp4": E2M1, "nvfp4": E2M1, "mxfp8": E4M3}
+
+
 @dataclass(frozen=True)
-class Grid:
-    """One of MLX's packed formats: a weight is `scale * level + bias`, for each group of a row."""
+class Scheme:
+    """How a matrix or an activation is quantized. `mode` is the name of a codec."""
 
     bits: int
-    group_size: int
+    group_size: int  # neighbouring columns that share a scale
     mode: str = "affine"
 
     @property
     def minifloat(self) -> Minifloat | None:
         """The levels, or None if they are the integers from 0 to 2**bits - 1."""
-        if self.mode == "affine":
-            return None
-        return E2M1 if self.bits == 4 else E4M3
+        if self.mode not in MLX_MODES:
+            raise ValueError(f"The {self.mode!r} codec is not one of MLX's formats.")
+        return MLX_MODES[self.mode]
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,27 +83,44 @@ Prologue = Norm | Activation | None
 
 @dataclass(frozen=True, eq=False)
 class Matrix(Operand):
-    """A linear layer's weights, (outputs, inputs): dense, or packed on `grid`.
+    """A linear layer's weights, (outputs, inputs): dense, or packed by `scheme`.
 
     For `expert_linear`, every array has one more axis in front.
     """
 
     weight: mx.array
+    _: KW_ONLY
+    scheme: Scheme | None = None
+    parts: Mapping[str, mx.array] = field(default_factory=dict)  # the codec's other tensors
     bias: mx.array | None = None
-    grid: Grid | None = None
-    scales: mx.array | None = None
-    biases: mx.array | None = None
-    input_grid: Grid | None = None  # its input is rounded on this, after any transform
+    input_scheme: Scheme | None = None  # its input is rounded by this, after any transform
 
     @property
     def shape(self) -> tuple[int, int]:
         rows, stored = self.weight.shape[-2:]
-        return rows, (stored * 32 // self.grid.bits if self.grid else stored)
+        return rows, (stored * 32 // self.scheme.bits if self.scheme else stored)
+
+    @property
+    def mode(self) -> str | None:
+        return self.scheme.mode if self.scheme else None
+
+    @property
+    def tensors(self) -> dict[str, mx.array]:
+        """All that holds the weights, by the last part of its name in a checkpoint."""
+        return {"weight": self.weight, **self.parts}
+
+    def with_tensors(self, tensors: Mapping[str, mx.array], **changes: Any) -> "Matrix":
+        parts = {name: tensors[name] for name in self.parts}
+        return replace(self, weight=tensors["weight"], parts=parts, **changes)
 
     def rows(self, index: Any) -> "Matrix":
-        parts = self.bias, self.scales, self.biases
-        bias, scales, biases = (None if part is None else part[index] for part in parts)
-        return Matrix(self.weight[index], bias, self.grid, scales, biases, self.input_grid)
+        tensors = {name: x[index] for name, x in self.tensors.items()}
+        return self.with_tensors(tensors, bias=None if self.bias is None else self.bias[index])
+
+
+def affine_matrix(scheme: Scheme, weight: mx.array, scales: mx.array, biases: mx.array) -> Matrix:
+    """The three arrays are in the order in which `mx.quantize` gives them."""
+    return Matrix(weight, scheme=scheme, parts={"scales": scales, "biases": biases})
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,11 +142,46 @@ class Heads(Operand):
     magnitude: float = 1.0
 
 
+@dataclass(frozen=True)
+class Projection:
+    """One `linear` operation: a norm or an activation, the transform, and a matmul."""
+
+    before: Prologue
+    rotation: Rotation | None
+    matrix: Matrix
+
+
+class LayerSteps(Protocol):
+    """A decoder layer's work as ordinary operations, for a back end to compile or fall back on."""
+
+    def before_cache(self, x: mx.array, offset: int | mx.array) -> tuple[mx.array, ...]: ...
+
+    def attend(self, q: mx.array, k: mx.array, v: mx.array, mask: Mask, cache: Any) -> mx.array: ...
+
+    def after_cache(self, x: mx.array, attended: mx.array) -> mx.array: ...
+
+    def __call__(self, x: mx.array, mask: Mask, cache: Any) -> mx.array: ...
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DecoderLayer(Operand):
+    """Attention and an MLP that are made of four projections, so that a back end can run all."""
+
+    projections: tuple[Projection, ...]  # into and out of attention, then into and out of the MLP
+    heads: Heads
+    scale: float
+    softcap: float
+    attention_post_norm: Norm | None
+    mlp_post_norm: Norm | None
+    parallel: bool  # the MLP reads the layer's input, not the attention's result
+    steps: LayerSteps
+
+
 SEGMENT = 128  # packed tokens that share an offset
 
 
 @dataclass(frozen=True)
-class Tokens:
+class CachedTokens:
     """A layer's cached keys, or its values. Each array starts with the axes (batch, heads).
 
     A packed token x is held as `((x - offset) * multiplier) @ H`, with a Hadamard block for each
@@ -139,9 +195,9 @@ class Tokens:
     length: int
 
     @property
-    def grid(self) -> Grid:
-        assert self.packed.grid is not None
-        return self.packed.grid
+    def scheme(self) -> Scheme:
+        assert self.packed.scheme is not None
+        return self.packed.scheme
 
     def span(self, start: int, end: int) -> Matrix:
         return self.packed.rows((..., slice(start, end), slice(None)))

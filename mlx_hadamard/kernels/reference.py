@@ -2,15 +2,18 @@
 
 import functools
 import math
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..portable import rotate, round_activations
+from ..portable.transform import rotate, round_activations
 from .operands import (
+    MLX_MODES,
     SEGMENT,
     Activation,
-    Grid,
+    CachedTokens,
+    DecoderLayer,
     Heads,
     Mask,
     Matrix,
@@ -18,7 +21,7 @@ from .operands import (
     Norm,
     Prologue,
     Rotation,
-    Tokens,
+    Scheme,
 )
 
 _FUNCTIONS = {"silu": nn.silu, "gelu": nn.gelu, "gelu_tanh": nn.gelu_approx}
@@ -47,31 +50,41 @@ def transform(
     before: Prologue = None,
     rotation: Rotation | None = None,
     transposed: bool = False,
-    grid: Grid | None = None,
+    scheme: Scheme | None = None,
 ) -> mx.array:
     """A norm or an activation, then `(x * multiplier) @ H`, over the last axis.
 
-    Transposed, the rotation is `(x @ H) * multiplier`. Last comes rounding on `grid`, as for
+    Transposed, the rotation is `(x @ H) * multiplier`. Last comes rounding on `scheme`, as for
     activations. The result has the dtype of `x`.
     """
     y = _prologue(x, before)
     if rotation is not None:
         y = rotate(y, rotation.multiplier, rotation.block, transposed)
-    if grid is not None:
-        y = round_activations(y, grid.bits, grid.group_size, grid.mode)
+    if scheme is not None:
+        y = round_activations(y, scheme.bits, scheme.group_size, scheme.mode)
     return y.astype(x.dtype)
+
+
+def _as_mlx_takes_it(matrix: Matrix) -> dict[str, Any]:
+    """A packed matrix as the keywords of MLX's quantized operations."""
+    assert matrix.scheme is not None
+    if matrix.mode not in MLX_MODES:
+        raise ValueError(f"No kernel reads the {matrix.mode!r} codec.")
+    return {**matrix.parts, **vars(matrix.scheme)}
 
 
 def dequantize(matrix: Matrix, dtype: mx.Dtype) -> mx.array:
     """The dense weights."""
-    grid, scales, biases = matrix.grid, matrix.scales, matrix.biases
-    if grid is None or scales is None:
+    if matrix.scheme is None:
         return matrix.weight.astype(dtype)
-    if biases is not None:
-        scales, biases = scales.astype(dtype), biases.astype(dtype)
-    return mx.dequantize(
-        matrix.weight, scales, biases, grid.group_size, grid.bits, grid.mode, dtype=dtype
-    )
+    packing = _as_mlx_takes_it(matrix)
+    if matrix.mode == "affine":  # or MLX would multiply in the dtype that they are stored in
+        packing |= {name: x.astype(dtype) for name, x in matrix.parts.items()}
+    return mx.dequantize(matrix.weight, **packing, dtype=dtype)
+
+
+def _dense(matrix: Matrix, dtype: mx.Dtype) -> mx.array:
+    return matrix.weight if matrix.scheme is None else dequantize(matrix, dtype)
 
 
 def linear(
@@ -82,15 +95,11 @@ def linear(
     residual: mx.array | None = None,
 ) -> mx.array:
     """`transform(x, before, rotation) @ matrix.T + bias + residual`."""
-    x = transform(x, before, rotation, False, matrix.input_grid)
-    grid = matrix.grid
-    if grid is None or matrix.scales is None:
-        y = x @ matrix.weight.T
+    x = transform(x, before, rotation, scheme=matrix.input_scheme)
+    if matrix.mode in MLX_MODES:
+        y = mx.quantized_matmul(x, matrix.weight, **_as_mlx_takes_it(matrix))
     else:
-        y = mx.quantized_matmul(
-            x, matrix.weight, matrix.scales, matrix.biases, True, grid.group_size, grid.bits,
-            grid.mode,
-        )  # fmt: skip
+        y = x @ _dense(matrix, x.dtype).T
     if matrix.bias is not None:
         y = y + matrix.bias
     return y if residual is None else y + residual
@@ -103,14 +112,12 @@ def expert_linear(
 
     `x` is (..., 1, inputs), and its leading axes broadcast with `indices`, which may be `ordered`.
     """
-    x, grid = transform(x, None, rotation, False, stack.input_grid), stack.grid
-    if grid is None or stack.scales is None:
-        y = mx.gather_mm(x, stack.weight.swapaxes(1, 2), None, indices, sorted_indices=ordered)
+    x = transform(x, rotation=rotation, scheme=stack.input_scheme)
+    chosen: dict[str, Any] = {"rhs_indices": indices, "sorted_indices": ordered}
+    if stack.mode in MLX_MODES:
+        y = mx.gather_qmm(x, stack.weight, **_as_mlx_takes_it(stack), **chosen)
     else:
-        y = mx.gather_qmm(
-            x, stack.weight, stack.scales, stack.biases, None, indices, True, grid.group_size,
-            grid.bits, grid.mode, sorted_indices=ordered,
-        )  # fmt: skip
+        y = mx.gather_mm(x, _dense(stack, x.dtype).swapaxes(1, 2), **chosen)
     return y if stack.bias is None else y + stack.bias[indices][..., None, :]
 
 
@@ -154,14 +161,16 @@ def attention(
     return (mx.softmax(scores, axis=-1, precise=True) @ v).swapaxes(1, 2).flatten(-2)
 
 
-def unpack_tokens(tokens: Tokens, start: int, end: int) -> mx.array:
+def unpack_tokens(tokens: CachedTokens, start: int, end: int) -> mx.array:
     """Some of the packed tokens, in the basis and the dtype in which they came."""
     x = dequantize(tokens.span(start, end), mx.float32)
-    x = rotate(x, 1 / tokens.multiplier, tokens.grid.group_size, transposed=True)
+    x = rotate(x, 1 / tokens.multiplier, tokens.scheme.group_size, transposed=True)
     return (x + tokens.offsets[:, :, mx.arange(start, end) // SEGMENT]).astype(tokens.precise.dtype)
 
 
-def packed_attention(q: mx.array, keys: Tokens, values: Tokens, scale: float) -> mx.array:
+def packed_attention(
+    q: mx.array, keys: CachedTokens, values: CachedTokens, scale: float
+) -> mx.array:
     """Causal `attention` of the latest precise tokens, over all the packed and precise ones.
 
     Kernels unpack nothing: they rotate the queries to meet the keys, and rotate the result back.
@@ -171,6 +180,15 @@ def packed_attention(q: mx.array, keys: Tokens, values: Tokens, scale: float) ->
         for x in (keys, values)
     )
     return attention(q, k, v, scale, "causal")
+
+
+def decode(layer: DecoderLayer, x: mx.array, mask: Mask, cache: Any) -> mx.array:
+    """One new token for each sequence, through a whole decoder layer.
+
+    Decoding is bound by the cost of calls, not by arithmetic. So the CPU makes this one C call,
+    and a GPU two compiled graphs.
+    """
+    return layer.steps(x, mask, cache)
 
 
 def _log_probabilities(logits: mx.array) -> mx.array:
@@ -226,12 +244,12 @@ def nearest_minifloat(x: mx.array, kind: Minifloat) -> mx.array:
     return mx.sign(x) * mx.round(magnitude / step) * step
 
 
-def nearest_level(x: mx.array, scale: mx.array, bias: mx.array, grid: Grid) -> mx.array:
-    """The level of `grid` whose value is closest to each of `x`."""
+def nearest_level(x: mx.array, scale: mx.array, bias: mx.array, scheme: Scheme) -> mx.array:
+    """The level of `scheme` whose value is closest to each of `x`."""
     position = (x - bias) * mx.where(scale == 0, 0, 1 / scale)
-    if grid.minifloat is not None:
-        return nearest_minifloat(position, grid.minifloat)
-    return mx.clip(mx.round(position), 0, 2**grid.bits - 1)
+    if scheme.minifloat is not None:
+        return nearest_minifloat(position, scheme.minifloat)
+    return mx.clip(mx.round(position), 0, 2**scheme.bits - 1)
 
 
 def sweep(
@@ -241,7 +259,7 @@ def sweep(
     pivots: mx.array,
     scales: mx.array,
     biases: mx.array,
-    grid: Grid,
+    scheme: Scheme,
 ) -> tuple[mx.array, mx.array, mx.array]:
     """Round one group of each row on each of several ranges, and keep the one that costs least.
 
@@ -253,7 +271,7 @@ def sweep(
     target = (weight + carried)[:, None]  # (rows, candidates, columns)
     levels, cost = [], mx.zeros_like(scales)
     for k in range(weight.shape[1]):
-        levels.append(nearest_level(target[..., k], scales, biases, grid))
+        levels.append(nearest_level(target[..., k], scales, biases, scheme))
         value = levels[k] * scales + biases
         cost = cost + pivots[k] * mx.square(target[..., k] - value)
         target = target + (weight[:, k, None] - value)[..., None] * feedback[k]

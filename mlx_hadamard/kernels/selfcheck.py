@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 import mlx.core as mx
 import numpy as np
 
-from .operands import SEGMENT, Matrix, Tokens
+from .operands import SEGMENT, CachedTokens, affine_matrix
 
 Results = Sequence[mx.array]
 
@@ -34,16 +34,14 @@ def exact_sweep(
     return weight, weight[::-1] / 2, feedback, 1.0 + index % 3, scales, biases
 
 
-def noisy_tokens(like: Tokens, seed: int) -> Tokens:
-    """A short cache for one sequence, with the heads, the grid and the dtypes of `like`."""
-    (_, heads, _, size), grid, dtype = like.precise.shape, like.grid, like.precise.dtype
-    assert like.packed.scales is not None
-    dense = noise((1, heads, 2 * SEGMENT, size), like.packed.scales.dtype, seed)
-    codes, scales, biases = mx.quantize(dense, grid.group_size, grid.bits)
+def noisy_tokens(like: CachedTokens, seed: int) -> CachedTokens:
+    """A short cache for one sequence, with the heads, the scheme and the dtypes of `like`."""
+    (_, heads, _, size), scheme, dtype = like.precise.shape, like.scheme, like.precise.dtype
+    dense = noise((1, heads, 2 * SEGMENT, size), like.packed.parts["scales"].dtype, seed)
     precise, offsets = (noise((1, heads, count, size), dtype, seed + count) for count in (19, 2))
     multiplier = noise((1, heads, 1, size), seed=seed + 4)
-    packed = Matrix(codes, None, grid, scales, biases)
-    return Tokens(precise, packed, offsets, multiplier + mx.sign(multiplier), SEGMENT + 32)
+    packed = affine_matrix(scheme, *mx.quantize(dense, scheme.group_size, scheme.bits))
+    return CachedTokens(precise, packed, offsets, multiplier + mx.sign(multiplier), SEGMENT + 32)
 
 
 def mismatch(results: Results, expected: Results) -> str | None:

@@ -1,8 +1,12 @@
 """Whether this thread is inside `mx.grad`, `mx.vmap`, `mx.compile` or the like.
 
 A plain tuned kernel has no derivative, and on the CPU it runs at once, so inside a transformation
-it would lose a gradient without a word. MLX's Python interface cannot tell, but its C++ one can:
-`array::is_tracer()` is true during a transformation for an array whose tracer flag is set.
+it would lose a gradient without a word. MLX has no function that tells, so there are two ways:
+
+- Any MLX refuses to evaluate a traced array, with one error inside a transformation and with
+  another outside. That uses only its Python interface, but raising costs 14 µs at each kernel.
+- The C++ method `array::is_tracer()` answers at once. Calling it relies on the layout of an array,
+  so it is used only with releases of MLX whose source was read for that.
 """
 
 import ctypes
@@ -16,18 +20,47 @@ import mlx.core as mx
 
 from .operands import Matrix
 
+_KNOWN_LAYOUTS = ("0.32.5",)
 _IS_TRACER = "_ZNK3mlx4core5array9is_tracerEv"
-# An array is a pointer to its description. In one that is all ones, the flag is set wherever it is.
-_DESCRIPTION = ctypes.create_string_buffer(b"\x01" * 4096)
-_FLAGGED_ARRAY = (ctypes.c_void_p * 2)(ctypes.addressof(_DESCRIPTION), None)
 
 _inference = ContextVar("inference", default=False)
 wanted_gradients: ContextVar[Literal["activations", "ranges"] | None] = ContextVar(
     "gradients", default=None
 )
 
+Detector = Callable[[], bool]
 
-def _works(tracing: Callable[[], bool]) -> bool:
+
+def _by_error() -> Detector:
+    traced = []
+
+    def keep(x: mx.array) -> mx.array:
+        traced.append(x + 1)  # it has no value, and never will
+        return x
+
+    def tracing() -> bool:
+        try:
+            mx.async_eval(traced)
+        except (RuntimeError, ValueError) as error:
+            return "inside a graph transformation" in str(error)
+        return False
+
+    mx.vmap(keep)(mx.zeros(1))
+    return tracing
+
+
+def _by_symbol() -> Detector | None:
+    if mx.__version__ not in _KNOWN_LAYOUTS:  # type: ignore[attr-defined]
+        return None
+    if (is_tracer := getattr(ctypes.PyDLL(mx.__file__), _IS_TRACER, None)) is None:
+        return None
+    is_tracer.restype = ctypes.c_bool
+    # An array points to its description. In one that is all ones, the tracer flag is set.
+    description = ctypes.create_string_buffer(b"\x01" * 4096)
+    return functools.partial(is_tracer, ctypes.pointer(ctypes.pointer(description)))
+
+
+def _works(tracing: Detector) -> bool:
     seen = []
 
     def probe(x: mx.array) -> mx.array:
@@ -39,11 +72,9 @@ def _works(tracing: Callable[[], bool]) -> bool:
 
 
 @functools.cache
-def _detector() -> Callable[[], bool]:
-    is_tracer = getattr(ctypes.PyDLL(mx.__file__), _IS_TRACER, None)
-    if is_tracer is not None:
-        is_tracer.restype = ctypes.c_bool
-        if _works(detector := functools.partial(is_tracer, _FLAGGED_ARRAY)):
+def _detector() -> Detector:
+    for make in _by_symbol, _by_error:
+        if (detector := make()) and _works(detector):
             return detector
     warnings.warn(
         "The tuned kernels are off: they do not know this mlx. Upgrade mlx-hadamard.",
@@ -66,10 +97,10 @@ def derived(y: mx.array | None, inputs: tuple[mx.array, ...], backward: Callable
 
 
 def trained_ranges(matrix: Matrix) -> tuple[mx.array, ...]:
-    """The scales and biases, if the matrix has both and their gradients are wanted."""
-    if wanted_gradients.get() != "ranges" or matrix.scales is None or matrix.biases is None:
+    """The scales and biases, if the matrix is affine and their gradients are wanted."""
+    if wanted_gradients.get() != "ranges" or matrix.mode != "affine":
         return ()
-    return matrix.scales, matrix.biases
+    return matrix.parts["scales"], matrix.parts["biases"]
 
 
 def inference_graph(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,1 +1,1 @@
-"""Internal. What each family looks like, the checkpoint format, and loading."""
+"""Internal. Each family's description, and the fast path."""

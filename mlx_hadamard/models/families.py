@@ -1,4 +1,4 @@
-"""What each family's decoder block looks like. Names are those of mlx-lm's modules.
+"""What each family's decoder layer looks like. Names are those of mlx-lm's modules.
 
 A family without a description still converts and runs. With one, it gets the fused fast path,
 and `--rotation fused` if its norms allow that.
@@ -32,30 +32,30 @@ class Sublayer:
     post_norm: str | None = None
     gated: bool = False
 
-    def found_in(self, block: nn.Module) -> bool:
-        """False where a block has something else in this place, such as experts."""
-        return child(block, f"{self.module}.{self.inputs[0]}") is not None
+    def found_in(self, layer: nn.Module) -> bool:
+        """False where a decoder layer has something else in this place, such as experts."""
+        return child(layer, f"{self.module}.{self.inputs[0]}") is not None
 
 
 @dataclass(frozen=True)
 class Family:
     attention: Sublayer
     mlp: Sublayer
-    others: tuple[Sublayer, ...] = ()  # what some blocks have beside or instead of those two
-    # The block is those two and nothing else, and its attention is unchanged from v to the output.
+    others: tuple[Sublayer, ...] = ()  # what some layers have beside or instead of those two
+    # A layer is those two and nothing else, and its attention is unchanged from v to the output.
     plain: bool = True
     activation: str = "silu"  # unless the config names one under `activation_key`
     activation_key: str = "hidden_act"
     head_count: str = "n_heads"  # an attribute of the attention module
     interleaved_heads: bool = False
     unit_offset_norms: bool = False  # the gain is 1 + weight
-    # The last parts of the paths outside the blocks. The first table is the one that a head ties.
-    tables: tuple[str, ...] = ("embed_tokens",)
+    # The last parts of paths outside the decoder layers. A tied head is the first embedding.
+    embeddings: tuple[str, ...] = ("embed_tokens",)
     final_norm: str = "norm"
     head: str | None = "lm_head"
 
-    def sublayers(self, block: nn.Module) -> list[Sublayer]:
-        return [each for each in (self.attention, self.mlp, *self.others) if each.found_in(block)]
+    def sublayers(self, layer: nn.Module) -> list[Sublayer]:
+        return [each for each in (self.attention, self.mlp, *self.others) if each.found_in(layer)]
 
 
 _QKV = Sublayer("input_layernorm", "self_attn", ("q_proj", "k_proj", "v_proj"), "o_proj")
@@ -120,7 +120,7 @@ FAMILIES = {
         activation="gelu_new",
         activation_key="activation_function",
         head_count="n_head",
-        tables=("wte", "wpe"),
+        embeddings=("wte", "wpe"),
         final_norm="ln_f",
         head=None,
     ),
@@ -130,7 +130,7 @@ FAMILIES = {
         activation="gelu",
         head_count="num_attention_heads",
         interleaved_heads=True,
-        tables=("embed_in",),
+        embeddings=("embed_in",),
         final_norm="final_layer_norm",
         head="embed_out",
     ),

@@ -1,4 +1,4 @@
-"""Reads the layout of a block's attention heads from its modules."""
+"""Reads the layout of a decoder layer's attention heads from its modules."""
 
 from typing import Any
 
@@ -36,7 +36,7 @@ def head_counts(attention: nn.Module, family: Family) -> tuple[int, int, int]:
     """The numbers of query and key heads, and the size of a head."""
     queries = getattr(attention, family.head_count)
     size = matrix_of(attention[family.attention.output]).shape[1] // queries
-    rows = sum(len(attention[name].weight) for name in family.attention.inputs)
+    rows = sum(matrix_of(attention[name]).shape[0] for name in family.attention.inputs)
     return queries, (rows // size - queries) // 2, size
 
 
@@ -46,5 +46,15 @@ def heads_of(attention: nn.Module, family: Family, queries: int, keys: int, size
         for name in ("q_norm", "k_norm")
     )
     rope = attention.get("rope")
-    layout = queries, keys, size, family.interleaved_heads
-    return Heads(*layout, query_norm, key_norm, rope, *_describe_rope(rope))
+    frequencies, magnitude = _describe_rope(rope)
+    return Heads(
+        queries,
+        keys,
+        size,
+        interleaved=family.interleaved_heads,
+        query_norm=query_norm,
+        key_norm=key_norm,
+        rope=rope,
+        frequencies=frequencies,
+        magnitude=magnitude,
+    )

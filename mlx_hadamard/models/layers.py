@@ -1,14 +1,14 @@
 """Routes any architecture's linear layers, embeddings and transforms through the kernels."""
 
 import operator
-from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from .. import kernels
-from ..kernels import Grid, Matrix, Rotation
-from ..portable import (
+from ..kernels import Matrix, Rotation, Scheme, affine_matrix
+from ..portable.layers import (
     HOT_BITS,
     Rotated,
     RoundsInput,
@@ -17,14 +17,19 @@ from ..portable import (
     with_hot_rows,
     with_mean_product,
 )
-from .intercept import EXPERTS, LINEARS, TABLES
+from ..quant.codecs.registry import packed_matrix, scheme_of
+
+LINEARS = (nn.Linear, nn.QuantizedLinear)
+EMBEDDINGS = (nn.Embedding, nn.QuantizedEmbedding)
+EXPERTS = (SwitchLinear, QuantizedSwitchLinear)
+ROTATABLE = (*LINEARS, *EMBEDDINGS, *EXPERTS)
 
 
 def matrix_of(layer: nn.Module) -> Matrix:
-    grid = Grid(layer.bits, layer.group_size, layer.mode) if "scales" in layer else None
-    input_grid = Grid(**layer.rounding.keywords) if isinstance(layer, RoundsInput) else None
-    ranges = layer.get("scales"), layer.get("biases")
-    return Matrix(layer.weight, layer.get("bias"), grid, *ranges, input_grid)
+    rounding = Scheme(**layer.rounding.keywords) if isinstance(layer, RoundsInput) else None
+    if (scheme := scheme_of(layer)) is None:
+        return Matrix(layer.weight, bias=layer.get("bias"), input_scheme=rounding)
+    return packed_matrix(scheme, layer, bias=layer.get("bias"), input_scheme=rounding)
 
 
 def rotation_of(layer: nn.Module) -> Rotation | None:
@@ -34,8 +39,8 @@ def rotation_of(layer: nn.Module) -> Rotation | None:
 def _hot_matrix_of(layer: nn.Module) -> Matrix | None:
     if "hot_rows" not in layer:
         return None
-    grid = Grid(HOT_BITS, hot_group_size(layer))
-    return Matrix(layer.hot_codes, None, grid, layer.hot_steps, layer.hot_lows)
+    scheme = Scheme(HOT_BITS, hot_group_size(layer))
+    return affine_matrix(scheme, layer.hot_codes, layer.hot_steps, layer.hot_lows)
 
 
 class _Remembering(nn.Module):
@@ -60,14 +65,14 @@ class TunedLinear(_Remembering):
         return with_mean_product(self, x, y)
 
 
-class TunedTable(TunedLinear):
+class TunedEmbedding(TunedLinear):
     """Mixin for an embedding, rotated or not."""
 
     as_linear = TunedLinear.__call__
 
     def __call__(self, x: mx.array) -> mx.array:
-        table, rotation, _ = self._operands()
-        rows = kernels.dequantize(table.rows(x), self.dtype if rotation is None else mx.float32)
+        embedding, rotation, _ = self._operands()
+        rows = kernels.dequantize(embedding.rows(x), self.dtype if rotation is None else mx.float32)
         if rotation is not None:
             rows = kernels.transform(with_hot_rows(self, x, rows), None, rotation, True)
         return (rows + self.row_mean if "row_mean" in self else rows).astype(self.dtype)
@@ -93,8 +98,8 @@ def tune_layers(model: nn.Module, dtype: mx.Dtype) -> None:
         kind = _underlying(layer)  # a subclass may compute something else, so it is left alone
         if kind in LINEARS:
             extend(layer, TunedLinear)
-        elif kind in TABLES:
-            extend(layer, TunedTable)
+        elif kind in EMBEDDINGS:
+            extend(layer, TunedEmbedding)
             layer.dtype = dtype
         elif kind in EXPERTS and getattr(layer, "global_scale", None) is None:
             extend(layer, _TunedExperts)
@@ -103,9 +108,7 @@ def tune_layers(model: nn.Module, dtype: mx.Dtype) -> None:
 
 
 def _widen(layer: nn.Module, dtype: mx.Dtype) -> None:
-    stored: tuple[Any, ...] = (
-        ("weight", "scales", "biases") if isinstance(layer, _Remembering) else ()
-    )
+    stored = matrix_of(layer).tensors if isinstance(layer, _Remembering) else {}
     for name, value in list(layer.items()):
         floating = isinstance(value, mx.array) and mx.issubdtype(value.dtype, mx.floating)
         if floating and name not in stored:

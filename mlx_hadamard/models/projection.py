@@ -1,20 +1,27 @@
 """Linear layers that read one input, run as one step with the norm or activation before them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from .. import kernels
-from ..kernels import Activation, Projection, Prologue, Step, mpsgraph
+from ..kernels import Activation, Projection, Prologue, mpsgraph
+from ..quant.codecs.registry import stack
 from .layers import TunedLinear, matrix_of, rotation_of
 
-_STACKED = ("weight", "bias", "scales", "biases")
-
+# Takes an input, and a residual to add to the output.
+Step = Callable[[mx.array, mx.array | None], mx.array]
 # `Separate` or `merge`.
 Projector = Callable[[Prologue, list[nn.Module]], Step]
+
+
+class Merged(Projection):
+    """A `Step` that is a single kernel operation."""
+
+    def __call__(self, x: mx.array, residual: mx.array | None) -> mx.array:
+        return kernels.linear(x, self.matrix, self.before, self.rotation, residual)
 
 
 @dataclass(frozen=True)
@@ -57,29 +64,25 @@ class Activated:
         return project(self.activation, [layer])
 
 
-def _layout(layer: nn.Module) -> object:
-    dtypes = [layer[name].dtype if name in layer else None for name in _STACKED]
-    matrix = matrix_of(layer)
-    return matrix.grid, matrix.input_grid, dtypes, getattr(layer, "block", None)
-
-
-def _alike(first: nn.Module, other: nn.Module) -> bool:
-    if not isinstance(other, TunedLinear) or _layout(first) != _layout(other):
-        return False
-    return "signs" not in first or bool(mx.array_equal(first.multiplier, other.multiplier))
+def _same_rotation(first: nn.Module, other: nn.Module) -> bool:
+    ours, theirs = rotation_of(first), rotation_of(other)
+    if ours is None or theirs is None:
+        return ours is theirs
+    return ours.block == theirs.block and bool(mx.array_equal(ours.multiplier, theirs.multiplier))
 
 
 def merge(before: Prologue, layers: list[nn.Module]) -> Step:
     """Stack the layers' rows if they are alike. Each layer keeps a view, so no memory is added."""
-    first = layers[0]
-    if not isinstance(first, TunedLinear) or not all(_alike(first, other) for other in layers[1:]):
+    tuned = all(isinstance(layer, TunedLinear) for layer in layers)
+    alike = tuned and all(_same_rotation(layers[0], other) for other in layers[1:])
+    if not alike or (matrix := stack(list(map(matrix_of, layers)))) is None:
         return Separate(before, layers)
-    stacked: dict[str, Any] = {}
-    for name in filter(first.__contains__, _STACKED):
-        stacked[name], start = mx.concatenate([layer[name] for layer in layers]), 0
+    arrays = matrix.tensors | ({} if matrix.bias is None else {"bias": matrix.bias})
+    for name, stacked in arrays.items():
+        start = 0
         for layer in layers:
             end = start + len(layer[name])
-            layer[name], start = stacked[name][start:end], end
-    rotation = rotation_of(first)
-    mx.eval(stacked, layers, rotation.multiplier if rotation else [])
-    return Projection(before, rotation, replace(matrix_of(first), **stacked))
+            layer[name], start = stacked[start:end], end
+    rotation = rotation_of(layers[0])
+    mx.eval(arrays, layers, rotation.multiplier if rotation else [])
+    return Merged(before, rotation, matrix)

@@ -1,6 +1,6 @@
-"""The fast path for a block that is more than attention and an MLP, such as a gated delta net.
+"""The fast path for a decoder layer that holds more than plain attention and an MLP.
 
-mlx-lm's own code still runs the block. Only the linears that share an input are merged.
+mlx-lm's own code still runs it. Only the linears that share an input are merged.
 """
 
 import itertools
@@ -10,11 +10,11 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..kernels import Projection, Step
-from ..portable import extend
+from ..kernels import Projection
+from ..portable.layers import extend
 from .families import Sublayer, child
-from .layers import TunedLinear
-from .projection import Activated, Separate, merge
+from .layers import TunedLinear, matrix_of
+from .projection import Activated, Separate, Step, merge
 from .snapshot import Snapshot
 
 # The input of the module that is running, and by the id of each of its layers, what that gives.
@@ -39,7 +39,7 @@ class _MergedInputs(nn.Module):
         if not self._snapshot.matches(self):
             return super().__call__(x, *args, **kwargs)
         layers = [self[name] for name in self._names]
-        bounds = list(itertools.accumulate(len(layer.weight) for layer in layers[:-1]))
+        bounds = list(itertools.accumulate(matrix_of(layer).shape[0] for layer in layers[:-1]))
         parts = mx.split(self._step(x, None), bounds, axis=-1)
         token = _computed.set((x, dict(zip(map(id, layers), parts, strict=True))))
         try:
@@ -60,8 +60,8 @@ class _FastMLP(nn.Module):
         return second(first(x, None), None)
 
 
-def speed_up(block: nn.Module, sublayer: Sublayer, activated: Activated) -> None:
-    module = child(block, sublayer.module)
+def speed_up(decoder_layer: nn.Module, sublayer: Sublayer, activated: Activated) -> None:
+    module = child(decoder_layer, sublayer.module)
     assert module is not None
     names = tuple(name for name in sublayer.inputs if name in module)
     layers = [module[name] for name in names]

@@ -4,14 +4,7 @@ import math
 
 import numpy as np
 
-from ..kernels import Grid
-
 _BUCKETS = 1 << 16
-
-
-def stored_bytes(weights: int, grid: Grid, scale_bytes: int) -> int:
-    """The codes, scales and biases of an affine matrix."""
-    return weights * grid.bits // 8 + 2 * scale_bytes * (weights // grid.group_size)
 
 
 def choose(options: list[list[tuple[int, float]]], budget: int) -> list[int]:

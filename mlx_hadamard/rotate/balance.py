@@ -11,6 +11,9 @@ After rotation every column is rounded equally finely, and the output error is p
 
 That holds for plain rounding. The solver undoes most of the harm of uneven inputs by itself, so
 with it the scales lean further toward evening out the weights.
+
+Random signs before a Hadamard matrix are from "QuIP#" (Tseng et al., 2024), and balancing the
+channels of weights and inputs from "SmoothQuant" (Xiao et al., 2022).
 """
 
 import zlib

@@ -4,8 +4,10 @@ A norm without its gain commutes with Q: `norm(x Q) = norm(x) Q`. For LayerNorm 
 that leaves the all-ones vector in place, since the mean is removed along it. So once each gain is
 folded into the linears that read it, the whole stream can be rotated inside the weights.
 
-A tied head is the exception. Its gain cannot go into the table, which is also the embedding. But a
-Q that mixes only channels of equal gain commutes with the gain too, and the table stays tied.
+A tied head is the exception. Its gain cannot go into its matrix, which is also the embedding. But
+a Q that mixes only channels of equal gain commutes with the gain too, and the two stay tied.
+
+Rotating the stream inside the weights is from "QuaRot" (Ashkboos et al., 2024).
 """
 
 import numpy as np

@@ -2,6 +2,8 @@
 
 Attention mixes tokens and never channels, so a transform that stays within a head gives the same
 result on the values as on the attended output. Query heads that share a value head share it.
+
+From "QuaRot" (Ashkboos et al., 2024).
 """
 
 import mlx.core as mx

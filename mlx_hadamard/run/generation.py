@@ -12,9 +12,9 @@ from mlx_lm.models.cache import can_trim_prompt_cache, make_prompt_cache, trim_p
 from mlx_lm.sample_utils import make_sampler
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from ..checkpoint.loading import Checkpoint
 from ..errors import InputError
-from ..models.config import context_limit
-from ..models.loading import Checkpoint
+from ..models.settings import context_limit
 
 Messages = list[dict[str, str]]
 
@@ -111,14 +111,23 @@ class Generator:
         sampler = make_sampler(self._sampling.temp, self._sampling.top_p)
         pieces, tokens = [], []
         for step in stream_generate(
-            self._model, self._tokenizer, prompt[shared:], room,
-            sampler=sampler, prompt_cache=self._cache,
-        ):  # fmt: skip
+            self._model,
+            self._tokenizer,
+            prompt[shared:],
+            room,
+            sampler=sampler,
+            prompt_cache=self._cache,
+        ):
             pieces.append(step.text)
             tokens.append(step.token)
             show(step.text)
         self._cached = prompt + tokens  # mlx-lm reads each token before it hands it over
         return Completion(
-            "".join(pieces), len(prompt), step.prompt_tps, len(tokens), step.generation_tps,
-            step.finish_reason, step.peak_memory,
-        )  # fmt: skip
+            text="".join(pieces),
+            prompt_tokens=len(prompt),
+            prompt_tokens_per_second=step.prompt_tps,
+            tokens=len(tokens),
+            tokens_per_second=step.generation_tps,
+            finish_reason=step.finish_reason,
+            peak_memory_gb=step.peak_memory,
+        )

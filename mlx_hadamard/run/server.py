@@ -12,8 +12,8 @@ from typing import Any
 from mlx_lm import server
 from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
 
+from ..checkpoint.loading import Checkpoint
 from ..errors import InputError
-from ..models.loading import Checkpoint
 from .generation import Sampling
 
 _MLX_LM_DEFAULTS: dict[str, Any] = {

@@ -9,8 +9,9 @@ import pyarrow.parquet
 import pytest
 
 from mlx_hadamard import InputError, perplexity
-from mlx_hadamard.evaluate import documents, scoring
-from mlx_hadamard.models.loading import Checkpoint
+from mlx_hadamard.checkpoint.loading import Checkpoint
+from mlx_hadamard.evaluate import scoring
+from mlx_hadamard.text import documents
 from support import oracle
 from support.models import TEXT, edited
 

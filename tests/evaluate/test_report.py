@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from mlx_hadamard import perplexity
+from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.evaluate.probes import probe
-from mlx_hadamard.models.loading import Checkpoint
 from support.models import edited
 
 

@@ -4,7 +4,8 @@ import mlx.core as mx
 import pytest
 
 from mlx_hadamard import kernels
-from mlx_hadamard.kernels import gpu, reference, selfcheck
+from mlx_hadamard.kernels import reference, selfcheck
+from mlx_hadamard.kernels.gpu import backend as gpu
 from support import metal_shim
 
 

@@ -3,7 +3,7 @@ import mlx.nn as nn
 import numpy as np
 import pytest
 
-from mlx_hadamard.kernels import Grid, Heads, Matrix, Norm, Tokens
+from mlx_hadamard.kernels import CachedTokens, Heads, Norm, Scheme, affine_matrix
 from support import oracle
 from support.oracle import assert_close, normal, wide
 
@@ -76,13 +76,11 @@ def packed_tokens(size, bits, near, far, dtype, seed):
     arrays = mx.quantize(normal(2, 2, 384, size, dtype=mx.bfloat16, seed=seed), group, bits)
     precise, offsets = (normal(2, 2, n, size, dtype=dtype, seed=seed) for n in (near, 3))
     multiplier = mx.exp(0.3 * normal(2, 2, 1, size)) * mx.sign(normal(size, seed=seed))
-    flat = Matrix(
-        arrays[0].flatten(0, 2), None, Grid(bits, group), *(x.flatten(0, 2) for x in arrays[1:])
-    )
+    flat = affine_matrix(Scheme(bits, group), *(x.flatten(0, 2) for x in arrays))
     dense = oracle.hadamard(oracle.unpack(flat), group).reshape(2, 2, 384, size) / wide(multiplier)
     dense = np.concatenate([(dense + wide(offsets).repeat(128, 2))[:, :, :far], wide(precise)], 2)
-    packed = Matrix(arrays[0], None, flat.grid, *arrays[1:])
-    return Tokens(precise, packed, offsets, multiplier, far), dense
+    packed = affine_matrix(flat.scheme, *arrays)
+    return CachedTokens(precise, packed, offsets, multiplier, far), dense
 
 
 @pytest.mark.parametrize(

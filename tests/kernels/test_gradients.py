@@ -1,22 +1,24 @@
 """The CPU kernels' derivatives, against MLX's own differentiation of the reference."""
 
+from dataclasses import replace
+
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
 from mlx_hadamard import kernels
-from mlx_hadamard.kernels import Activation, Grid, Heads, Matrix, Norm, Rotation
-from mlx_hadamard.kernels.cpu import gradients
+from mlx_hadamard.kernels import Activation, Heads, Norm, Rotation, Scheme, affine_matrix
+from mlx_hadamard.kernels.cpu import backend, gradients
 from support.oracle import assert_close, normal
 
-pytestmark = pytest.mark.skipif(kernels.backend() is not kernels.cpu, reason="for the Linux CPU")
+pytestmark = pytest.mark.skipif(kernels.backend() is not backend, reason="for the Linux CPU")
 
 
 def assert_same_gradients(run, *inputs):
     """`run` takes a back end and the inputs. One that declines gives None, and fails."""
 
-    def loss(backend, arrays):
-        results = run(backend, *arrays)
+    def loss(ops, arrays):
+        results = run(ops, *arrays)
         results = [results] if isinstance(results, mx.array) else results
         return sum((y * normal(*y.shape, seed=9)).sum() for y in results)
 
@@ -42,7 +44,11 @@ def test_linear_with_its_ranges_norm_and_bias(bits):
     codes, *ranges = mx.quantize(normal(100, 128), 32, bits)
 
     def run(ops, x, gain, bias, scales, biases):
-        return ops.linear(x, Matrix(codes, bias, Grid(bits, 32), scales, biases), Norm(gain, 1e-5))
+        return ops.linear(
+            x,
+            replace(affine_matrix(Scheme(bits, 32), codes, scales, biases), bias=bias),
+            Norm(gain, 1e-5),
+        )
 
     assert_same_gradients(run, normal(2, 7, 128), normal(128), normal(100), *ranges)
 

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from mlx_hadamard import kernels
-from mlx_hadamard.kernels import Activation, Grid, Matrix, Norm, Rotation
+from mlx_hadamard.kernels import Activation, Matrix, Norm, Rotation, Scheme, affine_matrix
+from mlx_hadamard.kernels.gpu import backend as gpu
 from support import oracle
 from support.oracle import assert_close, normal, wide
 
@@ -18,17 +19,17 @@ def linear():
     return getattr(kernels.backend(), "linear", kernels.linear)
 
 
-def packed(outputs, inputs, grid, dtype, bias=None):
+def packed(outputs, inputs, scheme, dtype, bias=None):
     weight, scales, biases = mx.quantize(
-        normal(outputs, inputs, dtype=dtype), grid.group_size, grid.bits
+        normal(outputs, inputs, dtype=dtype), scheme.group_size, scheme.bits
     )
-    return Matrix(weight, bias, grid, scales, biases)
+    return replace(affine_matrix(scheme, weight, scales, biases), bias=bias)
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
 @pytest.mark.parametrize(("inputs", "group"), [(96, 32), (192, 32), (576, 64), (1152, 128)])
 def test_packed_weights_equal_the_dense_product(linear, bits, inputs, group):
-    matrix = packed(71, inputs, Grid(bits, group), mx.float32)
+    matrix = packed(71, inputs, Scheme(bits, group), mx.float32)
     for rows in ROWS:
         x = normal(rows, inputs)
         assert_close(linear(x, matrix), wide(x) @ oracle.unpack(matrix).T)
@@ -40,8 +41,8 @@ def test_packed_weights_equal_the_dense_product(linear, bits, inputs, group):
 def test_prologue_rotation_bias_and_residual(linear, dtype, quantized, gated):
     bias, rotation = normal(130, dtype=dtype), Rotation(mx.sign(normal(320)), 64)
     before = Activation("silu", True) if gated else Norm(normal(320, dtype=dtype), 1e-5)
-    matrix = Matrix(normal(130, 320, dtype=dtype), bias)
-    matrix = packed(130, 320, Grid(4, 64), dtype, bias) if quantized else matrix
+    matrix = Matrix(normal(130, 320, dtype=dtype), bias=bias)
+    matrix = packed(130, 320, Scheme(4, 64), dtype, bias) if quantized else matrix
     weight = oracle.unpack(matrix) if quantized else wide(matrix.weight)
     for rows in ROWS:
         x, residual = (normal(1, rows, n, dtype=dtype) for n in (320 * (1 + gated), 130))
@@ -51,23 +52,28 @@ def test_prologue_rotation_bias_and_residual(linear, dtype, quantized, gated):
 
 @pytest.mark.parametrize("size", [1e-12, 1e9])
 def test_very_small_and_very_large_inputs(linear, size):
-    matrix, x = packed(71, 576, Grid(4, 64), mx.float32), size * normal(1, 576)
+    matrix, x = packed(71, 576, Scheme(4, 64), mx.float32), size * normal(1, 576)
     assert_close(linear(x, matrix), wide(x) @ oracle.unpack(matrix).T)
 
 
 @pytest.mark.skipif(not kernels.on_cpu(), reason="a GPU leaves these modes to MLX")
-@pytest.mark.parametrize("grid", [Grid(4, 32, "mxfp4"), Grid(4, 16, "nvfp4"), Grid(8, 32, "mxfp8")])
-def test_floating_point_modes(linear, grid):
-    weight, scales = mx.quantize(normal(71, 192), mode=grid.mode)
-    dense = mx.dequantize(weight, scales, mode=grid.mode, dtype=mx.float32)
+@pytest.mark.parametrize(
+    "scheme", [Scheme(4, 32, "mxfp4"), Scheme(4, 16, "nvfp4"), Scheme(8, 32, "mxfp8")]
+)
+def test_floating_point_modes(linear, scheme):
+    weight, scales = mx.quantize(normal(71, 192), mode=scheme.mode)
+    dense = mx.dequantize(weight, scales, mode=scheme.mode, dtype=mx.float32)
     for rows in ROWS:
         x = normal(rows, 192)
-        assert_close(linear(x, Matrix(weight, None, grid, scales)), wide(x) @ wide(dense).T)
+        assert_close(
+            linear(x, Matrix(weight, scheme=scheme, parts={"scales": scales})),
+            wide(x) @ wide(dense).T,
+        )
 
 
 def test_a_wrong_width_is_an_error_and_not_a_stray_read():
     with pytest.raises(ValueError, match="quantized_matmul"):
-        kernels.linear(normal(1, 64), packed(8, 128, Grid(4, 64), mx.float32))
+        kernels.linear(normal(1, 64), packed(8, 128, Scheme(4, 64), mx.float32))
 
 
 def test_a_gradient_passes_through():
@@ -81,10 +87,10 @@ def test_a_gradient_passes_through():
 @pytest.mark.parametrize("inputs_each", [1, 2])
 def test_each_token_goes_through_its_experts(quantized, inputs_each):
     weight, bias, rotation = normal(5, 20, 128), normal(5, 20), Rotation(mx.sign(normal(128)), 64)
-    stack = Matrix(weight, bias)
+    stack = Matrix(weight, bias=bias)
     if quantized:
         codes, scales, biases = mx.quantize(weight)
-        stack = Matrix(codes, bias, Grid(4, 64), scales, biases)
+        stack = replace(affine_matrix(Scheme(4, 64), codes, scales, biases), bias=bias)
         weight = np.array([oracle.unpack(stack.rows(expert)) for expert in range(5)])
     x, chosen = (
         normal(3, 7, inputs_each, 1, 128),
@@ -96,23 +102,33 @@ def test_each_token_goes_through_its_experts(quantized, inputs_each):
         assert_close(found, wanted + wide(bias)[chosen][..., None, :])
 
 
-@pytest.mark.parametrize("input_grid", [Grid(4, 64), Grid(8, 64), Grid(8, 32)])
-@pytest.mark.parametrize("grid", [Grid(4, 32), Grid(4, 64), Grid(4, 128), Grid(3, 64)])
-def test_a_rounded_input(linear, grid, input_grid):
-    matrix = replace(packed(71, 384, grid, mx.float32), input_grid=input_grid)
+@pytest.mark.parametrize("input_scheme", [Scheme(4, 64), Scheme(8, 64), Scheme(8, 32)])
+@pytest.mark.parametrize("scheme", [Scheme(4, 32), Scheme(4, 64), Scheme(4, 128), Scheme(3, 64)])
+def test_a_rounded_input(linear, scheme, input_scheme):
+    matrix = replace(packed(71, 384, scheme, mx.float32), input_scheme=input_scheme)
     norm, rotation = Norm(normal(384), 1e-5), Rotation(mx.sign(normal(384)), 128)
     for rows in 1, 3, 20:
         x = normal(rows, 384)
-        wanted = oracle.rounded(oracle.transform(x, norm, rotation), input_grid)
+        wanted = oracle.rounded(oracle.transform(x, norm, rotation), input_scheme)
         assert_close(linear(x, matrix, norm, rotation), wanted @ oracle.unpack(matrix).T)
 
 
-@pytest.mark.parametrize("grid", [Grid(4, 16, "nvfp4"), Grid(8, 32, "mxfp8")])
-def test_an_input_in_a_floating_point_mode_equals_qqmm(linear, grid, monkeypatch):
-    monkeypatch.setattr(kernels.gpu, "has_qqmm", lambda: True)
-    (weight, scales), x = mx.quantize(normal(64, 192), mode=grid.mode), normal(3, 192)
-    wanted = mx.concatenate([mx.qqmm(row[None], weight, scales, mode=grid.mode) for row in x])
+@pytest.mark.parametrize("scheme", [Scheme(4, 16, "nvfp4"), Scheme(8, 32, "mxfp8")])
+def test_an_input_in_a_floating_point_mode_equals_qqmm(linear, scheme, monkeypatch):
+    monkeypatch.setattr(gpu, "has_qqmm", lambda: True)
+    (weight, scales), x = mx.quantize(normal(64, 192), mode=scheme.mode), normal(3, 192)
+    wanted = mx.concatenate([mx.qqmm(row[None], weight, scales, mode=scheme.mode) for row in x])
     for rows in 1, 3:
         assert_close(
-            linear(x[:rows], Matrix(weight, None, grid, scales, None, grid)), wanted[:rows]
+            linear(
+                x[:rows],
+                Matrix(weight, scheme=scheme, parts={"scales": scales}, input_scheme=scheme),
+            ),
+            wanted[:rows],
         )
+
+
+def test_an_unknown_codec_is_an_error_and_not_a_guess():
+    matrix = replace(packed(8, 128, Scheme(4, 32), mx.float32), scheme=Scheme(4, 32, "e3m0"))
+    with pytest.raises(ValueError, match="e3m0"):
+        kernels.linear(normal(1, 128), matrix)

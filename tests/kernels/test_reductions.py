@@ -2,7 +2,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_hadamard.kernels import Grid, reference, selfcheck
+from mlx_hadamard.kernels import Scheme, reference, selfcheck
 from support import oracle
 from support.oracle import assert_close, normal, wide
 
@@ -44,19 +44,20 @@ def test_gram(backend, width):
 
 
 @pytest.mark.parametrize(
-    ("grid", "candidates"), [(Grid(3, 64), 64), (Grid(2, 128), 70), (Grid(4, 32, "mxfp4"), 11)]
+    ("scheme", "candidates"),
+    [(Scheme(3, 64), 64), (Scheme(2, 128), 70), (Scheme(4, 32, "mxfp4"), 11)],
 )
-def test_sweep(backend, grid, candidates):
-    weight, carried, *rest = selfcheck.exact_sweep(9, grid.group_size, candidates)
+def test_sweep(backend, scheme, candidates):
+    weight, carried, *rest = selfcheck.exact_sweep(9, scheme.group_size, candidates)
     arrays = weight, carried + 2.0**-5, *rest  # no value lies halfway between levels
     weight, carried, feedback, pivots, scales, biases = map(wide, arrays)
     halves = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-    levels = np.arange(2.0**grid.bits) if grid.mode == "affine" else np.append(halves, -halves)
+    levels = np.arange(2.0**scheme.bits) if scheme.mode == "affine" else np.append(halves, -halves)
 
     def attempt(row, index):
         values = levels * scales[row, index] + biases[row, index]
         cost, chosen, errors = 0, [], []
-        for k in range(grid.group_size):
+        for k in range(scheme.group_size):
             target = weight[row, k] + carried[row, k] + feedback[:k, k] @ errors
             nearest = np.abs(values - target).argmin()
             cost += pivots[k] * (target - values[nearest]) ** 2
@@ -66,7 +67,9 @@ def test_sweep(backend, grid, candidates):
 
     best = [min(attempt(row, index) for index in range(candidates)) for row in range(9)]
     _, choices, chosen, errors = zip(*best, strict=True)
-    for found, wanted in zip(backend.sweep(*arrays, grid), (chosen, errors, choices), strict=True):
+    for found, wanted in zip(
+        backend.sweep(*arrays, scheme), (chosen, errors, choices), strict=True
+    ):
         np.testing.assert_array_equal(found, wanted)
 
 

@@ -5,8 +5,9 @@ import mlx.core as mx
 import pytest
 
 from mlx_hadamard import kernels
-from mlx_hadamard.kernels import Rotation, dispatch, gpu, selfcheck
-from mlx_hadamard.kernels.gpu import launch, launches
+from mlx_hadamard.kernels import Rotation, dispatch, selfcheck
+from mlx_hadamard.kernels.gpu import backend as gpu
+from mlx_hadamard.kernels.gpu import jit, launches
 from support import oracle
 from support.oracle import assert_close, normal
 
@@ -19,9 +20,9 @@ def on_gpu(request, monkeypatch):
     monkeypatch.setattr(dispatch, "backend", lambda: gpu)
     monkeypatch.setattr(selfcheck, "_verdicts", {})
     monkeypatch.setattr(selfcheck, "failures", [])
-    launch._kernel.cache_clear()
+    jit._kernel.cache_clear()
     yield
-    launch._kernel.cache_clear()
+    jit._kernel.cache_clear()
 
 
 def falls_back_with_one_warning(cause):

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from mlx_hadamard import kernels
-from mlx_hadamard.kernels import Activation, Grid, Norm, Rotation
+from mlx_hadamard.kernels import Activation, Norm, Rotation, Scheme
 from support import oracle
 from support.oracle import assert_close, normal
 
@@ -118,9 +118,9 @@ def test_a_tensor_above_4_gib(before):
         assert_close(y[index : index + 1][0], oracle.transform(few, before, r))
 
 
-@pytest.mark.parametrize(("grid", "rotated"), [(Grid(4, 64), True), (Grid(8, 32), False)])
-def test_rounding_comes_last(backend, grid, rotated):
+@pytest.mark.parametrize(("scheme", "rotated"), [(Scheme(4, 64), True), (Scheme(8, 32), False)])
+def test_rounding_comes_last(backend, scheme, rotated):
     x, rotation = normal(5, 192), Rotation(mx.sign(normal(192)), 64) if rotated else None
     x[1] = 0
-    wanted = oracle.rounded(oracle.transform(x, None, rotation), grid)
-    assert_close(backend.transform(x, None, rotation, False, grid), wanted)
+    wanted = oracle.rounded(oracle.transform(x, None, rotation), scheme)
+    assert_close(backend.transform(x, None, rotation, False, scheme), wanted)

@@ -4,7 +4,7 @@ import json
 import mlx.core as mx
 import pytest
 
-from mlx_hadamard.models.loading import Checkpoint
+from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.run.generation import Generator, Sampling
 from support.models import edited, stock
 

@@ -63,10 +63,12 @@ def transform(x, before=None, rotation=None, transposed=False):
 
 def unpack(matrix):
     """The dense weights of an affine matrix, read bit by bit."""
-    bits, group = matrix.grid.bits, matrix.grid.group_size
+    bits, group = matrix.scheme.bits, matrix.scheme.group_size
     stream = np.unpackbits(np.array(matrix.weight).view(np.uint8), axis=-1, bitorder="little")
     codes = stream.reshape(len(stream), -1, bits) @ 2 ** np.arange(bits)
-    return codes * wide(matrix.scales).repeat(group, -1) + wide(matrix.biases).repeat(group, -1)
+    return codes * wide(matrix.parts["scales"]).repeat(group, -1) + wide(
+        matrix.parts["biases"]
+    ).repeat(group, -1)
 
 
 def log_softmax(x):
@@ -79,9 +81,12 @@ def kl(original, other):
     return (np.exp(p) * (p - q)).sum(-1)
 
 
-def rounded(x, grid):
+def rounded(x, scheme):
     """Activations on whole steps: 127 to a group's peak at 8 bits, and 7.35 clipped to 7 at 4."""
-    groups, (top, steps) = x.reshape(-1, grid.group_size), {4: (7, 7.35), 8: (127, 127)}[grid.bits]
+    groups, (top, steps) = (
+        x.reshape(-1, scheme.group_size),
+        {4: (7, 7.35), 8: (127, 127)}[scheme.bits],
+    )
     step = np.abs(groups).max(-1, keepdims=True) / steps + 1e-300
     return (np.clip(np.round(groups / step), -top, top) * step).reshape(x.shape)
 

@@ -14,7 +14,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-SOURCES = Path(__file__).parent
+FOLDER = Path(__file__).parent
+SOURCES = FOLDER / "src"
 
 _AVX2 = ("avx2", "fma", "bmi2")
 _X86_FEATURES = {

@@ -9,9 +9,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from .. import cpu, reference
-from ..operands import Activation, Grid, Heads, Mask, Matrix, Prologue, Rotation
+from .. import reference
+from ..operands import Activation, Heads, Mask, Matrix, Prologue, Rotation, Scheme
 from ..tracing import derived, trained_ranges
+from . import backend as cpu
 from . import structs
 from .buffers import Pins, output
 
@@ -41,22 +42,21 @@ def transform(
     before: Prologue = None,
     rotation: Rotation | None = None,
     transposed: bool = False,
-    grid: Grid | None = None,
+    scheme: Scheme | None = None,
 ) -> mx.array | None:
     if transposed or x.dtype != mx.float32:
         return None
     y = _activated(x, before) if isinstance(before, Activation) else reference.transform(x, before)
     if y is not None and rotation is not None:
         y = _rotated(y, rotation)
-    if y is not None and grid is not None:  # the gradient passes straight through
-        y = derived(cpu.transform(y, grid=grid), (y,), lambda dy: dy)
+    if y is not None and scheme is not None:  # the gradient passes straight through
+        y = derived(cpu.transform(y, scheme=scheme), (y,), lambda dy: dy)
     return y
 
 
 def _range_gradients(x: mx.array, dy: mx.array, matrix: Matrix) -> tuple[mx.array, mx.array]:
-    assert matrix.scales is not None
-    pin, shape, dtype = Pins(), matrix.scales.shape, matrix.scales.dtype
-    levels = replace(matrix, scales=mx.ones(shape), biases=mx.zeros(shape))
+    pin, shape, dtype = Pins(), matrix.parts["scales"].shape, matrix.parts["scales"].dtype
+    levels = replace(matrix, parts={"scales": mx.ones(shape), "biases": mx.zeros(shape)})
     (d_scales, scales_out), (d_biases, biases_out) = output(shape), output(shape)
     cpu.native().mh_range_gradients(
         pin(x), pin(dy), x.size // x.shape[-1], structs.matrix(levels), scales_out, biases_out
@@ -71,9 +71,9 @@ def linear(
     rotation: Rotation | None = None,
     residual: mx.array | None = None,
 ) -> mx.array | None:
-    if (rotated := transform(x, before, rotation, False, matrix.input_grid)) is None:
+    if (rotated := transform(x, before, rotation, scheme=matrix.input_scheme)) is None:
         return None
-    product, ranges = replace(matrix, bias=None, input_grid=None), trained_ranges(matrix)
+    product, ranges = replace(matrix, bias=None, input_scheme=None), trained_ranges(matrix)
 
     def backward(dy: mx.array) -> Any:
         dense, out = output(product.shape)

@@ -9,7 +9,7 @@ import sys
 import warnings
 from pathlib import Path
 
-from . import build
+from . import build, structs
 
 # Arguments: p is a pointer, i a 64-bit integer, b a bool.
 _SIGNATURES = {
@@ -62,7 +62,7 @@ def variant() -> str:
 
 
 def _library_path() -> Path:
-    shipped = build.SOURCES / build.library_name(variant())
+    shipped = build.FOLDER / build.library_name(variant())
     if shipped.exists():
         return shipped
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -83,13 +83,20 @@ def _load() -> ctypes.CDLL:
     kernels, blas = ctypes.CDLL(str(_library_path())), _openblas()
     for name, signature in _SIGNATURES.items():
         getattr(kernels, name).argtypes = [_TYPES[letter] for letter in signature]
+    structs.check_sizes(kernels)
     kernels.mh_set_threads(thread_count())
     kernels.mh_set_blas(blas.scipy_cblas_sgemm, blas.scipy_cblas_ssyrk)
+    if os.environ.get("MLX_HADAMARD_BLAS") != "mlx":
+        _redirect_mlx(kernels, blas)
+    return kernels
+
+
+def _redirect_mlx(kernels: ctypes.CDLL, blas: ctypes.CDLL) -> None:
+    """Point MLX's own matmul and factorizations at OpenBLAS, for the whole process."""
     if not kernels.mh_redirect(b"cblas_sgemm", kernels.mh_sgemm):
         warnings.warn("MLX keeps its own BLAS, so its CPU matmul may be slow.", stacklevel=1)
     for name in _LAPACK:
         kernels.mh_redirect(name.encode(), getattr(blas, f"scipy_{name}"))
-    return kernels
 
 
 @functools.cache

@@ -1,44 +1,98 @@
-"""The operands as the C structs of the same names."""
+"""The operands as the C structs of `src/kernels.h`, field for field."""
 
 import ctypes
 import functools
 from collections.abc import Callable
 from ctypes import c_bool, c_float, c_int, c_int64, c_void_p
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import mlx.core as mx
 import numpy as np
 
-from ...portable import activation_steps
-from ..operands import Activation, Grid, Heads, Matrix, Minifloat, Norm, Operand, Prologue, Rotation
+from ...portable.transform import activation_steps
+from ..operands import (
+    MLX_MODES,
+    Activation,
+    CachedTokens,
+    DecoderLayer,
+    Heads,
+    Matrix,
+    Minifloat,
+    Norm,
+    Operand,
+    Projection,
+    Prologue,
+    Rotation,
+    Scheme,
+)
 from .buffers import Pins
-
-if TYPE_CHECKING:
-    from ..block import Block
 
 DTYPES = {mx.float32: 0, mx.float16: 1, mx.bfloat16: 2}
 _FUNCTIONS = ("silu", "gelu", "gelu_tanh")
 
 Kind = TypeVar("Kind", bound=Operand)
+_STRUCTS: dict[str, Any] = {}
 
 
-def _struct(*types: Any) -> Any:
-    fields = [(f"field{i}", kind) for i, kind in enumerate(types)]
-    return type("Struct", (ctypes.Structure,), {"_fields_": fields})
+def _struct(name: str, *runs: tuple[Any, str]) -> Any:
+    """Each run is a type, and the names of the neighbouring fields that have it."""
+    fields = [(field, kind) for kind, names in runs for field in names.split()]
+    # Without slots, ctypes would take a misspelt keyword for a new attribute.
+    _STRUCTS[name] = type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
+    return _STRUCTS[name]
 
 
-_Norm = _struct(c_void_p, c_void_p, c_float, c_bool)
-_Rotation = _struct(c_void_p, c_int64)
-_Activation = _struct(c_int, c_bool)
-_Matrix = _struct(*[c_void_p] * 6, *[c_int64] * 4, c_int, c_void_p)
-_Rounding = _struct(c_int64, c_float, c_float)
-_Heads = _struct(*[c_void_p] * 3, *[c_int64] * 4, c_float, c_bool)
-_Block = _struct(*[c_void_p] * 19, c_float, c_float, c_bool)
-_Grid = _struct(c_float, c_float, c_float)
-AttentionJob = _struct(
-    *[c_void_p, c_int64, c_int64, c_int64] * 4, c_void_p, *[c_int64] * 7, c_float, c_float, c_bool
+_Norm = _struct("norm", (c_void_p, "gain shift"), (c_float, "eps"), (c_bool, "centred"))
+_Rotation = _struct("rotation", (c_void_p, "multiplier"), (c_int64, "block"))
+_Activation = _struct("activation", (c_int, "function"), (c_bool, "gated"))
+_Rounding = _struct("rounding", (c_int64, "group"), (c_float, "largest steps"))
+_Levels = _struct("level_set", (c_float, "largest smallest_normal relative_step"))
+_Matrix = _struct(
+    "matrix",
+    (c_void_p, "weight scales biases bias levels scale_values"),
+    (c_int64, "rows columns bits group"),
+    (c_int, "dtype"),
+    (c_void_p, "input"),
 )
-PackedJob = _struct(*[c_void_p] * 10, *[c_int64] * 4, c_float)
+_Heads = _struct(
+    "heads",
+    (c_void_p, "query_norm key_norm frequencies"),
+    (c_int64, "pairs queries keys size"),
+    (c_float, "magnitude"),
+    (c_bool, "interleaved"),
+)
+_Projection = _struct("projection", (c_void_p, "matrix norm activation rotation"))
+_DecoderLayer = _struct(
+    "decoder_layer",
+    (_Projection, "qkv attention_out mlp_in mlp_out"),
+    (c_void_p, "heads attention_post_norm mlp_post_norm"),
+    (c_float, "scale softcap"),
+    (c_bool, "parallel"),
+)
+_View = _struct("view", (c_void_p, "data"), (c_int64, "batch head row"))
+AttentionJob = _struct(
+    "attention_job",
+    (_View, "q k v mask"),
+    (c_void_p, "y"),
+    (c_int64, "batch queries keys length total size value_size"),
+    (c_float, "scale softcap"),
+    (c_bool, "causal"),
+)
+_CachedTokens = _struct("cached_tokens", (c_void_p, "packed precise offsets multiplier"))
+PackedJob = _struct(
+    "packed_job",
+    (_CachedTokens, "keys values"),
+    (c_void_p, "q y"),
+    (c_int64, "rows length far near"),
+    (c_float, "scale"),
+)
+
+
+def check_sizes(kernels: ctypes.CDLL) -> None:
+    """Refuse a library whose structs differ from these, before it reads a wrong address."""
+    for name, struct in _STRUCTS.items():
+        if c_int64.in_dll(kernels, f"mh_sizeof_{name}").value != ctypes.sizeof(struct):
+            raise OSError(f"the struct {name} has one size in C, and another in Python")
 
 
 def _remembered(make: Callable[[Kind, Pins], Any]) -> Callable[[Kind | None], int | None]:
@@ -59,21 +113,27 @@ def _remembered(make: Callable[[Kind, Pins], Any]) -> Callable[[Kind | None], in
 
 @_remembered
 def norm(operand: Norm, pin: Pins) -> Any:
-    return _Norm(pin(operand.gain), pin(operand.shift), operand.eps, operand.centred)
+    gain, shift = pin(operand.gain), pin(operand.shift)
+    return _Norm(gain=gain, shift=shift, eps=operand.eps, centred=operand.centred)
 
 
 @_remembered
 def rotation(operand: Rotation, pin: Pins) -> Any:
-    return _Rotation(pin(operand.multiplier), operand.block)
+    return _Rotation(multiplier=pin(operand.multiplier), block=operand.block)
 
 
 @_remembered
 def heads(operand: Heads, pin: Pins) -> Any:
-    frequencies = operand.frequencies
     return _Heads(
-        *(norm(operand.query_norm), norm(operand.key_norm), pin(frequencies)),
-        *(0 if frequencies is None else frequencies.size, operand.queries, operand.keys),
-        *(operand.size, operand.magnitude, operand.interleaved),
+        query_norm=norm(operand.query_norm),
+        key_norm=norm(operand.key_norm),
+        frequencies=pin(operand.frequencies),
+        pairs=0 if operand.frequencies is None else operand.frequencies.size,
+        queries=operand.queries,
+        keys=operand.keys,
+        size=operand.size,
+        magnitude=operand.magnitude,
+        interleaved=operand.interleaved,
     )
 
 
@@ -85,35 +145,55 @@ def _minifloat_values(kind: Minifloat, bits: int) -> mx.array:
 
 
 @functools.cache
-def _rounding(operand: Grid) -> Any:
-    return _Rounding(operand.group_size, *activation_steps(operand.bits))
+def _rounding(operand: Scheme) -> Any:
+    largest, steps = activation_steps(operand.bits)
+    return _Rounding(group=operand.group_size, largest=largest, steps=steps)
 
 
-def rounding(operand: Grid | None) -> int | None:
+def rounding(operand: Scheme | None) -> int | None:
     """C rounds activations only to whole numbers."""
     return None if operand is None or operand.minifloat else ctypes.addressof(_rounding(operand))
 
 
+def _packing(operand: Matrix, pin: Pins) -> dict[str, Any]:
+    """The fields of a matrix that depend on its codec."""
+    scheme = operand.scheme
+    if scheme is None:
+        return {"dtype": DTYPES[operand.weight.dtype]}
+    scales = operand.parts["scales"]
+    fields = {"bits": scheme.bits, "group": scheme.group_size, "scales": pin(scales, None)}
+    if scheme.minifloat is None:
+        biases = pin(operand.parts["biases"], scales.dtype)
+        return fields | {"biases": biases, "dtype": DTYPES[scales.dtype]}
+    if scheme.mode == "nvfp4":
+        scale_values = mx.from_fp8(mx.arange(256).astype(mx.uint8), mx.float32)
+    else:
+        scale_values = mx.array(np.ldexp(1.0, np.minimum(np.arange(256), 254) - 127), mx.float32)
+    levels = _minifloat_values(scheme.minifloat, scheme.bits)
+    return fields | {"levels": pin(levels), "scale_values": pin(scale_values)}
+
+
+def readable(operand: Matrix) -> bool:
+    """Whether the C kernels know the matrix's codec, or if it is dense its dtype."""
+    return operand.mode in MLX_MODES if operand.scheme else operand.weight.dtype in DTYPES
+
+
 @_remembered
 def matrix(operand: Matrix, pin: Pins) -> Any:
-    layout, levels, scale_values = operand.grid, None, None
-    floats = operand.weight if operand.scales is None else operand.scales
-    if layout is not None and layout.minifloat is not None:
-        levels = _minifloat_values(layout.minifloat, layout.bits)
-        codes = mx.arange(256).astype(mx.uint8)
-        powers = mx.array(np.ldexp(1.0, np.minimum(np.arange(256), 254) - 127), mx.float32)
-        scale_values = mx.from_fp8(codes, mx.float32) if layout.mode == "nvfp4" else powers
+    rows, columns = operand.shape
     return _Matrix(
-        *(pin(operand.weight, None), pin(operand.scales, None), pin(operand.biases, floats.dtype)),
-        *(pin(operand.bias), pin(levels), pin(scale_values), *operand.shape),
-        *((layout.bits, layout.group_size) if layout else (0, 0)),
-        *(DTYPES.get(floats.dtype, 0), rounding(operand.input_grid)),
+        weight=pin(operand.weight, None),
+        bias=pin(operand.bias),
+        rows=rows,
+        columns=columns,
+        input=rounding(operand.input_scheme),
+        **_packing(operand, pin),
     )
 
 
 @functools.cache
 def _activation(operand: Activation) -> Any:
-    return _Activation(_FUNCTIONS.index(operand.function), operand.gated)
+    return _Activation(function=_FUNCTIONS.index(operand.function), gated=operand.gated)
 
 
 def prologue(before: Prologue) -> tuple[int | None, int | None]:
@@ -123,23 +203,48 @@ def prologue(before: Prologue) -> tuple[int | None, int | None]:
     return norm(before), None
 
 
+def _projection(operand: Projection) -> Any:
+    its_norm, activation = prologue(operand.before)
+    return _Projection(
+        matrix=matrix(operand.matrix),
+        norm=its_norm,
+        activation=activation,
+        rotation=rotation(operand.rotation),
+    )
+
+
 @_remembered
-def block(operand: "Block", pin: Pins) -> Any:
-    steps = [
-        address
-        for step in operand.projections or ()
-        for address in (matrix(step.matrix), *prologue(step.before), rotation(step.rotation))
-    ]
-    norms = norm(operand.attention_post_norm), norm(operand.mlp_post_norm)
-    return _Block(
-        *steps, heads(operand.heads), *norms, operand.scale, operand.softcap, operand.parallel
+def decoder_layer(operand: DecoderLayer, pin: Pins) -> Any:
+    qkv, attention_out, mlp_in, mlp_out = map(_projection, operand.projections)
+    return _DecoderLayer(
+        qkv=qkv,
+        attention_out=attention_out,
+        mlp_in=mlp_in,
+        mlp_out=mlp_out,
+        heads=heads(operand.heads),
+        attention_post_norm=norm(operand.attention_post_norm),
+        mlp_post_norm=norm(operand.mlp_post_norm),
+        scale=operand.scale,
+        softcap=operand.softcap,
+        parallel=operand.parallel,
+    )
+
+
+def cached_tokens(operand: CachedTokens, pin: Pins) -> Any:
+    return _CachedTokens(
+        packed=matrix(operand.packed),
+        precise=pin(operand.precise),
+        offsets=pin(operand.offsets),
+        multiplier=pin(operand.multiplier),
     )
 
 
 @functools.cache
-def grid(operand: Grid) -> Any:
+def level_set(operand: Scheme) -> Any:
     kind = operand.minifloat
     if kind is None:
-        return ctypes.pointer(_Grid(2**operand.bits - 1, 0, 0))
+        return ctypes.pointer(_Levels(largest=2**operand.bits - 1))
     step = 2.0**-kind.mantissa_bits
-    return ctypes.pointer(_Grid(kind.largest, kind.smallest_normal, step))
+    return ctypes.pointer(
+        _Levels(largest=kind.largest, smallest_normal=kind.smallest_normal, relative_step=step)
+    )

@@ -8,10 +8,11 @@ from typing import Any
 
 import mlx.core as mx
 
-from .. import gpu, reference
-from ..operands import Matrix, Prologue, Rotation
+from .. import reference
+from ..operands import Matrix, Prologue, Rotation, affine_matrix
 from ..tracing import derived, trained_ranges
-from .launch import is_cuda
+from . import backend as gpu
+from .jit import is_cuda
 
 
 def linear(
@@ -21,9 +22,9 @@ def linear(
     rotation: Rotation | None = None,
     residual: mx.array | None = None,
 ) -> mx.array | None:
-    if (grid := matrix.grid) is None or not is_cuda():
+    if (scheme := matrix.scheme) is None or not is_cuda():
         return None
-    x = reference.transform(x, before, rotation, False, matrix.input_grid)
+    x = reference.transform(x, before, rotation, scheme=matrix.input_scheme)
     ranges = trained_ranges(matrix)
 
     def backward(dy: mx.array) -> Any:
@@ -33,7 +34,7 @@ def linear(
         if not ranges:
             return dx
         scales = ranges[0]
-        unit = Matrix(weight, None, grid, mx.ones_like(scales), mx.zeros_like(scales))
+        unit = affine_matrix(scheme, weight, mx.ones_like(scales), mx.zeros_like(scales))
         d_weight = (dy.flatten(0, -2).T @ x.flatten(0, -2)).astype(mx.float32)
         parts = d_weight * gpu.unpacked(unit, dy.dtype), d_weight
         sums = [part.reshape(*scales.shape, -1).sum(axis=-1).astype(scales.dtype) for part in parts]

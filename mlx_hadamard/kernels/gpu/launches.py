@@ -5,20 +5,20 @@ from typing import Any
 
 import mlx.core as mx
 
-from ...portable import activation_steps
+from ...portable.transform import activation_steps
 from ..operands import (
     SEGMENT,
     Activation,
-    Grid,
+    CachedTokens,
     Heads,
     Matrix,
     Norm,
     Prologue,
     Rotation,
-    Tokens,
+    Scheme,
     output_width,
 )
-from .launch import Launch
+from .jit import Launch
 
 _FLOATS = (mx.float32, mx.float16, mx.bfloat16)
 _FUNCTIONS = {"silu": 1, "gelu": 2, "gelu_tanh": 3}
@@ -38,7 +38,11 @@ def _ceil(a: int, b: int) -> int:
 
 
 def _prepare(
-    x: mx.array, before: Prologue, rotation: Rotation | None, transposed: bool, grid: Grid | None
+    x: mx.array,
+    before: Prologue,
+    rotation: Rotation | None,
+    transposed: bool,
+    scheme: Scheme | None,
 ) -> tuple[Constants, dict[str, mx.array]] | None:
     """The constants and inputs of prepare.h."""
     width, block = output_width(x, before), rotation.block if rotation else 0
@@ -48,7 +52,7 @@ def _prepare(
         return None
     if rotation and (not 8 <= block <= 8 * _MOST_THREADS or width % block):
         return None
-    if grid and (grid.minifloat or width % grid.group_size):
+    if scheme and (scheme.minifloat or width % scheme.group_size):
         return None
     vectors = {
         "gain": norm.gain if norm else None,
@@ -68,17 +72,21 @@ def _prepare(
         "BLOCK": block,
         "BLOCK_SCALE": 1 / math.sqrt(block or 1),
         "TRANSPOSED": transposed,
-        "ROUNDED": grid.group_size if grid else 0,
+        "ROUNDED": scheme.group_size if scheme else 0,
     }
-    if grid:
-        constants["LARGEST"], constants["STEPS"] = activation_steps(grid.bits)
+    if scheme:
+        constants["LARGEST"], constants["STEPS"] = activation_steps(scheme.bits)
     return constants, {"x": x, **inputs}
 
 
 def transform(
-    x: mx.array, before: Prologue, rotation: Rotation | None, transposed: bool, grid: Grid | None
+    x: mx.array,
+    before: Prologue,
+    rotation: Rotation | None,
+    transposed: bool,
+    scheme: Scheme | None,
 ) -> Launch | None:
-    if (prepared := _prepare(x, before, rotation, transposed, grid)) is None:
+    if (prepared := _prepare(x, before, rotation, transposed, scheme)) is None:
         return None
     constants, inputs = prepared
     rows, chunks = x.size // x.shape[-1], output_width(x, before) // 8
@@ -104,11 +112,11 @@ def matvec(
     rotation: Rotation | None,
     residual: mx.array | None,
 ) -> Launch | None:
-    grid, (outputs, width) = matrix.grid, matrix.shape
-    if grid is None or matrix.scales is None or matrix.biases is None or not outputs:
+    scheme, (outputs, width) = matrix.scheme, matrix.shape
+    if scheme is None or scheme.mode != "affine" or not outputs:
         return None
     shape, shared_bytes = (*x.shape[:-1], outputs), 4 * (width + width // 32)
-    prepared = _prepare(x, before, rotation, False, matrix.input_grid)
+    prepared = _prepare(x, before, rotation, False, matrix.input_scheme)
     if prepared is None or output_width(x, before) != width or shared_bytes > _MOST_SHARED_BYTES:
         return None
     if residual is not None and residual.shape != shape:
@@ -121,13 +129,13 @@ def matvec(
         "THREADS": _MOST_THREADS,
         "ITEMS": _ceil(width // 8, _MOST_THREADS),
         "ROWS": _MATVEC_ROWS,
-        "BITS": grid.bits,
-        "GROUP_SIZE": grid.group_size,
+        "BITS": scheme.bits,
+        "GROUP_SIZE": scheme.group_size,
         "BIASED": matrix.bias is not None,
         "RESIDUAL": residual is not None,
     }
     optional = {"bias": matrix.bias, "residual": residual}
-    inputs |= {"weight": matrix.weight, "scales": matrix.scales, "biases": matrix.biases}
+    inputs |= matrix.tensors
     inputs |= {name: array for name, array in optional.items() if array is not None}
     needed = _ceil(outputs, _MATVEC_ROWS * _MOST_THREADS // 32)
     groups = _ceil(needed, _ceil(needed, _MATVEC_GROUPS)), x.size // x.shape[-1]
@@ -135,18 +143,17 @@ def matvec(
 
 
 def unpack(matrix: Matrix, dtype: mx.Dtype) -> Launch | None:
-    grid, (rows, width) = matrix.grid, matrix.shape
-    if grid is None or matrix.scales is None or matrix.biases is None or not rows:
+    scheme, (rows, width) = matrix.scheme, matrix.shape
+    if scheme is None or scheme.mode != "affine" or not rows:
         return None
     constants: Constants = {
         "THREADS": 256,
         "ITEMS": 4,
-        "BITS": grid.bits,
-        "GROUP_SIZE": grid.group_size,
+        "BITS": scheme.bits,
+        "GROUP_SIZE": scheme.group_size,
     }
-    inputs = {"weight": matrix.weight, "scales": matrix.scales, "biases": matrix.biases}
     groups = _ceil(rows * width, 8 * 256 * 4), 1
-    return Launch("unpack.cu", constants, inputs, {"y": (rows, width)}, dtype, groups)
+    return Launch("unpack.cu", constants, matrix.tensors, {"y": (rows, width)}, dtype, groups)
 
 
 def split_heads(qkv: mx.array, heads: Heads, offsets: mx.array) -> Launch | None:
@@ -202,10 +209,10 @@ def attend(
 
 
 def attend_packed(
-    q: mx.array, keys: Tokens, values: Tokens, lengths: mx.array, scale: float
+    q: mx.array, keys: CachedTokens, values: CachedTokens, lengths: mx.array, scale: float
 ) -> Launch | None:
     (batch, queries, length, size), (_, heads, near, _) = q.shape, keys.precise.shape
-    sharing, block = queries // heads, keys.grid.group_size
+    sharing, block = queries // heads, keys.scheme.group_size
     if length != 1 or near > SEGMENT or keys.length % 16 or size > _MOST_THREADS:
         return None
     if not keys.precise.shape == values.precise.shape == (batch, heads, near, size):
@@ -218,14 +225,14 @@ def attend_packed(
         "SIZE": size,
         "BLOCK": block,
         "BLOCK_SCALE": 1 / math.sqrt(block),
-        "KEY_BITS": keys.grid.bits,
-        "VALUE_BITS": values.grid.bits,
+        "KEY_BITS": keys.scheme.bits,
+        "VALUE_BITS": values.scheme.bits,
         "SCALE": float(scale),
     }
     inputs: dict[str, Any] = {"q": q, "lengths": lengths}
     for name, x in ("key", keys), ("value", values):
         inputs |= {f"{name}s": x.precise, f"{name}_codes": x.packed.weight}
-        inputs |= {f"{name}_scales": x.packed.scales, f"{name}_biases": x.packed.biases}
+        inputs |= {f"{name}_{part}": array for part, array in x.packed.parts.items()}
         inputs |= {f"{name}_offsets": x.offsets, f"{name}_multiplier": x.multiplier}
     slots = batch * queries, _ceil(keys.length, SEGMENT) + 1
     outputs = {"means": (*slots, size), "tops": slots, "masses": slots}
@@ -241,14 +248,14 @@ def join_parts(q: mx.array, parts: list[mx.array]) -> Launch:
     return Launch("join_parts.h", {"THREADS": size}, inputs, outputs, q.dtype, (batch * queries, 1))
 
 
-def sweep(arrays: tuple[mx.array, ...], grid: Grid) -> Launch:
+def sweep(arrays: tuple[mx.array, ...], scheme: Scheme) -> Launch:
     names = "weight", "carried", "feedback", "pivots", "scales", "biases"
-    (rows, columns), kind = arrays[0].shape, grid.minifloat
+    (rows, columns), kind = arrays[0].shape, scheme.minifloat
     constants = {
         "THREADS": 32 * _ceil(arrays[-1].shape[1], 32),
         "COLUMNS": columns,
         "MINIFLOAT": kind is not None,
-        "LARGEST": kind.largest if kind else 2.0**grid.bits - 1,
+        "LARGEST": kind.largest if kind else 2.0**scheme.bits - 1,
         "SMALLEST": kind.smallest_normal if kind else 0.0,
         "RELATIVE_STEP": 2.0**-kind.mantissa_bits if kind else 0.0,
     }

@@ -1,0 +1,1 @@
+"""Internal. Finding, checking and loading a model's folder."""

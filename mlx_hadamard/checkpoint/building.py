@@ -1,0 +1,143 @@
+"""Builds mlx-lm's model for a config, fills it from a checkpoint, and checks that the two agree."""
+
+from dataclasses import asdict
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+
+from .. import kernels
+from ..errors import InputError, first_line, some
+from ..models.families import family_of
+from ..models.layers import matrix_of
+from ..models.settings import Config, base_config, text_config
+from ..portable.layers import TRANSFORM_TENSORS
+from ..portable.model import MODEL_TYPE, Model, ModelArgs, architecture
+from ..quant.codecs.registry import scheme_of, stored_scheme
+from . import packs
+
+Weights = dict[str, mx.array]
+
+# Formats that mlx-lm keeps packed, and one that some architectures unpack as they load.
+_READABLE_METHODS = ("mxfp4", "mxfp8", "fp8")
+
+
+def empty_model(config: Config) -> nn.Module:
+    kind = config["model_type"]
+    if kind == MODEL_TYPE:
+        model_class, args_class = Model, ModelArgs
+    else:
+        try:
+            model_class, args_class = architecture(config)
+        except (ValueError, AttributeError):
+            raise InputError(
+                f"mlx-lm has no model of type {kind!r}. Give a decoder-only language model, "
+                "such as Llama, Qwen or Gemma, or upgrade mlx-lm."
+            ) from None
+    try:
+        return model_class(args_class.from_dict(config))
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        AssertionError,
+        ArithmeticError,
+    ) as error:
+        raise InputError(
+            f"config.json does not describe a {kind} model: {first_line(error)}"
+        ) from None
+
+
+def _as_mlx_lm_names(weights: Weights, config: Config) -> Weights:
+    if config["model_type"] != "gpt2":
+        return weights
+    # Fine-tunes carry transformers' prefix, and may repeat the tied head and old mask buffers.
+    tied = config.get("tie_word_embeddings", True)
+    spare = ("attn.masked_bias", "lm_head.weight") if tied else ("attn.masked_bias",)
+    return {k.removeprefix("transformer."): v for k, v in weights.items() if not k.endswith(spare)}
+
+
+def _quantize_like(model: nn.Module, weights: Weights, config: Config) -> None:
+    foreign = config.get("quantization_config") or text_config(config).get("quantization_config")
+    method = (foreign or {}).get("quant_method")
+    if method not in (None, *_READABLE_METHODS) and "quantization" not in config:
+        raise InputError(f"The model is quantized with {method}. Give the unquantized original.")
+
+    def settings(path: str, module: nn.Module) -> dict[str, Any] | bool:
+        scheme = stored_scheme(path, module, weights, config.get("quantization") or {})
+        return asdict(scheme) if scheme else False
+
+    nn.quantize(model, class_predicate=settings)
+
+
+def _check_agreement(model: nn.Module, weights: Weights) -> None:
+    expected = dict(tree_flatten(model.parameters()))
+    if missing := expected.keys() - weights.keys():
+        raise InputError(f"The checkpoint lacks the tensor {some(missing)}.")
+    if extra := weights.keys() - expected.keys():
+        raise InputError(
+            f"The checkpoint has tensors that its architecture does not use: {some(extra)}. "
+            "If it is quantized, give the unquantized original."
+        )
+    for name, tensor in weights.items():
+        floats = [mx.issubdtype(x.dtype, mx.floating) for x in (tensor, expected[name])]
+        if tensor.shape != expected[name].shape or floats == [False, True]:
+            raise InputError(
+                f"The tensor {name} is {tensor.dtype} of shape {tensor.shape}, but config.json "
+                f"implies {expected[name].dtype} of shape {expected[name].shape}."
+            )
+        if name.endswith(".signs") and not mx.all(mx.abs(tensor) == 1):
+            raise InputError(f"The tensor {name} must hold only -1 and +1.")
+
+
+def _try_out(model: nn.Module, config: Config) -> None:
+    """Some wrong settings show only in a forward pass. This one is lazy, and computes nothing."""
+    if family_of(base_config(config)) is None:  # others may compute as they go
+        return
+    try:
+        with kernels.reference_only():
+            model(mx.zeros((1, 2), mx.int32))
+    except (ValueError, TypeError, ArithmeticError) as error:
+        raise InputError(
+            f"config.json has a setting that cannot run: {first_line(error)}"
+        ) from None
+
+
+def build(config: Config, weights: Weights) -> nn.Module:
+    """The model in plain mlx-lm modules, with its weights still lazy."""
+    model = empty_model(config)
+    weights = _as_mlx_lm_names(dict(weights), config)
+    try:
+        if hasattr(model, "sanitize"):
+            weights = model.sanitize(weights)
+        _quantize_like(model, weights, config)
+    except KeyError as error:
+        raise InputError(f"The checkpoint lacks the tensor {error}.") from None
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    _check_agreement(model, weights)
+    mx.eval(mx.random.state)  # each unused initializer left a lazy step on it, which would pile up
+    model.load_weights(list(weights.items()), strict=False)
+    if config["model_type"] == packs.PACK_TYPE:
+        packs.adopt_pack(model)
+    _try_out(model.eval(), config)
+    return model
+
+
+def dense_weights(model: nn.Module, dtype: mx.Dtype) -> Weights:
+    """Every tensor of a plain model by name, lazily, with any packed matrix unpacked."""
+    weights = dict(tree_flatten(model.parameters()))
+    for path, module in model.named_modules():
+        if scheme_of(module):
+            matrix = matrix_of(module)
+            for name in matrix.parts:
+                del weights[f"{path}.{name}"]
+            weights[f"{path}.weight"] = kernels.dequantize(matrix, dtype)
+    return weights
+
+
+def parameter_count(model: nn.Module) -> int:
+    weights = dense_weights(model, mx.float16)
+    return sum(x.size for name, x in weights.items() if not name.endswith(TRANSFORM_TENSORS))

@@ -1,0 +1,105 @@
+"""Reads config.json, and spells it so that mlx-lm builds the model that transformers would."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from mlx_lm.utils import _decode_tagged_floats
+
+from ..errors import InputError
+from ..models.settings import CONTEXT_KEYS, Config
+from .limits import MAX_JSON_BYTES, check_sizes
+
+_ROPE_BASES = ("rope_theta", "rotary_emb_base", "rope_local_base_freq")
+# The settings that this package reads itself.
+_KINDS: dict[str, Any] = {
+    **dict.fromkeys(CONTEXT_KEYS, int),
+    **dict.fromkeys(
+        ("quantization", "quantization_config", "rope_parameters", "text_config"), dict
+    ),
+    **dict.fromkeys(("model_file", "hidden_act", "activation_function"), str),
+    "eos_token_id": int | list,
+}
+
+
+def as_utf8(path: Path) -> bytes:
+    """The bytes of a file. JSON and templates that Windows saved become plain UTF-8."""
+    data = path.read_bytes()
+    if path.suffix not in (".json", ".jinja"):
+        return data
+    return data.decode(json.detect_encoding(data), errors="replace").encode()
+
+
+def read_json(path: Path) -> Config:
+    """A JSON object, in any Unicode encoding."""
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise InputError(f"{path} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB.")
+    try:
+        value = _decode_tagged_floats(json.loads(path.read_bytes()))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} must hold a JSON object.")
+    return value
+
+
+def _older_rope_keys(settings: Config) -> Config:
+    """transformers 5 saves RoPE only under `rope_parameters`, which most of mlx-lm ignores."""
+    rope, older = settings.get("rope_parameters"), {}
+    if not isinstance(rope, dict):
+        return {}
+    if "full_attention" in rope:
+        if local := (rope.get("sliding_attention") or {}).get("rope_theta"):
+            older["rope_local_base_freq"] = local
+        rope = rope["full_attention"] or {}
+    neox = settings.get("model_type") == "gpt_neox"
+    if "rope_theta" in rope:
+        older["rotary_emb_base" if neox else "rope_theta"] = rope["rope_theta"]
+    if "partial_rotary_factor" in rope:
+        older["rotary_pct" if neox else "partial_rotary_factor"] = rope["partial_rotary_factor"]
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind != "default":  # transformers reads `rope_scaling` first, so it must be whole
+        older["rope_scaling"] = rope | {"type": kind, "rope_type": kind}
+    return older
+
+
+def _with_older_keys(settings: Config, path: Path) -> Config:
+    check_sizes(settings, path)
+    for key, kind in _KINDS.items():
+        if settings.get(key) is not None and not isinstance(settings[key], kind):
+            raise InputError(f"{path}: {key} cannot be {settings[key]!r}.")
+    settings = settings | _older_rope_keys(settings)
+    for key in _ROPE_BASES:
+        if isinstance(settings.get(key), float) and not math.isfinite(settings[key]):
+            raise InputError(f"{path}: {key} cannot be {settings[key]}.")
+    if settings.get("model_type") == "gpt2" and "n_positions" in settings:
+        settings.setdefault("n_ctx", settings["n_positions"])
+    if "_sliding_window_pattern" in settings:
+        settings.setdefault("sliding_window_pattern", settings["_sliding_window_pattern"])
+    return settings
+
+
+def read_config(folder: Path) -> Config:
+    path = folder / "config.json"
+    if not path.is_file():
+        if (folder / "adapter_config.json").exists():
+            raise InputError(
+                f"{folder} is a LoRA adapter. Merge it into its base model, and give that folder."
+            )
+        if any(folder.glob("*.gguf")):
+            raise InputError(f"{folder} holds GGUF. Give the original safetensors model instead.")
+        raise InputError(f"{folder} has no config.json. Give a Hugging Face or MLX model's folder.")
+    config = read_json(path)
+    if not isinstance(config.get("model_type"), str):
+        raise InputError(f"{path} names no model_type.")
+    try:
+        config = _with_older_keys(config, path)
+        if config.get("text_config") is not None:
+            config["text_config"] = _with_older_keys(config["text_config"], path)
+    except (TypeError, AttributeError) as error:
+        raise InputError(f"{path} has malformed RoPE settings: {error}.") from None
+    generation = folder / "generation_config.json"
+    if generation.is_file() and (stops := read_json(generation).get("eos_token_id")) is not None:
+        config["eos_token_id"] = stops
+    return config

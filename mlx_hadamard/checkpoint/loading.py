@@ -1,0 +1,120 @@
+"""Opens a rotated, an ordinary MLX or a Hugging Face model, and puts it on the tuned path."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import mlx.core as mx
+import mlx.nn as nn
+import mlx_lm.utils
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+from ..errors import InputError, first_line
+from ..kernels import mpsgraph
+from ..kvcache.installing import CacheBits, cache_bits, pack_caches
+from ..models.acceleration import accelerate
+from ..models.settings import Config
+from ..portable.model import MODEL_TYPE
+from .building import build
+from .config import read_config
+from .files import locate, read_weights, readable_by_transformers
+
+PathLike = str | os.PathLike[str]
+GELUS = ("mlx", "mpsgraph")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model's folder and config. Opening one reads no weights."""
+
+    folder: Path
+    config: Config
+    trust_remote_code: bool = False
+    gelu: str = "mlx"
+    cache_bits: CacheBits | None = None
+
+    @classmethod
+    def open(
+        cls,
+        model: PathLike,
+        *,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+        gelu: str = "mlx",
+        cache_bits: CacheBits | None = None,
+    ) -> "Checkpoint":
+        if gelu not in GELUS:
+            raise InputError(f"gelu must be one of {', '.join(GELUS)}, not {gelu!r}.")
+        if gelu == "mpsgraph":
+            mpsgraph.runner()
+        folder = locate(model, revision, with_code=trust_remote_code)
+        config = read_config(folder)
+        if "tie_word_embeddings" not in config and "lm_head.weight" in read_weights(folder):
+            # mlx-lm assumes a tied head where transformers does not, and would drop this one.
+            config["tie_word_embeddings"] = config["model_type"] == "gpt2"
+        return cls(folder, config, trust_remote_code, gelu, cache_bits)
+
+    def plain_model(self) -> nn.Module:
+        """mlx-lm's own modules, with lazy weights."""
+        code = self.config.get("model_file")
+        if code is None or self.config["model_type"] == MODEL_TYPE:
+            return build(self.config, read_weights(self.folder))
+        if not self.trust_remote_code:
+            raise InputError(
+                f"{self.folder} needs its own code, {code}, to run. If you trust it, "
+                "pass --trust-remote-code, or trust_remote_code=True."
+            )
+        return mlx_lm.utils.load_model(self.folder, lazy=True, trust_remote_code=True)[0]
+
+    def model(self) -> nn.Module:
+        model = accelerate(self.plain_model(), self.config, gelu=self.gelu)
+        mx.eval(model.parameters())
+        if self.cache_bits is not None:
+            pack_caches(model, self.cache_bits)
+        return model
+
+    def tokenizer(self) -> TokenizerWrapper:
+        settings: dict[str, object] = {"trust_remote_code": self.trust_remote_code}
+        if self.config["model_type"] not in CONFIG_MAPPING:
+            settings["config"] = PreTrainedConfig()  # transformers warns about types it lacks
+        try:
+            with readable_by_transformers(self.folder) as folder:
+                stops = self.config.get("eos_token_id")
+                tokenizer = mlx_lm.utils.load_tokenizer(folder, settings, stops)
+        except Exception as error:  # the tokenizers library raises plain Exception
+            cause = first_line(error)
+            raise InputError(f"The tokenizer in {self.folder} does not load: {cause}") from None
+        if not tokenizer.encode("a", add_special_tokens=False):
+            raise InputError(
+                f"{self.folder} has no tokenizer. Copy the model's tokenizer.json there."
+            )
+        return tokenizer
+
+
+def load(
+    model: PathLike,
+    *,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    gelu: str = "mlx",
+    kv_bits: int | None = None,
+    key_bits: int | None = None,
+    value_bits: int | None = None,
+) -> tuple[nn.Module, TokenizerWrapper]:
+    """Load a model and its tokenizer, for `mlx_lm.generate`, `stream_generate` and the like.
+
+    Args:
+        model: A folder or a hub name: this package's output, or any MLX or Hugging Face model.
+        revision: A branch, tag or commit on the hub.
+        trust_remote_code: Allow code from the checkpoint to run. This package's output needs none.
+        gelu: "mpsgraph" runs a tanh GELU through Apple's MPSGraph instead of MLX.
+        kv_bits: 2, 3, 4 or 8: the model's `make_cache` then gives rotated, packed caches.
+        key_bits: For the keys, instead of `kv_bits`.
+        value_bits: For the values, instead of `kv_bits`.
+    """
+    bits = cache_bits(kv_bits, key_bits, value_bits)
+    checkpoint = Checkpoint.open(
+        model, revision=revision, trust_remote_code=trust_remote_code, gelu=gelu, cache_bits=bits
+    )
+    return checkpoint.model(), checkpoint.tokenizer()

@@ -1,0 +1,194 @@
+"""Runs the calibration text through the source one decoder layer at a time.
+
+The model is called once, on all the windows. Each decoder layer has a hook: it runs over the
+windows in slices while its linears' inputs are recorded, is handed to the caller, and is then
+freed. The architecture's own code makes the masks and whatever else passes between the layers.
+"""
+
+import gc
+import time
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from types import MappingProxyType
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_map
+
+from ... import kernels
+from ...checkpoint.building import Weights, dense_weights
+from ...checkpoint.streaming import release
+from ...models.acceleration import accelerate
+from ...models.hooks import Hook, hooked
+from ...models.layers import EXPERTS
+from ...progress import Progress
+from ...ranks import ONE_RANK, Ranks
+from ..journal import Journal
+from ..source.opening import Source
+from ..source.survey import Survey
+from .statistics import SAMPLE_TOKENS, Moments, RoutedInputs, Statistics
+
+_VALUES_AT_ONCE = 1 << 22  # tokens times the widest layer, on a CPU
+_BOOKMARK_EVERY_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One decoder layer, or with an empty path everything outside the decoder layers."""
+
+    path: str
+    modules: dict[str, nn.Module]  # by full path, like the tensors
+    weights: Mapping[str, mx.array]
+    inputs: dict[tuple[str, ...], Statistics]
+    read_directly: set[str]
+    token_counts: np.ndarray  # in the calibration text, by token
+
+    def with_tensors(self, tensors: Weights) -> "Stage":
+        return replace(self, weights=MappingProxyType({**self.weights, **tensors}))
+
+
+class Bookmark:
+    """The activations after a recent decoder layer, so that a later run can start there."""
+
+    def __init__(self, journal: Journal, name: str) -> None:
+        self._journal, self._name, self._saved_at = journal, name, time.monotonic()
+        self.layer: str | None = journal.broadcast(name)
+
+    def load(self) -> mx.array:
+        return self._journal.tensors(self._name)["x"]
+
+    def offer(self, layer: str, hidden: mx.array) -> None:
+        if time.monotonic() - self._saved_at >= _BOOKMARK_EVERY_SECONDS:
+            self._journal.save(self._name, layer, {"x": hidden})
+            self._saved_at = time.monotonic()
+
+
+def _in_slices(call: Hook, windows: int, step: int, args: Any, kwargs: Any) -> Any:
+    """`call(*args, **kwargs)`, on `step` of the windows at a time."""
+
+    def by_window(x: Any) -> bool:  # masks have two axes, or a first axis of 1
+        return isinstance(x, mx.array) and x.ndim > 2
+
+    def part(start: int) -> Any:
+        def cut(x: Any) -> Any:
+            return x[start : start + step] if by_window(x) and len(x) == windows else x
+
+        result = call(*tree_map(cut, args), **tree_map(cut, kwargs))
+        mx.eval(result)
+        return result
+
+    parts = [part(start) for start in range(0, windows, step)]
+    whole = tree_map(lambda *xs: mx.concatenate(list(xs)) if by_window(xs[0]) else xs[0], *parts)
+    mx.eval(whole)
+    return whole
+
+
+class _Pending:
+    """A model's stages that have not been handed over yet, with what their layers have seen."""
+
+    def __init__(
+        self, source: Source, windows: np.ndarray, finished: Collection[str], kept: int
+    ) -> None:
+        self.model, self._layout = source.checkpoint.plain_model(), source.layout
+        self._weights = dense_weights(self.model, source.dtype)
+        accelerate(self.model, source.checkpoint.config, merged=False)
+        self.modules = dict(self.model.named_modules())
+        self._counts = np.bincount(windows.ravel(), minlength=self._layout.vocabulary)
+        self._inputs: dict[tuple[str, ...], Statistics] = {}
+        for group in self._layout.groups:
+            first, stage = self.modules[group[0]], self._layout.stage_of(group[0])
+            if stage not in finished:
+                self._inputs[group] = (
+                    RoutedInputs() if isinstance(first, EXPERTS) else Moments(kept)
+                )
+
+    def recorders(self) -> list[tuple[nn.Module, Hook]]:
+        return [(self.modules[group[0]], partial(self._record, group)) for group in self._inputs]
+
+    def _record(self, group: tuple[str, ...], call: Hook, *args: Any, **kwargs: Any) -> Any:
+        self._inputs[group].add(*args, **kwargs)
+        if self._layout.stage_of(group[0]):
+            return call(*args, **kwargs)
+        with kernels.reference_only():  # so that the head's logits are never computed
+            return call(*args, **kwargs)
+
+    def take(self, path: str, ranks: Ranks) -> Stage:
+        def taken(items: dict[str, Any]) -> dict[str, Any]:
+            prefix = f"{path}." if path else ""
+            return {name: items.pop(name) for name in list(items) if f"{name}.".startswith(prefix)}
+
+        groups = [group for group in self._inputs if self._layout.stage_of(group[0]) == path]
+        inputs = {group: self._inputs.pop(group).joined(ranks) for group in groups}
+        modules, weights = taken(self.modules), taken(self._weights)
+        return Stage(
+            path=path,
+            modules=modules,
+            weights=MappingProxyType(weights),
+            inputs=inputs,
+            read_directly=self._layout.read_directly,
+            token_counts=self._counts,
+        )
+
+
+def windows_at_once(layout: Survey, length: int) -> int:
+    tokens = min(_VALUES_AT_ONCE // layout.widest, 2048) if kernels.on_cpu() else 8192
+    return max(tokens // length, 1)
+
+
+def visit_stages(
+    source: Source,
+    windows: np.ndarray,
+    visit: Callable[[Stage], None],
+    *,
+    progress: Progress,
+    ranks: Ranks = ONE_RANK,
+    finished: Collection[str] = (),
+    bookmark: Bookmark | None = None,
+    with_samples: bool = False,
+) -> None:
+    """Call `visit` with each decoder layer in turn, then with the embeddings and the head.
+
+    Stages in `finished` are not visited. Every rank visits the others, with the same statistics.
+    `with_samples` keeps some inputs of each layer as they are.
+    """
+    kept = SAMPLE_TOKENS // ranks.size if with_samples else 0
+    layout, pending = source.layout, _Pending(source, windows, finished, kept)
+    own = np.resize(windows, (max(len(windows), ranks.size), windows.shape[1]))  # no rank is idle
+    own, step = own[ranks.share(len(own))], windows_at_once(layout, windows.shape[1])
+    calls_left, wanted = (
+        dict(layout.decoder_layers),
+        [p for p in layout.stages if p not in finished],
+    )
+    resumed_at = layout.stages.index(bookmark.layer) if bookmark and bookmark.layer else -1
+
+    def finish(path: str) -> None:
+        stage = pending.take(path, ranks)
+        if path in wanted:
+            visit(stage)
+            progress("Solving blocks", wanted.index(path) + 1, len(wanted))
+        release(stage.modules.values())
+        del stage
+        kernels.return_memory()
+
+    def run_layer(path: str, call: Hook, *args: Any, **kwargs: Any) -> Any:
+        if bookmark and layout.stages.index(path) <= resumed_at:
+            finish(path)
+            return bookmark.load() if path == bookmark.layer else args[0]
+        result = _in_slices(call, len(own), step, args, kwargs)
+        calls_left[path] -= 1  # a looped model runs each decoder layer several times
+        if not calls_left[path]:
+            finish(path)
+        if bookmark:
+            bookmark.offer(path, result)
+        return result
+
+    hooks = [(pending.modules[path], partial(run_layer, path)) for path in layout.decoder_layers]
+    gc.collect()  # a model that sampled the text may still be waiting for this
+    kernels.return_memory()
+    progress("Solving blocks", 0, len(wanted))
+    with hooked([*hooks, *pending.recorders()]):
+        pending.model(mx.array(own))
+    finish("")

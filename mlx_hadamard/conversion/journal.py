@@ -1,0 +1,91 @@
+"""The finished steps of a conversion, kept on disk so that the same command can go on.
+
+Each entry is one safetensors file, written under another name and then renamed. So whenever the
+process dies, an entry is whole or absent.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from ..checkpoint.building import Weights
+from ..checkpoint.headers import read_header
+from ..ranks import Ranks
+from .notes import Notes
+
+_PACKAGE = Path(__file__).parents[1]
+_CODE = (".py", ".c", ".h", ".cu", ".metal")
+
+
+def fingerprint(settings: object, files: list[Path]) -> str:
+    """Changes with the settings, with any of the files, and with this package's own code."""
+    digest = hashlib.sha256(repr((settings, mx.default_device())).encode())
+    for path in sorted(filter(Path.is_file, files)):
+        status = path.stat()
+        digest.update(repr((str(path.resolve()), status.st_size, status.st_mtime_ns)).encode())
+    for path in sorted(path for path in _PACKAGE.rglob("*") if path.suffix in _CODE):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+class Journal:
+    """Only rank 0 has a folder. On the others, saving does nothing."""
+
+    def __init__(self, folder: Path | None, job: str, ranks: Ranks) -> None:
+        self._folder, self._team = folder, ranks
+        if folder is not None and not (folder / job).exists():
+            shutil.rmtree(folder, ignore_errors=True)  # another job's
+            folder.mkdir()
+            (folder / job).touch()
+
+    def path(self, name: str) -> Path:
+        assert self._folder is not None
+        return self._folder / f"{name}.safetensors"
+
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self._folder.iterdir()) if self._folder else 0
+
+    def save(self, name: str, facts: Any, tensors: Weights | None = None) -> None:
+        if self._folder is None:
+            return
+        unfinished, ordered = self._folder / "unfinished", dict(sorted((tensors or {}).items()))
+        with unfinished.open("wb") as file:
+            try:
+                mx.save_safetensors(file, ordered, {"facts": json.dumps(facts)})
+            except RuntimeError as error:
+                raise OSError(f"Could not write {unfinished}. Is the disk full? {error}") from None
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(self.path(name))
+
+    def read(self, name: str) -> Any:
+        """What this rank saved under `name`, or None."""
+        if self._folder is None or not self.path(name).exists():
+            return None
+        return json.loads(read_header(self.path(name))[0]["__metadata__"]["facts"])
+
+    def tensors(self, name: str) -> Weights:
+        tensors = dict(mx.load(str(self.path(name))))  # type: ignore[arg-type]
+        mx.eval(tensors)  # before the file can be replaced
+        return tensors
+
+    def broadcast(self, name: str) -> Any:
+        """What rank 0 saved under `name`, on every rank."""
+        return self._team.from_first(self.read(name))
+
+    def once(self, name: str, notes: Notes, compute: Callable[[Notes], Any]) -> Any:
+        """The result of `compute` as JSON gives it back, from an earlier run if there was one."""
+        entry = self.broadcast(name)
+        if entry is None:
+            own = Notes(silent=True)
+            entry = self._team.from_first([compute(own), own.lines])
+            self.save(name, entry)
+        for line in entry[1]:
+            notes.add(line)
+        return entry[0]

@@ -1,0 +1,46 @@
+"""A conversion from top to bottom: calibrate, budget, solve, write, refine, verify, publish."""
+
+from dataclasses import dataclass
+
+from .budget.choice import choose_allotments
+from .budget.costs import recall_costs
+from .calibrate.corpus import recall_corpus
+from .job import Job
+from .preparing import prepare
+from .refine.selection import refine
+from .solve.stages import solve_stages
+from .write.card import write_card
+from .write.model import patch_model, write_model
+from .write.side_files import copy_side_files
+from .write.verify import Verdict, verify
+from .write.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Published:
+    verdict: Verdict
+    files: list[str]
+
+
+def run(job: Job, work: Workspace | None) -> Published | None:
+    """Every rank measures and solves. Only rank 0 has a workspace, and writes."""
+    journal = prepare(job, work)
+    corpus = recall_corpus(job, journal)
+    allotted = {}
+    if job.target.bpw:
+        allotted = choose_allotments(recall_costs(job, corpus.calibration, journal), job)
+    solve_stages(job, corpus.calibration, allotted, journal)
+    if work is None:
+        return None
+
+    folder = work.fresh_model_folder()
+    write_model(job, journal, folder)
+    copy_side_files(folder, job.original)
+    if job.calibration.refines and (patch := refine(job, folder, corpus, journal)):
+        patch_model(job, journal, folder, patch)
+
+    verdict = verify(job, folder, corpus.held_out)
+    write_card(folder, job, corpus.calibration.size, verdict)
+    files = [path.name for path in folder.iterdir()]
+    work.publish(folder)
+    return Published(verdict, files)

@@ -1,0 +1,109 @@
+"""The settings of a conversion, checked before any work.
+
+They come in two halves. What is measured depends only on the source and a `Calibration`. What is
+written also depends on a `Target`, so one measurement can serve several.
+"""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from ..checkpoint.loading import PathLike
+from ..errors import InputError, check_choice
+from ..kernels import Scheme
+from ..quant.codecs.registry import asked_scheme
+
+ACTIVATION_BITS = (4, 8)
+ROTATIONS = ("online", "fused", "none")
+DTYPES = {"float16": mx.float16, "bfloat16": mx.bfloat16, "float32": mx.float32}
+
+
+@dataclass(frozen=True)
+class Effort:
+    tokens: int  # for calibration
+    window: int
+    held_out: int  # windows on which the result is measured
+    refines: bool = False  # with twice as much text again, to refit, distil and validate on
+
+
+# With those held out, these are 32 and 64 windows, which fill a matmul's tiles as they are sampled.
+EFFORTS = {
+    "fast": Effort(28 * 128, 128, 4),
+    "default": Effort(60 * 512, 512, 4),
+    "best": Effort(60 * 512, 512, 4, refines=True),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibration:
+    """The text on which the source is measured."""
+
+    text: PathLike | None  # None lets the model sample it
+    tokens: int
+    effort: str
+    seed: int
+    refines: bool  # it includes the text for `--effort best`
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """The model to write."""
+
+    scheme: Scheme | None  # None leaves the weights unquantized
+    bpw: float | None  # with it, each layer gets a scheme of its own, in the same codec
+    act_bits: int | None
+    rotation: str
+    seed: int
+    dtype: mx.Dtype | None  # None keeps the source's
+
+
+def make_calibration(
+    *, text: PathLike | None, tokens: int | None, effort: str, target: Target
+) -> Calibration:
+    check_choice("effort", effort, EFFORTS)
+    if tokens is None:
+        # Without a solver, only the input scales need statistics, and few tokens settle those.
+        tokens = EFFORTS[effort if target.scheme else "fast"].tokens
+    if tokens < 2:
+        raise InputError(f"Calibration needs at least 2 tokens, not {tokens}.")
+    refines = target.scheme is not None and EFFORTS[effort].refines
+    return Calibration(text=text, tokens=tokens, effort=effort, seed=target.seed, refines=refines)
+
+
+def make_target(
+    *,
+    quantize: bool,
+    mode: str,
+    bits: int | None,
+    group_size: int | None,
+    bpw: float | None,
+    act_bits: int | None,
+    rotation: str,
+    seed: int,
+    dtype: str | None,
+) -> Target:
+    check_choice("rotation", rotation, ROTATIONS)
+    if dtype is not None:
+        check_choice("dtype", dtype, DTYPES)
+    if not quantize and (bits, group_size, mode) != (None, None, "affine"):
+        raise InputError("Bits, a group size or a mode cannot be given for an unquantized model.")
+    if bpw is not None and (not quantize or (bits, group_size, mode) != (None, None, "affine")):
+        raise InputError(
+            "--bpw chooses the bits and group sizes itself, in affine mode. Give it alone."
+        )
+    if bpw is not None and not 2 < bpw <= 32:
+        raise InputError(f"--bpw must be above 2 and at most 32, not {bpw}.")
+    if act_bits is not None:
+        check_choice("act_bits", act_bits, ACTIVATION_BITS)
+        if not quantize:
+            raise InputError("--act-bits needs quantized weights. Leave out --no-quantize.")
+    if seed < 0:
+        raise InputError(f"The seed must not be negative, as {seed} is.")
+    return Target(
+        scheme=asked_scheme(mode, bits, group_size) if quantize else None,
+        bpw=bpw,
+        act_bits=act_bits and int(act_bits),
+        rotation=rotation,
+        seed=seed,
+        dtype=DTYPES.get(dtype or ""),
+    )

@@ -1,0 +1,1 @@
+"""`--effort best`: improves a model that is already written."""

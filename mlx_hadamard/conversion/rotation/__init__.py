@@ -1,0 +1,1 @@
+"""Moves Hadamard rotations and input scales into the weights."""

@@ -1,0 +1,44 @@
+"""Moves the transform of the attention's output into the value weights, where it costs nothing."""
+
+from dataclasses import replace
+
+import mlx.core as mx
+
+from ...models.families import Family
+from ...models.heads import head_counts
+from ...rotate.balance import Transform, seeded_signs
+from ...rotate.hadamard import block_for
+from ...rotate.values import fold_into_values, shared_by_key_head
+from ..calibrate.layerwise import Stage
+from ..recipe import Target
+from .groups import Group, RotatedGroup, energies, input_scales, transformed
+
+
+def value_output(stage: Stage, family: Family | None) -> str | None:
+    """The attention's output layer, if the value heads can take over its transform."""
+    if family is None or not family.plain or not stage.path:
+        return None
+    return f"{stage.path}.{family.attention.module}.{family.attention.output}"
+
+
+def rotate_values(stage: Stage, group: Group, family: Family, target: Target) -> RotatedGroup:
+    """`group` is the attention's output layer. The result also has new rows for the values."""
+    attention = f"{stage.path}.{family.attention.module}"
+    queries, keys, size = head_counts(stage.modules[attention], family)
+    shared = (shared_by_key_head(energy, keys, size) for energy in energies(stage, group))
+    signs, scales = seeded_signs(keys * size, target.seed, attention), input_scales(target, *shared)
+    per_key = Transform(signs, scales, block_for(size, 128))
+    names = (f"{attention}.{family.attention.inputs[-1]}.{name}" for name in ("weight", "bias"))
+    values = {
+        name: fold_into_values(stage.weights[name], per_key, size, family.interleaved_heads)
+        for name in names
+        if name in stage.weights
+    }
+
+    def per_query(x: mx.array) -> mx.array:
+        return mx.repeat(x.reshape(keys, size), queries // keys, axis=0).flatten()
+
+    output = transformed(
+        stage, group, Transform(per_query(signs), per_query(scales), per_key.block)
+    )
+    return replace(output, tensors=output.tensors | values)

@@ -1,0 +1,173 @@
+"""`--rotation fused`, first half: the source with its residual stream rotated inside the weights.
+
+This needs no data, so calibration then runs on the rotated model, and sees its real inputs.
+The new weights are lazy: each is computed when its decoder layer is reached.
+
+From "QuaRot" (Ashkboos et al., 2024).
+"""
+
+from dataclasses import dataclass, replace
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from ...checkpoint.building import Weights, dense_weights, empty_model
+from ...checkpoint.loading import Checkpoint
+from ...errors import InputError, some
+from ...kernels.reference import exact_matmul
+from ...models.families import FAMILIES, Family, family_of
+from ...models.settings import Config
+from ...rotate.residual import even_groups, groups_of_similar_gain, mixing_matrix
+from ..notes import Notes
+from ..recipe import Target
+from ..source.opening import Source
+from ..source.survey import survey
+
+
+@dataclass(frozen=True)
+class _Wiring:
+    """Who reads and writes the residual stream, by full path."""
+
+    readers: dict[str, list[str]]  # by the norm that they read
+    writers: list[str]
+    embeddings: list[str]
+    final_norm: str
+    head: str | None  # None if it is tied
+
+
+def _fusable(config: Config) -> Family:
+    family, kind = family_of(config), config["model_type"]
+    if family is None:
+        raise InputError(
+            f"--rotation fused must know how a model is wired, and {kind} has no description. "
+            f"Use --rotation online or none. Described: {', '.join(sorted(FAMILIES))}."
+        )
+    if family.attention.post_norm or family.mlp.post_norm:
+        raise InputError(
+            f"{kind} cannot be fused: it has norms after its sub-layers, whose gains lie between "
+            "the last matrix and the residual stream, so no weight can absorb them. "
+            "Use --rotation online or none."
+        )
+    return family
+
+
+def _wiring(model: nn.Module, family: Family) -> _Wiring:
+    modules = dict(model.named_modules())
+    paths = {id(module): path for path, module in modules.items()}
+    readers: dict[str, list[str]] = {}
+    writers = []
+    for layer in model.layers:
+        for sublayer in family.sublayers(layer):
+            parent = f"{paths[id(layer)]}.{sublayer.module}"
+            inputs = [f"{parent}.{name}" for name in sublayer.inputs]
+            readers.setdefault(f"{paths[id(layer)]}.{sublayer.norm}", []).extend(inputs)
+            writers += [f"{parent}.{sublayer.output}"] if sublayer.output else []
+    inside = tuple(f"{paths[id(layer)]}." for layer in model.layers)
+    outer = {path.rpartition(".")[2]: path for path in modules if not path.startswith(inside)}
+    embeddings = [outer[name] for name in family.embeddings]
+    return _Wiring(
+        readers=readers,
+        writers=writers,
+        embeddings=embeddings,
+        final_norm=outer[family.final_norm],
+        head=outer.get(family.head) if family.head else None,
+    )
+
+
+def _fold_norm(weights: Weights, norm: str, readers: list[str], q: mx.array) -> None:
+    """Move the norm's gain and shift into its readers, and rotate their input."""
+    gain, shift = weights[f"{norm}.weight"].astype(mx.float32), weights.get(f"{norm}.bias")
+    weights[f"{norm}.weight"] = mx.ones_like(gain)
+    if shift is not None and all(f"{path}.bias" in weights for path in readers):
+        for path in readers:
+            moved = (weights[f"{path}.weight"] * shift.astype(mx.float32)).sum(axis=-1)
+            weights[f"{path}.bias"] = weights[f"{path}.bias"] + moved
+        weights[f"{norm}.bias"] = mx.zeros_like(gain)
+    elif shift is not None:
+        if mx.any((gain == 0) & (shift != 0)):
+            raise InputError(
+                f"{norm} has a shift where its gain is 0, and no bias after it can take that "
+                "over. Use --rotation online or none."
+            )
+        weights[f"{norm}.bias"] = exact_matmul(mx.where(gain == 0, 0, shift / gain), q)
+    for path in readers:
+        weights[f"{path}.weight"] = exact_matmul(weights[f"{path}.weight"] * gain, q)
+
+
+def _fuse(weights: Weights, wiring: _Wiring, q: mx.array, kept_gain: mx.array | None) -> None:
+    """`kept_gain` is the part of the final gain that commutes with `q`, if the head is tied."""
+    for norm, readers in wiring.readers.items():
+        _fold_norm(weights, norm, readers, q)
+    for path in wiring.writers:
+        columns = weights[f"{path}.weight"].swapaxes(-1, -2)
+        weights[f"{path}.weight"] = exact_matmul(columns, q).swapaxes(-1, -2)
+    rows = [f"{path}.bias" for path in wiring.writers if f"{path}.bias" in weights]
+    for name in rows + [f"{path}.weight" for path in wiring.embeddings[kept_gain is not None :]]:
+        weights[name] = exact_matmul(weights[name], q)
+    gain = f"{wiring.final_norm}.weight"
+    if kept_gain is not None:
+        weights[gain] = mx.where(kept_gain == 0, 1, weights[gain] / kept_gain)
+    _fold_norm(weights, wiring.final_norm, [wiring.head or wiring.embeddings[0]], q)
+    if kept_gain is not None:
+        weights[gain] = kept_gain
+
+
+@dataclass(frozen=True)
+class _Fused(Checkpoint):
+    """A checkpoint that exists only as a recipe for its weights."""
+
+    original: Checkpoint | None = None
+    q: mx.array | None = None
+    kept_gain: mx.array | None = None
+
+    def plain_model(self) -> nn.Module:
+        assert self.original is not None and self.q is not None
+        weights, model = (
+            dense_weights(self.original.plain_model(), mx.float32),
+            empty_model(self.config),
+        )
+        wiring = _wiring(model, _fusable(self.config))
+        if wiring.head is not None:
+            weights.setdefault(f"{wiring.head}.weight", weights[f"{wiring.embeddings[0]}.weight"])
+        _fuse(weights, wiring, self.q, self.kept_gain)
+        return model.load_weights(list(weights.items())).eval()
+
+
+def _untied(config: Config) -> Config:
+    inner = {"text_config": _untied(config["text_config"])} if "text_config" in config else {}
+    return config | inner | {"tie_word_embeddings": False}
+
+
+def fuse_residual(source: Source, target: Target, notes: Notes) -> Source:
+    config, model = source.checkpoint.config, source.checkpoint.plain_model()
+    family = _fusable(config)
+    wiring = _wiring(model, family)
+    known = {*wiring.writers, *wiring.embeddings, wiring.head}.union(*wiring.readers.values())
+    if unknown := source.layout.shapes.keys() - known:
+        raise InputError(
+            f"--rotation fused does not know how these layers are wired: {some(unknown)}. "
+            "Use --rotation online or none."
+        )
+    norm = dict(model.named_modules())[wiring.final_norm]
+    gain = np.array(norm.weight.astype(mx.float32))
+    groups, kept_gain = even_groups(np.arange(len(gain))), None
+    if wiring.head is None and target.scheme is None and family.head is not None:
+        config = _untied(config)
+        extra = dense_weights(model, source.dtype)[f"{wiring.embeddings[0]}.weight"].size
+        notes.add(
+            f"The embedding is untied from the head, which adds {extra / source.parameters:.0%} "
+            "to the size. A quantized conversion keeps it tied."
+        )
+    elif wiring.head is None:
+        # What the groups' gains still differ by goes into the embedding. The head stays exact, and
+        # the embedding is off by much less than rounding will move it.
+        groups = groups_of_similar_gain(gain, 2.0**-target.scheme.bits if target.scheme else 0)
+        for group in groups:
+            gain[group] = np.median(gain[group])
+        kept_gain = mx.array(gain).astype(target.dtype or source.dtype).astype(mx.float32)
+    q = mx.array(mixing_matrix(groups, isinstance(norm, nn.LayerNorm), target.seed), mx.float32)
+    fused = _Fused(
+        source.checkpoint.folder, config, original=source.checkpoint, q=q, kept_gain=kept_gain
+    )
+    return replace(source, checkpoint=fused, layout=survey(fused.plain_model()))

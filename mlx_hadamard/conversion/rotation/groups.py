@@ -1,0 +1,90 @@
+"""Layers that read one input, and what rotating them gives."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from ...checkpoint.building import Weights
+from ...rotate.balance import FOR_ROUNDING, FOR_SOLVER, Transform, balancing_scales
+from ..calibrate.layerwise import Stage
+from ..calibrate.statistics import Statistics
+from ..recipe import Target
+
+_ROWS_AT_ONCE = 4096
+_UNSEEN_SHARE = 0.1  # of other text, that is taken to be spread evenly over the vocabulary
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Layers that read one input, and what calibration saw of it, if anything."""
+
+    paths: tuple[str, ...]
+    statistics: Statistics | None
+    transform: Transform | None = None  # from the input that was seen to the one that is read
+
+    def hessian(self, expert: int | None = None) -> mx.array | None:
+        seen = self.statistics.hessian(expert) if self.statistics else None
+        return self.transform.of_hessian(seen) if self.transform and seen is not None else seen
+
+    def sample(self) -> mx.array:
+        assert self.statistics is not None
+        seen = self.statistics.sample().astype(mx.float32)
+        return self.transform.of_inputs(seen) if self.transform else seen
+
+
+@dataclass(frozen=True)
+class RotatedGroup:
+    group: Group
+    tensors: Weights  # those that take the place of the stage's own, or come on top of them
+    records: list[dict[str, Any]] = field(default_factory=list)  # of run-time transforms
+
+
+def groups_of(stage: Stage, paths: Collection[str]) -> list[Group]:
+    """`paths` by shared input, in the order of the forward pass. Unseen layers come last."""
+    groups = [
+        Group(tuple(path for path in members if path in paths), statistics)
+        for members, statistics in stage.inputs.items()
+    ]
+    seen = {path for group in groups for path in group.paths}
+    return [g for g in groups if g.paths] + [Group((p,), None) for p in paths if p not in seen]
+
+
+def mean_over_rows(stage: Stage, weight: mx.array, squared: bool = False) -> mx.array:
+    """Where rows are tokens, each counts as often as it occurs. Frequent ones look different."""
+    rows, counts = weight.reshape(-1, weight.shape[-1]), stage.token_counts
+    shares = np.full(len(rows), 1 / len(rows))
+    if not stage.path and len(rows) == len(counts):
+        shares = (1 - _UNSEEN_SHARE) * counts / counts.sum() + _UNSEEN_SHARE * shares
+    mean = mx.zeros(rows.shape[1])
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        part = rows[start : start + _ROWS_AT_ONCE].astype(mx.float32)
+        mean += mx.array(shares[start : start + len(part)]) @ (part * part if squared else part)
+        mx.eval(mean)
+    return mean
+
+
+def column_energy(stage: Stage, weight: mx.array) -> mx.array:
+    return mean_over_rows(stage, weight, squared=True)
+
+
+def energies(stage: Stage, group: Group) -> tuple[mx.array, mx.array]:
+    """The mean square of each channel, in the weights and in the input."""
+    weights = [stage.weights[f"{path}.weight"] for path in group.paths]
+    in_weights = mx.stack([column_energy(stage, w) * w.size for w in weights]).sum(axis=0)
+    return in_weights, group.statistics.energy() if group.statistics else mx.ones_like(in_weights)
+
+
+def input_scales(target: Target, in_weights: mx.array, in_inputs: mx.array) -> mx.array:
+    # The solver cannot undo the error of coarse activations.
+    solved = target.scheme and target.act_bits != 4
+    return balancing_scales(in_weights, in_inputs, FOR_SOLVER if solved else FOR_ROUNDING)
+
+
+def transformed(stage: Stage, group: Group, transform: Transform) -> RotatedGroup:
+    """The group with the weights that read its input through `transform`."""
+    names = (f"{path}.weight" for path in group.paths)
+    tensors = {name: transform.of_weight(stage.weights[name]) for name in names}
+    return RotatedGroup(replace(group, transform=transform), tensors)

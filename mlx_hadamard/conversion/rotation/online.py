@@ -1,0 +1,72 @@
+"""`--rotation online`: each group of layers gets a transform that runs on its input."""
+
+from collections.abc import Iterator
+
+import mlx.core as mx
+
+from ...checkpoint.building import Weights
+from ...models.families import Family
+from ...models.layers import EMBEDDINGS, ROTATABLE
+from ...rotate.balance import Transform, seeded_signs
+from ...rotate.hadamard import block_for
+from ..calibrate.layerwise import Stage
+from ..recipe import Target
+from .attention import rotate_values, value_output
+from .groups import (
+    Group,
+    RotatedGroup,
+    column_energy,
+    energies,
+    input_scales,
+    mean_over_rows,
+    transformed,
+)
+
+_LEAST_MEAN_ENERGY = 0.05
+
+
+def _centred(stage: Stage, path: str) -> Weights:
+    """The mean row stored apart, if that is worth it. It is 90% of the energy of Pythia's head."""
+    weight = stage.weights[f"{path}.weight"]
+    if weight.ndim != 2:
+        return {}
+    mean = mean_over_rows(stage, weight)
+    if mx.square(mean).sum() < _LEAST_MEAN_ENERGY * column_energy(stage, weight).sum():
+        return {}
+    return {f"{path}.weight": weight - mean, f"{path}.row_mean": mean}
+
+
+def _rotate(stage: Stage, group: Group, target: Target) -> RotatedGroup:
+    owner = group.paths[0]
+    # A layer that is never called may have its weight read directly, which a transform breaks.
+    if not isinstance(stage.modules[owner], EMBEDDINGS if group.statistics is None else ROTATABLE):
+        return RotatedGroup(group, {})
+    tensors: Weights = {}
+    for path in group.paths if target.scheme and not stage.path else ():
+        tensors |= _centred(stage, path)
+    stage = stage.with_tensors(tensors)
+    scales = input_scales(target, *energies(stage, group))
+    signs, block = seeded_signs(len(scales), target.seed, owner), block_for(len(scales))
+    rotated = transformed(stage, group, Transform(signs, scales, block))
+    tensors |= rotated.tensors | {f"{owner}.signs": signs, f"{owner}.input_scales": scales}
+    records = []
+    for path in group.paths:
+        shared = {} if path == owner else {"shares": owner}
+        marks = {"centred": True} if f"{path}.row_mean" in tensors else {}
+        records.append({"path": path, "block": block, **shared, **marks})
+    return RotatedGroup(rotated.group, tensors, records)
+
+
+def rotate_online(
+    stage: Stage, groups: list[Group], family: Family | None, target: Target
+) -> Iterator[RotatedGroup]:
+    """One group at a time, so that each can be packed before the next is widened to float32."""
+    folded = (value_output(stage, family),)
+    # Values first: their new rows belong in the statistics of their own input's transform.
+    for group in sorted(groups, key=lambda group: group.paths != folded):
+        if family and group.paths == folded:
+            values = rotate_values(stage, group, family, target)
+            stage = stage.with_tensors(values.tensors)
+            yield values
+        else:
+            yield _rotate(stage, group, target)

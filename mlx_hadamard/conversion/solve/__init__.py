@@ -1,0 +1,1 @@
+"""Quantizes the source, one stage after another."""

@@ -1,0 +1,99 @@
+"""Turns one stage's dense weights into the tensors that are stored."""
+
+from collections.abc import Mapping
+
+import mlx.core as mx
+
+from ... import kernels
+from ...checkpoint.building import Weights
+from ...errors import InputError
+from ...kernels import Matrix, Scheme
+from ...models.layers import EMBEDDINGS, EXPERTS
+from ...portable.layers import TRANSFORM_TENSORS
+from ...quant.feedback import DAMPING, Factor, factorize, for_noisy_inputs, quantize
+from ..calibrate.layerwise import Stage
+from ..job import Job
+from ..notes import Notes
+from ..rotation.groups import Group
+from .hot import hot_tensors
+from .plan import Plan
+
+# A tied head is also read as an embedding, where the head's Hessian says nothing.
+_TIED_DAMPING = 0.1
+
+
+def _hessian(group: Group, expert: int, notes: Notes) -> mx.array | None:
+    hessian = group.hessian(expert)
+    if hessian is None and group.statistics is not None:
+        remark = "Rounded without data, because the router never picked them"
+        notes.about(f"{group.paths[0].rpartition('.')[0]} expert {expert}", remark)
+    return hessian
+
+
+def _input_noise(group: Group, scheme: Scheme | None) -> mx.array | None:
+    """The mean square of what rounding does to each channel of the calibration inputs."""
+    if scheme is None or group.statistics is None:
+        return None
+    x = group.sample()
+    return mx.square(kernels.transform(x, scheme=scheme) - x).mean(axis=0)
+
+
+def quantize_group(stage: Stage, group: Group, plan: Plan, job: Job, notes: Notes) -> Weights:
+    """The packed tensors of the group's layers. Each expert gets its own Hessian."""
+    weights = {path: stage.weights[f"{path}.weight"] for path in group.paths}
+    first, schemes = stage.modules[group.paths[0]], plan.schemes
+    noise = _input_noise(group, plan.inputs.get(group.paths[0]))
+    count = len(weights[group.paths[0]]) if isinstance(first, EXPERTS) else 1
+    damping = _TIED_DAMPING if isinstance(first, EMBEDDINGS) else DAMPING
+    parts: dict[str, list[Matrix]] = {path: [] for path in group.paths}
+    tensors: Weights = {}
+    for expert in range(count):
+        matrices = {path: x.reshape(count, -1, x.shape[-1])[expert] for path, x in weights.items()}
+        factors: dict[int, Factor] = {}
+        if (hessian := _hessian(group, expert, notes)) is not None:
+            hessian = hessian if noise is None else hessian + mx.diag(noise)
+            sizes = {schemes[path].group_size for path in group.paths}
+            factors = {size: f for size in sizes if (f := factorize(hessian, size, damping))}
+        del hessian
+        for path, matrix in matrices.items():
+            factor = factors.get(schemes[path].group_size)
+            if factor and noise is not None:
+                matrix = for_noisy_inputs(matrix, noise, factor)
+            parts[path].append(quantize(matrix, factor, schemes[path], job.dtype, job.ranks))
+            if rows := plan.hot.get(path):
+                extra = hot_tensors(
+                    matrix,
+                    parts[path][0],
+                    factor,
+                    token_counts=stage.token_counts,
+                    count=rows,
+                    dtype=job.dtype,
+                )
+                tensors |= {f"{path}.{name}": x for name, x in extra.items()}
+    for path in group.paths:
+        for name in parts[path][0].tensors:
+            stacked = mx.stack([part.tensors[name] for part in parts[path]])
+            leading = weights[path].shape[:-2]  # experts, or the heads of latent attention
+            tensors[f"{path}.{name}"] = stacked.reshape(*leading, -1, stacked.shape[-1])
+    return tensors
+
+
+def note_half_overflow(stage: Stage, notes: Notes) -> None:
+    """A CPU calibrates in float32, and would not show what a GPU will do in float16."""
+    for paths, statistics in stage.inputs.items():
+        if statistics.overflows_half:
+            notes.about(paths[0], "Use --dtype bfloat16. On a GPU these inputs overflow float16")
+
+
+def stored(weights: Mapping[str, mx.array], precise: frozenset[str], dtype: mx.Dtype) -> Weights:
+    """`weights` in `dtype`, except the transforms and the tensors named in `precise`."""
+    result = {}
+    for name, tensor in weights.items():
+        kept = name in precise or name.rpartition(".")[2] in TRANSFORM_TENSORS
+        if mx.issubdtype(tensor.dtype, mx.floating) and not kept:
+            tensor = tensor.astype(dtype)
+            if dtype == mx.float16 and not mx.isfinite(tensor).all():
+                raise InputError(f"{name} does not fit in float16. Use --dtype bfloat16.")
+        result[name] = tensor
+    mx.eval(result)
+    return result

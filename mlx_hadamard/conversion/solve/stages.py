@@ -1,0 +1,78 @@
+"""Rotates and quantizes stage after stage, into the journal."""
+
+from dataclasses import asdict
+from functools import partial
+
+import mlx.core as mx
+import numpy as np
+
+from ..calibrate.layerwise import Bookmark, Stage, visit_stages
+from ..job import Job
+from ..journal import Journal
+from ..notes import Notes
+from ..rotation.stage import rotate_stage
+from ..source.opening import Source
+from .groups import note_half_overflow, quantize_group, stored
+from .plan import Allotment, last_linear, matrices, plan_stage
+
+_HIDDEN = "hidden"
+
+
+def stage_entry(source: Source, stage: str) -> str:
+    return f"stage-{source.layout.stages.index(stage)}"
+
+
+def dense_entry(path: str) -> str:
+    """The journal's entry with a layer's rotated weights, before any rounding."""
+    return f"dense-{path}"
+
+
+def _solve(stage: Stage, *, job: Job, allotted: dict[str, Allotment], journal: Journal) -> None:
+    notes, records = Notes(silent=True), []
+    if job.dtype == mx.float16:
+        note_half_overflow(stage, notes)
+    plan = plan_stage(stage, job.target, allotted, notes)
+    paths = list(plan.schemes) if job.target.scheme else matrices(stage, notes)
+    refitted = last_linear(job.source, stage.path) if job.calibration.refines else None
+    for rotated in rotate_stage(stage, paths, job):
+        stage, group = stage.with_tensors(rotated.tensors), rotated.group
+        records += rotated.records
+        del rotated  # its float32 weights are freed as soon as they are packed
+        if refitted in group.paths:
+            dense = stage.weights[f"{refitted}.weight"].astype(mx.float32)
+            journal.save(dense_entry(str(refitted)), True, {"weight": dense})
+        if job.target.scheme:
+            stage = stage.with_tensors(quantize_group(stage, group, plan, job, notes))
+    for record in records:
+        if rows := plan.hot.get(record["path"]):
+            record["hot"] = {"rows": rows, "group_size": plan.schemes[record["path"]].group_size}
+    facts = {
+        "schemes": {path: asdict(scheme) for path, scheme in plan.schemes.items()},
+        "inputs": {path: asdict(scheme) for path, scheme in plan.inputs.items()},
+        "manifest": records,
+        "remarks": notes.remarks,
+    }
+    tensors = stored(stage.weights, job.source.precise, job.dtype)
+    journal.save(stage_entry(job.source, stage.path), facts, tensors)
+
+
+def solve_stages(
+    job: Job, windows: np.ndarray, allotted: dict[str, Allotment], journal: Journal
+) -> None:
+    """Put every stage into the journal that is not there yet. `allotted` overrides the scheme."""
+    source, layout = job.source, job.source.layout
+    finished = {path for path in layout.stages if journal.broadcast(stage_entry(source, path))}
+    if len(finished) == len(layout.stages):
+        return
+    # Each rank has other activations, and only rank 0 has a disk that is sure to be there.
+    bookmark = Bookmark(journal, _HIDDEN) if job.ranks.size == 1 and layout.chained else None
+    visit_stages(
+        source,
+        windows,
+        partial(_solve, job=job, allotted=allotted, journal=journal),
+        progress=job.progress,
+        ranks=job.ranks,
+        finished=finished,
+        bookmark=bookmark,
+        with_samples=bool(job.target.act_bits),
+    )

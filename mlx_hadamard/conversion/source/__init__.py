@@ -1,0 +1,1 @@
+"""Opens the model to convert, and finds out how its layers are wired."""

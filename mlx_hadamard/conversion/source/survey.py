@@ -1,0 +1,122 @@
+"""Finds out, for any architecture, which layers read the same input.
+
+It runs the model once on a few tokens. MLX is lazy, so nothing is computed and no weight is read.
+"""
+
+import io
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from ...models.hooks import Hook, borrowed, hooked
+from ...models.layers import EMBEDDINGS, ROTATABLE, matrix_of
+
+
+@dataclass(frozen=True)
+class Survey:
+    shapes: dict[str, tuple[int, ...]]  # of the weight of each layer that could be rotated
+    groups: list[tuple[str, ...]]  # layers that are called, by the input that they share
+    decoder_layers: dict[str, int]  # how often each is called, in order of first call
+    read_directly: set[str]  # layers whose weight the architecture also uses without calling them
+    chained: bool  # each decoder layer runs once, and only the next one reads what it gives
+    width: int
+    vocabulary: int
+
+    @property
+    def stages(self) -> list[str]:
+        """The decoder layers, and last an empty path for all that lies outside them."""
+        return [*self.decoder_layers, ""]
+
+    @property
+    def widest(self) -> int:
+        """The most columns of any layer."""
+        return max((shape[-1] for shape in self.shapes.values()), default=1)
+
+    def stage_of(self, path: str) -> str:
+        while path and path not in self.decoder_layers:
+            path = path.rpartition(".")[0]
+        return path
+
+
+def _uses(result: mx.array, arrays: list[mx.array]) -> list[int]:
+    """How many operations read each array on the way to `result`."""
+    graph = io.StringIO()
+    mx.export_to_dot(graph, result, **{f"watched_{i}": x for i, x in enumerate(arrays)})
+    edges = Counter(re.findall(r'"watched_(\d+)" ->', graph.getvalue()))
+    return [edges[str(i)] for i in range(len(arrays))]
+
+
+def _dense_shape(layer: nn.Module) -> tuple[int, ...]:
+    return *layer.weight.shape[:-2], *matrix_of(layer).shape
+
+
+class _Watcher:
+    def __init__(self) -> None:
+        self.inputs: dict[str, list[mx.array]] = defaultdict(list)  # held, so that ids stay unique
+        self.lookups: Counter[str] = Counter()
+        self.decoder_layers: Counter[str] = Counter()
+        self.links: list[tuple[Any, Any]] = []  # what each decoder layer took and gave
+
+    def linear(self, path: str, call: Hook, x: mx.array, *args: Any, **kwargs: Any) -> Any:
+        self.inputs[path].append(x)
+        return call(x, *args, **kwargs)
+
+    def lookup(self, path: str, call: Hook, *args: Any, **kwargs: Any) -> Any:
+        self.lookups[path] += 1
+        return call(*args, **kwargs)
+
+    def decoder_layer(self, path: str, call: Hook, *args: Any, **kwargs: Any) -> Any:
+        self.decoder_layers[path] += 1
+        x = args[0] if args and isinstance(args[0], mx.array) else None
+        # Inside the layer it is another array, so any second use of x lies outside.
+        result = call(*args, **kwargs) if x is None else call(-x, *args[1:], **kwargs)
+        self.links.append((x, result))
+        return result
+
+    def chained(self, logits: mx.array) -> bool:
+        results = [result for _, result in self.links]
+        if max(self.decoder_layers.values(), default=0) != 1 or not all(
+            isinstance(y, mx.array) for y in results
+        ):
+            return False
+        passed_on = all(x is y for (x, _), y in zip(self.links[1:], results, strict=False))
+        return (
+            passed_on and self.links[0][0] is not None and set(_uses(logits, results[:-1])) <= {1}
+        )
+
+
+def survey(model: nn.Module) -> Survey:
+    watcher, decoder = _Watcher(), {id(layer) for layer in model.layers}
+    modules = dict(model.named_modules())
+    layers = {path: module for path, module in modules.items() if type(module) in ROTATABLE}
+    hooks = [(layer, partial(watcher.linear, path)) for path, layer in layers.items()]
+    hooks += [
+        (m, partial(watcher.decoder_layer, p)) for p, m in modules.items() if id(m) in decoder
+    ]
+    lookups = [
+        (m, partial(watcher.lookup, p)) for p, m in layers.items() if isinstance(m, EMBEDDINGS)
+    ]
+    with borrowed(model), hooked(hooks, lookups):
+        for layer in layers.values():
+            layer.weight = mx.zeros_like(layer.weight)  # its own array, even if two layers share
+        logits = model(mx.zeros((1, 2), mx.int32))
+        uses = dict(zip(layers, _uses(logits, [x.weight for x in layers.values()]), strict=True))
+
+    calls = {path: len(watcher.inputs.get(path, ())) + watcher.lookups[path] for path in layers}
+    groups: dict[object, list[str]] = defaultdict(list)
+    for path, seen in watcher.inputs.items():
+        groups[path.rpartition(".")[0], *map(id, seen)].append(path)
+    return Survey(
+        shapes={path: _dense_shape(layer) for path, layer in sorted(layers.items())},
+        groups=[tuple(paths) for paths in groups.values()],
+        decoder_layers=dict(watcher.decoder_layers),
+        read_directly={path for path in layers if uses[path] > calls[path]},
+        chained=watcher.chained(logits),
+        width=next((x.shape[-1] for x, _ in watcher.links if x is not None), 0),
+        vocabulary=logits.shape[-1],
+    )

@@ -1,0 +1,68 @@
+"""Writes config.json, the index of the shards, and the model file that a config may name."""
+
+import json
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.utils import _encode_tagged_floats
+
+from ...checkpoint.files import INDEX
+from ...kernels import Scheme
+from ...models.settings import Config
+from ...portable.model import CONFIG_KEY, MODEL_TYPE
+from ...version import __version__
+from ..job import Job
+from .model_file import MODEL_FILE, model_file_source
+
+# These describe the source's packing or code, and would mislead a reader of the output.
+_STALE_KEYS = ("quantization", "quantization_config", "auto_map", "_name_or_path")
+
+
+def write_json(path: Path, value: Any) -> None:
+    text = json.dumps(_encode_tagged_floats(value), indent=2, ensure_ascii=False)
+    path.write_text(text + "\n", encoding="utf-8")
+
+
+def _restated(settings: Config, dtype: mx.Dtype) -> Config:
+    name = str(dtype).rpartition(".")[2]
+    kept = {key: value for key, value in settings.items() if key not in _STALE_KEYS}
+    return kept | {key: name for key in ("dtype", "torch_dtype") if key in kept}
+
+
+def write_config(
+    folder: Path,
+    job: Job,
+    *,
+    schemes: dict[str, Scheme],
+    inputs: dict[str, Scheme],
+    manifest: list[dict[str, Any]],
+    index: dict[str, Any],
+) -> None:
+    source, dtype = job.source.checkpoint.config, job.dtype
+    config = _restated(source, dtype)
+    if "text_config" in config:
+        config["text_config"] = _restated(config["text_config"], dtype)
+    if schemes:
+        usual = Counter(schemes.values()).most_common(1)[0][0]
+        others = {path: asdict(scheme) for path, scheme in schemes.items() if scheme != usual}
+        config["quantization"] = config["quantization_config"] = asdict(usual) | others
+    config[CONFIG_KEY] = {
+        "format_version": 2 if inputs or any("hot" in record for record in manifest) else 1,
+        "written_by": f"mlx-hadamard {__version__}",
+        "base_model_type": source["model_type"],
+        "rotation": job.target.rotation,
+        "modules": manifest,
+    }
+    if inputs:
+        config[CONFIG_KEY]["activations"] = [
+            asdict(scheme) | {"paths": [path for path in inputs if inputs[path] == scheme]}
+            for scheme in dict.fromkeys(inputs.values())
+        ]
+    if manifest or inputs:
+        config |= {"model_type": MODEL_TYPE, "model_file": MODEL_FILE}
+        (folder / MODEL_FILE).write_text(model_file_source(), encoding="utf-8")
+    write_json(folder / INDEX, index)
+    write_json(folder / "config.json", config)

@@ -1,0 +1,36 @@
+"""Reads back what was written, and compares it with the original."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ...checkpoint.files import weight_bytes
+from ...checkpoint.loading import Checkpoint
+from ...checkpoint.streaming import Streamed
+from ...evaluate.scoring import score
+from ..job import Job
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    bytes: int
+    bits_per_weight: float
+    kl: float
+    top1_agreement: float
+    notes: tuple[str, ...]
+
+
+def verify(job: Job, folder: Path, windows: np.ndarray) -> Verdict:
+    pair = Checkpoint.open(folder), job.original.checkpoint
+    written, original = (Streamed(each, job.source.layout.decoder_layers) for each in pair)
+    check = score(written, windows, original, job.progress)
+    assert check.kl is not None and check.top1_agreement is not None
+    size = weight_bytes(folder)
+    return Verdict(
+        bytes=size,
+        bits_per_weight=8 * size / job.source.parameters,
+        kl=check.kl,
+        top1_agreement=check.top1_agreement,
+        notes=tuple(job.notes.lines),
+    )

@@ -1,0 +1,274 @@
+"""The Linux CPU back end: vectorized, threaded C behind the reference's signatures.
+
+These kernels run at once instead of joining MLX's lazy graph. Each returns None for input that it
+does not handle, malformed input included, which leaves the result or the error to the reference.
+"""
+
+import ctypes
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from .. import reference
+from ..operands import (
+    Activation,
+    CachedTokens,
+    Heads,
+    Mask,
+    Matrix,
+    Norm,
+    Prologue,
+    Rotation,
+    Scheme,
+    output_width,
+)
+from . import library, structs
+from .buffers import Pins, output
+from .decode import decode as decode
+
+
+def native() -> Any:
+    return library.load()
+
+
+def _steps(x: mx.array, before: Prologue, rotation: Rotation | None) -> tuple[Any, Any, Any] | None:
+    """The norm, activation and rotation as C takes them, if they fit `x`."""
+    if x.size == 0 or x.dtype not in structs.DTYPES:
+        return None
+    width = output_width(x, before)
+    if rotation is not None and (rotation.multiplier.size != width or width % rotation.block):
+        return None
+    if isinstance(before, Activation) and before.gated and x.shape[-1] % 2:
+        return None
+    if isinstance(before, Norm) and before.gain.size != width:
+        return None
+    return *structs.prologue(before), structs.rotation(rotation)
+
+
+def transform(
+    x: mx.array,
+    before: Prologue = None,
+    rotation: Rotation | None = None,
+    transposed: bool = False,
+    scheme: Scheme | None = None,
+) -> mx.array | None:
+    if (steps := _steps(x, before, rotation)) is None:
+        return None
+    pin, width = Pins(), output_width(x, before)
+    if scheme is not None and width % scheme.group_size:
+        return None
+    y, out = output((*x.shape[:-1], width))
+    native().mh_transform(
+        pin(x), out, y.size // width, width, *steps, transposed, structs.rounding(scheme)
+    )
+    if scheme is not None and scheme.minifloat:
+        y = reference.transform(y, scheme=scheme)
+    return y if x.dtype == mx.float32 else y.astype(x.dtype)
+
+
+def linear(
+    x: mx.array,
+    matrix: Matrix,
+    before: Prologue = None,
+    rotation: Rotation | None = None,
+    residual: mx.array | None = None,
+) -> mx.array | None:
+    if not structs.readable(matrix):
+        return None
+    steps, (outputs, inputs) = _steps(x, before, rotation), matrix.shape
+    shape = (*x.shape[:-1], outputs)
+    if steps is None or output_width(x, before) != inputs or outputs == 0:
+        return None
+    if residual is not None and residual.shape != shape:
+        return None
+    if (scheme := matrix.input_scheme) and scheme.minifloat:
+        if (rounded := transform(x, before, rotation, scheme=scheme)) is None:
+            return None
+        x, steps = rounded, (None, None, None)
+    pin = Pins()
+    y, out = output(shape)
+    native().mh_linear(
+        pin(x), out, y.size // outputs, structs.matrix(matrix), *steps, pin(residual)
+    )
+    return y if x.dtype == mx.float32 else y.astype(x.dtype)
+
+
+def expert_linear(
+    x: mx.array, indices: mx.array, stack: Matrix, rotation: Rotation | None, ordered: bool
+) -> mx.array | None:
+    """Each expert takes all its tokens at once."""
+    shape, pin = mx.broadcast_shapes(x.shape[:-2], indices.shape), Pins()
+    if x.shape[-2] != 1 or not x.size or not indices.size:
+        return None
+    pin(indices, None)
+    chosen = np.broadcast_to(np.array(indices), shape).ravel()
+    if chosen.min() < 0 or chosen.max() >= len(stack.weight):
+        return None
+    rows = mx.broadcast_to(x.squeeze(-2), (*shape, x.shape[-1])).reshape(len(chosen), -1)
+    order, results = np.argsort(chosen, kind="stable"), []
+    experts, starts = np.unique(chosen[order], return_index=True)
+    for expert, tokens in zip(experts.tolist(), np.split(order, starts[1:]), strict=True):
+        if (key := f"expert {expert}") not in stack.memo:
+            stack.memo[key] = stack.rows(expert)
+        if (y := linear(rows[mx.array(tokens)], stack.memo[key], None, rotation)) is None:
+            return None
+        results.append(y)
+    return mx.concatenate(results)[mx.array(np.argsort(order))].reshape(*shape, 1, -1)
+
+
+def split_heads(
+    qkv: mx.array, heads: Heads, offset: int | mx.array = 0
+) -> tuple[mx.array, mx.array, mx.array] | None:
+    batch, length, width = qkv.shape
+    if heads.rope is not None and heads.frequencies is None:
+        return None
+    if (
+        qkv.dtype != mx.float32
+        or not qkv.size
+        or width != (heads.queries + 2 * heads.keys) * heads.size
+    ):
+        return None
+    offsets = np.empty(batch, np.int32)
+    offsets[:] = offset if isinstance(offset, int) else offset.tolist()
+    (q, q_out), (k, k_out), (v, v_out) = (
+        output((batch, count, length, heads.size))
+        for count in (heads.queries, heads.keys, heads.keys)
+    )
+    pin = Pins()
+    native().mh_split_heads(
+        pin(qkv), q_out, k_out, v_out, batch, length, structs.heads(heads), offsets.tobytes()
+    )
+    return q, k, v
+
+
+def attention_job(
+    q: mx.array, k: mx.array, v: mx.array, scale: float, mask: Mask, softcap: float, pin: Pins
+) -> tuple[Any, mx.array] | None:
+    """The arguments as C takes them, and the array that it will fill."""
+    (batch, queries, length, size), (_, keys, total, value_size) = q.shape, v.shape
+    if not q.dtype == k.dtype == v.dtype == mx.float32 or not q.size or total < length:
+        return None
+    if k.shape != (batch, keys, total, size) or v.shape[0] != batch or queries % keys:
+        return None
+    allowed: tuple[int, ...] = (0, 0, 0, 0)
+    if isinstance(mask, mx.array):
+        if mask.dtype != mx.bool_:
+            return None
+        mask = mx.broadcast_to(mask, (batch, queries, length, total))
+        mx.eval(mask)
+        allowed = pin.strided(mask)
+    mx.eval(k, v)
+    y, out = output((batch, length, queries * value_size))
+    job = structs.AttentionJob(
+        q=(pin(q), 4 * queries * length * size, 4 * length * size, 4 * size),
+        k=pin.strided(k),
+        v=pin.strided(v),
+        mask=allowed,
+        y=out,
+        batch=batch,
+        queries=queries,
+        keys=keys,
+        length=length,
+        total=total,
+        size=size,
+        value_size=value_size,
+        scale=scale,
+        softcap=softcap,
+        causal=isinstance(mask, str),
+    )
+    return ctypes.byref(job), y
+
+
+def attention(
+    q: mx.array, k: mx.array, v: mx.array, scale: float, mask: Mask = None, softcap: float = 0.0
+) -> mx.array | None:
+    pin = Pins()
+    if (prepared := attention_job(q, k, v, scale, mask, softcap, pin)) is None:
+        return None
+    native().mh_attention(prepared[0])
+    return prepared[1]
+
+
+def packed_attention(
+    q: mx.array, keys: CachedTokens, values: CachedTokens, scale: float
+) -> mx.array | None:
+    (batch, queries, length, size), (_, heads, near, _) = q.shape, keys.precise.shape
+    if keys.precise.shape != (batch, heads, near, size) or queries % heads or not keys.length:
+        return None
+    pin, (y, out) = Pins(), output((batch, queries, length, values.precise.shape[3]))
+    job = structs.PackedJob(
+        keys=structs.cached_tokens(keys, pin),
+        values=structs.cached_tokens(values, pin),
+        q=pin(q),
+        y=out,
+        rows=queries // heads * length,
+        length=length,
+        far=keys.length,
+        near=near,
+        scale=scale,
+    )
+    native().mh_packed_attention(ctypes.byref(job), batch * heads)
+    return y.swapaxes(1, 2).flatten(-2).astype(q.dtype)
+
+
+def cross_entropy(logits: mx.array, targets: mx.array) -> mx.array | None:
+    if not logits.size or targets.shape != logits.shape[:1]:
+        return None
+    pin = Pins()
+    y, out = output(targets.shape)
+    native().mh_cross_entropy(pin(logits), pin(targets, mx.int32), out, *logits.shape)
+    return y
+
+
+def divergence(original: mx.array, other: mx.array) -> tuple[mx.array, mx.array] | None:
+    if not original.size or original.shape != other.shape:
+        return None
+    pin, rows = Pins(), original.shape[:1]
+    (kl, kl_out), (agree, agree_out) = output(rows), output(rows, mx.bool_)
+    native().mh_divergence(pin(original), pin(other), kl_out, agree_out, *original.shape)
+    return kl, agree
+
+
+def sample(logits: mx.array, uniform: mx.array) -> mx.array | None:
+    if not logits.size or uniform.shape != logits.shape[:1]:
+        return None
+    pin = Pins()
+    y, out = output(uniform.shape, mx.int32)
+    native().mh_sample(pin(logits), pin(uniform), out, *logits.shape)
+    return y
+
+
+def gram(x: mx.array) -> mx.array | None:
+    if not x.size:
+        return None
+    pin, (rows, width) = Pins(), x.shape
+    y, out = output((width, width))
+    native().mh_gram(pin(x), out, rows, width)
+    return y
+
+
+def sweep(
+    weight: mx.array,
+    carried: mx.array,
+    feedback: mx.array,
+    pivots: mx.array,
+    scales: mx.array,
+    biases: mx.array,
+    scheme: Scheme,
+) -> tuple[mx.array, mx.array, mx.array]:
+    pin = Pins()
+    (levels, levels_out), (errors, errors_out) = output(weight.shape), output(weight.shape)
+    choices, choices_out = output(weight.shape[:1], mx.int32)
+    native().mh_sweep(
+        *map(pin, (weight, carried, feedback, pivots, scales, biases)),
+        *(
+            levels_out,
+            errors_out,
+            choices_out,
+            *weight.shape,
+            scales.shape[1],
+            structs.level_set(scheme),
+        ),
+    )
+    return levels, errors, choices

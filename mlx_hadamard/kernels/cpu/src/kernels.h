@@ -1,0 +1,121 @@
+// The operands, mirrored by structs.py, and the kernels that call one another.
+#pragma once
+
+#include "common.h"
+
+// transform.c
+enum function { SILU, GELU, GELU_TANH };
+typedef struct {
+  const float *gain, *shift;
+  float eps;
+  bool centred;
+} norm;
+typedef struct {
+  const float *multiplier;
+  i64 block;
+} rotation;
+typedef struct {
+  enum function function;
+  bool gated;
+} activation;
+typedef struct {
+  i64 group;  // 0 for no rounding
+  float largest, steps;
+} rounding;
+void hadamard(float *x, i64 width, i64 block);
+// The step of one group of activations, and one of them as a whole number of steps.
+INLINE float group_step(rounding r, const float *x) {
+  float peak = 1e-30f;
+#pragma omp simd reduction(max : peak)
+  for (i64 i = 0; i < r.group; i++) peak = MAX(peak, __builtin_fabsf(x[i]));
+  return peak / r.steps;
+}
+INLINE float level(rounding r, float x, float step) {
+  return round_even(MIN(MAX(x / step, -r.largest), r.largest));
+}
+void normalize(const norm *n, const float *x, float *y, i64 width);
+EXPORT void mh_transform(const float *x, float *y, i64 rows, i64 width, const norm *n,
+                         const activation *a, const rotation *r, bool transposed,
+                         const rounding *q);
+
+// unpack.c
+enum dtype { FLOAT32, FLOAT16, BFLOAT16 };
+
+typedef struct {
+  const uint8_t *weight, *scales, *biases;
+  const float *bias;
+  const float *levels, *scale_values;  // look-up tables of the floating-point modes
+  i64 rows, columns, bits, group;      // bits is 0 for dense weights
+  enum dtype dtype;                    // of dense weights, or of affine scales and biases
+  const rounding *input;
+} matrix;
+// Rows `first` to `first + count` of W as floats, valid until this thread's next call.
+const float *unpack(const matrix *w, i64 first, i64 count);
+void widen(const uint8_t *source, enum dtype dtype, i64 start, i64 n, float *restrict y);
+
+// linear.c
+EXPORT void mh_linear(const float *x, float *y, i64 rows, const matrix *w, const norm *n,
+                      const activation *a, const rotation *r, const float *residual);
+
+// attention.c
+typedef struct {
+  const norm *query_norm, *key_norm;
+  const float *frequencies;
+  i64 pairs, queries, keys, size;
+  float magnitude;
+  bool interleaved;
+} heads;
+
+// Four axes, the last contiguous. Strides are in bytes.
+typedef struct {
+  const char *data;
+  i64 batch, head, row;
+} view;
+
+typedef struct {
+  view q, k, v, mask;
+  float *y;
+  i64 batch, queries, keys, length, total, size, value_size;
+  float scale, softcap;
+  bool causal;
+} attention_job;
+
+EXPORT void mh_split_heads(const float *qkv, float *q, float *k, float *v, i64 batch, i64 length,
+                           const heads *h, const int32_t *offsets);
+EXPORT void mh_attention(const attention_job *a);
+
+// cache.c
+typedef struct {
+  const matrix *packed;  // its rows are the capacity of one head
+  const float *precise, *offsets, *multiplier;
+} cached_tokens;
+
+typedef struct {
+  cached_tokens keys, values;
+  const float *q;  // (batch, key heads, rows, size): the rows are `length` tokens of each query head
+  float *y;        // laid out like q
+  i64 rows, length, far, near;
+  float scale;
+} packed_job;
+
+// decode.c
+typedef struct {
+  const matrix *matrix;
+  const norm *norm;
+  const activation *activation;
+  const rotation *rotation;
+} projection;
+
+typedef struct {
+  projection qkv, attention_out, mlp_in, mlp_out;
+  const heads *heads;
+  const norm *attention_post_norm, *mlp_post_norm;
+  float scale, softcap;
+  bool parallel;
+} decoder_layer;
+
+// solver.c
+typedef struct {
+  float largest;
+  float smallest_normal, relative_step;  // both 0 for the integers from 0 to `largest`
+} level_set;

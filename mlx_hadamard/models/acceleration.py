@@ -1,0 +1,31 @@
+"""Puts one of mlx-lm's plain models on the kernels."""
+
+from collections import Counter
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+
+from .. import kernels
+from ..portable.layers import TRANSFORM_TENSORS
+from .fast_path import install_fast_path
+from .layers import tune_layers
+from .settings import Config, base_config
+
+
+def main_dtype(model: nn.Module) -> mx.Dtype:
+    """The floating-point type that most of the model is stored in."""
+    sizes: Counter[mx.Dtype] = Counter()
+    for name, tensor in tree_flatten(model.parameters()):
+        if mx.issubdtype(tensor.dtype, mx.floating) and not name.endswith(TRANSFORM_TENSORS):
+            sizes[tensor.dtype] += tensor.size
+    return max(sizes, key=sizes.__getitem__, default=mx.float32)
+
+
+def accelerate(
+    model: nn.Module, config: Config, *, merged: bool = True, gelu: str = "mlx"
+) -> nn.Module:
+    """Put a plain model on the kernels."""
+    tune_layers(model, kernels.compute_dtype(main_dtype(model)))
+    install_fast_path(model, base_config(config), merged, gelu)
+    return model

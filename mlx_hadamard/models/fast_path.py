@@ -1,0 +1,104 @@
+"""The fast path: one decoder layer, for every family that has a description.
+
+It replaces only the forward pass. The modules and their parameter names stay mlx-lm's.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from ..errors import InputError
+from ..kernels import Activation, Mask, Norm
+from ..portable.layers import extend
+from .decoder_layer import Forward, Steps, fastest
+from .families import Family, family_of
+from .heads import head_counts, heads_of, norm_of
+from .projection import Activated, Projector, Separate, Step, merge
+from .settings import text_config
+from .snapshot import Snapshot
+from .sublayers import speed_up
+
+_ACTIVATIONS: dict[str, Any] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+@dataclass(frozen=True)
+class _Layout:
+    family: Family
+    activated: Activated
+    heads: tuple[int, int, int]  # queries, keys, size
+
+
+def _plan(layer: nn.Module, layout: _Layout, project: Projector) -> Steps:
+    family = layout.family
+    first, second = family.attention, family.mlp
+    attention, mlp = layer[first.module], layer[second.module]
+
+    def norm(name: str | None) -> Norm | None:
+        return norm_of(layer[name], family) if name else None
+
+    mlp_in: Step = Separate(norm(second.norm), [mlp])
+    mlp_out = None
+    if second.found_in(layer):
+        mlp_in = project(norm(second.norm), [mlp[name] for name in second.inputs])
+        mlp_out = layout.activated(project, mlp[second.output])
+    return Steps(
+        qkv=project(norm(first.norm), [attention[name] for name in first.inputs]),
+        heads=heads_of(attention, family, *layout.heads),
+        scale=attention.scale,
+        softcap=getattr(attention, "attn_logit_softcapping", None) or 0.0,
+        attention_out=project(None, [attention[first.output]]),
+        attention_post_norm=norm(first.post_norm),
+        parallel=getattr(layer, "use_parallel_residual", False),
+        mlp_in=mlp_in,
+        mlp_out=mlp_out,
+        mlp_post_norm=norm(second.post_norm),
+    )
+
+
+class FastDecoderLayer(nn.Module):
+    """Mixin for a described family's decoder layer."""
+
+    _merged: Forward | None
+    _snapshot: Any
+
+    def __call__(self, x: mx.array, mask: Mask = None, cache: Any = None) -> mx.array:
+        if self._merged is not None and not self._snapshot.matches(self):
+            self._merged = self._snapshot = None
+        return (self._merged or _plan(self, self._layout, Separate))(x, mask, cache)
+
+
+def install_fast_path(model: nn.Module, config: dict[str, Any], merged: bool, gelu: str) -> None:
+    """Speed up the decoder layers of `model`, if its family has a description.
+
+    Merging reads the weights now. Without it they stay lazy, and each linear layer is still called.
+    """
+    family, settings = family_of(config), text_config(config)
+    named = (settings.get(family.activation_key) or family.activation) if family else ""
+    function = _ACTIVATIONS.get(named)
+    if gelu == "mpsgraph" and function != "gelu_tanh":
+        raise InputError(
+            "--gelu mpsgraph is for a model with tanh GELU and a fast path, such as Gemma or "
+            "GPT-2. Use --gelu mlx, the default."
+        )
+    if family is None or function is None:
+        return
+    activated = Activated(Activation(function, family.mlp.gated), gelu)
+    for layer in model.layers:
+        if not family.plain:
+            for sublayer in family.sublayers(layer) if merged else ():
+                speed_up(layer, sublayer, activated)
+            continue
+        heads = head_counts(layer[family.attention.module], family)
+        extend(layer, FastDecoderLayer)
+        layer._layout = _Layout(family, activated, heads)
+        layer._merged = fastest(_plan(layer, layer._layout, merge)) if merged else None
+        layer._snapshot = Snapshot(layer) if merged else None

@@ -1,0 +1,161 @@
+"""Hadamard-rotated layers for any mlx-lm architecture.
+
+A linear layer `y = W x` is stored as `y = (W T⁻¹) (T x)`, where
+
+    T x = blockwise_hadamard(float32(x) * signs * input_scales)
+
+An embedding stores its rows as `W T⁻¹` too, and multiplies each looked-up row by `T`,
+so an embedding that is tied to the output head stays one tensor. An embedding or a head may be
+centred: then `W` is stored without its mean row, which is added back in full precision. It may
+also have hot rows: for the most frequent tokens, a second packed matrix holds what rounding lost.
+
+A layer may round T x to 4 or 8 bits. Here that is simulated in floating point.
+"""
+
+import functools
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.tuner.lora import LoRALinear, LoRASwitchLinear
+
+from .transform import rotate, round_activations, scaled
+
+HOT_BITS, HOT_TENSORS = 4, ("hot_rows", "hot_codes", "hot_steps", "hot_lows")
+SHARED_TENSORS = ("signs", "input_scales")
+TRANSFORM_TENSORS = (*SHARED_TENSORS, "row_mean", *HOT_TENSORS)
+
+
+@functools.cache
+def _combined(mixin: type, base: type) -> type:
+    return type(mixin.__name__ + base.__name__, (mixin, base), {})
+
+
+def extend(module: nn.Module, mixin: type) -> None:
+    """Give `module` the methods of `mixin`. Its parameters and `isinstance` answers stay."""
+    if not isinstance(module, mixin):
+        module.__class__ = _combined(mixin, type(module))  # type: ignore[arg-type]
+
+
+def with_mean_product(layer: nn.Module, x: mx.array, y: mx.array) -> mx.array:
+    """`y`, plus what the mean row of a centred layer adds to every output."""
+    if "row_mean" not in layer:
+        return y
+    return y + (x * layer.row_mean).sum(axis=-1, keepdims=True).astype(y.dtype)
+
+
+def hot_group_size(layer: nn.Module) -> int:
+    return len(layer.signs) // layer.hot_steps.shape[1]
+
+
+def _with_hot_products(layer: nn.Module, rotated: mx.array, y: mx.array) -> mx.array:
+    if "hot_rows" not in layer:
+        return y
+    packed = layer.hot_codes, layer.hot_steps, layer.hot_lows
+    extra = mx.quantized_matmul(rotated, *packed, True, hot_group_size(layer), HOT_BITS)
+    return y.at[..., layer.hot_rows].add(extra.astype(y.dtype))
+
+
+def with_hot_rows(layer: nn.Module, tokens: mx.array, rows: mx.array) -> mx.array:
+    """The `rows` of `tokens`, still rotated, plus what the hot ones among them lost."""
+    if "hot_rows" not in layer:
+        return rows
+    slots = (tokens[..., None] >= layer.hot_rows[1:]).sum(axis=-1)  # they are in rising order
+    codes, steps, lows = layer.hot_codes[slots], layer.hot_steps[slots], layer.hot_lows[slots]
+    extra = mx.dequantize(codes, steps, lows, hot_group_size(layer), HOT_BITS).astype(rows.dtype)
+    return mx.where((layer.hot_rows[slots] == tokens)[..., None], rows + extra, rows)
+
+
+class RoundsInput(nn.Module):
+    """Mixin for a linear or expert layer whose input is rounded. `Rotated` goes on top of it."""
+
+    rounding: "functools.partial[mx.array]"
+
+    @classmethod
+    def attach(cls, module: nn.Module, bits: int, group_size: int, mode: str) -> None:
+        extend(module, cls)
+        settings: dict[str, Any] = {"bits": bits, "group_size": group_size, "mode": mode}
+        module.rounding = functools.partial(round_activations, **settings)
+
+    def __call__(self, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
+        return super().__call__(self.rounding(x), *args, **kwargs)
+
+    def to_quantized(self, *args: Any, **kwargs: Any) -> nn.Module:
+        module = super().to_quantized(*args, **kwargs)
+        RoundsInput.attach(module, **self.rounding.keywords)
+        return module
+
+
+class Rotated(nn.Module):
+    """Mixin for a linear or expert layer, plain or quantized, whose input goes through T."""
+
+    block: int
+
+    @classmethod
+    def attach(cls, module: nn.Module, block: int, **tensors: mx.array) -> None:
+        extend(module, cls)
+        module.block = block
+        for name, tensor in tensors.items():
+            module[name] = tensor
+        module.freeze(keys=list(tensors), recurse=False)
+
+    @property
+    def multiplier(self) -> mx.array:
+        return scaled(self.input_scales, self.signs)
+
+    def _rotate(self, x: mx.array, transposed: bool = False) -> mx.array:
+        return rotate(x, self.multiplier, self.block, transposed)
+
+    def __call__(self, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
+        return self._product(super().__call__, x, *args, **kwargs)
+
+    def _product(self, plain: Any, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
+        rotated = self._rotate(x)
+        y = _with_hot_products(self, rotated, plain(rotated, *args, **kwargs))
+        return with_mean_product(self, x, y)
+
+    def _rotated_like_self(self, module: nn.Module) -> nn.Module:
+        kind = RotatedEmbedding if isinstance(self, RotatedEmbedding) else Rotated
+        kind.attach(module, self.block, **{k: self[k] for k in TRANSFORM_TENSORS if k in self})
+        return module
+
+    def to_quantized(self, *args: Any, **kwargs: Any) -> nn.Module:
+        return self._rotated_like_self(super().to_quantized(*args, **kwargs))
+
+    def to_lora(self, **settings: Any) -> nn.Module:
+        if isinstance(self, RotatedEmbedding):
+            raise ValueError("LoRA cannot adapt a rotated embedding. Leave it out of `keys`.")
+        kind = LoRASwitchLinear if self.weight.ndim == 3 else LoRALinear
+        adapter = kind.from_base(self, **settings)
+        extend(adapter, _RotatedAdapter)
+        return adapter
+
+
+class RotatedEmbedding(Rotated):
+    """Mixin for an embedding, plain or quantized, whose rows are stored rotated."""
+
+    def __call__(self, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
+        rows = self._rotate(with_hot_rows(self, x, super(Rotated, self).__call__(x)), True)
+        return (rows + self.row_mean).astype(rows.dtype) if "row_mean" in self else rows
+
+    def as_linear(self, x: mx.array) -> mx.array:
+        return self._product(super().as_linear, x)
+
+
+class _RotatedAdapter(nn.Module):
+    """Mixin for a LoRA layer. It trains on unrotated inputs, so fusing must rotate its update."""
+
+    lora_a: mx.array
+
+    def fuse(self, dequantize: bool = False) -> nn.Module:
+        base, trained = self.linear, self.lora_a
+        inverse = 1 / base.multiplier
+        if trained.ndim == 3:  # (experts, rank, width)
+            self.lora_a = rotate(trained, inverse, base.block)
+        else:  # (width, rank)
+            self.lora_a = rotate(trained.T, inverse, base.block).T
+        fused = super().fuse(dequantize)
+        if isinstance(base, RoundsInput):
+            RoundsInput.attach(fused, **base.rounding.keywords)
+        self.lora_a = trained
+        return base._rotated_like_self(fused)

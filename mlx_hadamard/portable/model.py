@@ -1,0 +1,118 @@
+"""What mlx-lm takes from a model file: `ModelArgs`, and a `Model` made of them."""
+
+import importlib
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import mlx_lm.utils
+
+from .layers import (
+    HOT_BITS,
+    HOT_TENSORS,
+    SHARED_TENSORS,
+    Rotated,
+    RotatedEmbedding,
+    RoundsInput,
+    extend,
+)
+
+MODEL_TYPE = "mlx_hadamard"
+CONFIG_KEY = "hadamard"
+FORMAT_VERSION = 2  # a checkpoint without hot rows or rounded activations is written as 1
+_ACTIVATION_SCHEMES = [(bits, size, "affine") for bits in (4, 8) for size in (32, 64)]
+_ACTIVATION_SCHEMES += [(4, 16, "nvfp4"), (8, 32, "mxfp8")]
+
+
+def _blank_tensors(record: dict[str, Any], width: int) -> dict[str, mx.array]:
+    names = (*SHARED_TENSORS, "row_mean") if record.get("centred") else SHARED_TENSORS
+    tensors = {name: mx.ones((width,)) for name in names}
+    if hot := record.get("hot"):
+        packed = mx.quantize(mx.ones((hot["rows"], width)), hot["group_size"], HOT_BITS)
+        tensors |= dict(zip(HOT_TENSORS, (mx.arange(hot["rows"]), *packed), strict=True))
+    return tensors
+
+
+class _Checkpoint(nn.Module):
+    """Mixin for the whole model: hands each rotated module its transform when weights load."""
+
+    def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
+        transforms = {}
+        for record in self._manifest():
+            path = record["path"]
+            for name in _blank_tensors(record, 128):
+                stored = f"{record.get('shares', path) if name in SHARED_TENSORS else path}.{name}"
+                if stored not in weights:
+                    raise ValueError(f"The checkpoint lacks the tensor {stored}.")
+                transforms[f"{path}.{name}"] = weights[stored]
+            if (rows := transforms.get(f"{path}.hot_rows")) is not None:
+                listed: Any = rows.flatten().tolist()
+                bounded = [-1, *listed, len(weights[f"{path}.weight"])]
+                if not mx.issubdtype(rows.dtype, mx.integer) or bounded != sorted(set(bounded)):
+                    raise ValueError(f"{path}.hot_rows must hold rising indices of its rows.")
+        rest = {key: value for key, value in weights.items() if key not in transforms}
+        base_sanitize = getattr(super(), "sanitize", dict)
+        return base_sanitize(rest) | transforms
+
+
+class ModelArgs:
+    """The config of the architecture underneath, and the list of rotated modules."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        recipe = config[CONFIG_KEY]
+        version = recipe["format_version"]
+        if version not in range(1, FORMAT_VERSION + 1):
+            raise ValueError(
+                f"The checkpoint has format version {version}, and this reader knows "
+                f"1 to {FORMAT_VERSION}. Upgrade mlx-hadamard."
+            )
+        self.modules, self.activations = recipe["modules"], recipe.get("activations", [])
+        self.base_config = config | {"model_type": recipe["base_model_type"]}
+
+    @classmethod
+    def from_dict(cls, config: dict[str, Any]) -> "ModelArgs":
+        return cls(config)
+
+
+def architecture(config: dict[str, Any]) -> tuple[Any, Any]:
+    """mlx-lm's `Model` and `ModelArgs` for a config. Some types run as another one there."""
+    kind, named = config["model_type"], config.get("architectures") or []
+    by_class = getattr(mlx_lm.utils, "MODEL_ARCHITECTURE_REMAPPING", {})
+    by_type = getattr(mlx_lm.utils, "MODEL_REMAPPING", {})
+    found = [other for (owner, name), other in by_class.items() if owner == kind and name in named]
+    module = f"mlx_lm.models.{found[0] if found else by_type.get(kind, kind)}"
+    try:
+        classes = importlib.import_module(module)
+    except ImportError as error:
+        raise ValueError(f"This mlx-lm has no model of type {kind}. Upgrade it.") from error
+    return classes.Model, classes.ModelArgs
+
+
+def Model(args: ModelArgs) -> nn.Module:
+    """mlx-lm's own model for the architecture, with the listed modules rotated."""
+    model_class, args_class = architecture(args.base_config)
+    model = model_class(args_class.from_dict(args.base_config))
+    modules = dict(model.named_modules())
+
+    def layer(path: str) -> tuple[nn.Module, int]:
+        if "weight" not in modules.get(path, {}):
+            raise ValueError(f"The config lists {path}, but the model has no such layer.")
+        return modules[path], modules[path].weight.shape[-1]
+
+    for record in args.activations:
+        scheme = record["bits"], record["group_size"], record["mode"]
+        for path in record["paths"]:
+            module, width = layer(path)
+            if scheme not in _ACTIVATION_SCHEMES or width % scheme[1]:
+                raise ValueError(f"{path}: activations of width {width} cannot round on {scheme}.")
+            RoundsInput.attach(module, *scheme)
+    for record in args.modules:
+        path, block = record["path"], record["block"]
+        module, width = layer(path)
+        if type(block) is not int or block < 1 or block & (block - 1) or width % block:
+            raise ValueError(f"{path}: block {block} is not a power of two that divides {width}.")
+        kind = RotatedEmbedding if isinstance(module, nn.Embedding) else Rotated
+        kind.attach(module, block, **_blank_tensors(record, width))
+    extend(model, _Checkpoint)
+    model._manifest = lambda: args.modules  # a plain list would count as a parameter tree
+    return model

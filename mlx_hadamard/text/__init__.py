@@ -1,0 +1,1 @@
+"""Internal. Reading documents, and cutting them into windows of tokens."""

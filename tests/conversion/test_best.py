@@ -1,0 +1,72 @@
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mlx_hadamard import convert, kernels, load
+from mlx_hadamard.conversion.refine import distill, selection
+from support.models import TEXT, cached_logits, mean_kl, stock, weights_of
+from support.oracle import assert_close
+
+SETTINGS = dict(bits=3, calibration_tokens=1024)
+UNSEEN = mx.array([[4 + byte for byte in TEXT[::-1].encode()[:200]]])
+
+
+def error(folder, original, text):
+    model, tokenizer = load(folder)
+    words = text.read_text(encoding="utf-8").split(" ")[::-1]  # the same words, in a new order
+    return mean_kl(load(original)[0], model, mx.array([tokenizer.encode(" ".join(words))[:250]]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "rotation"), [("llama", "online"), ("gpt_neox", "fused"), ("gemma2", "none")]
+)
+def test_best_is_closer_than_default_at_the_same_size(source, converted, text, kind, rotation):
+    original = source(kind, "bfloat16")
+    default, best = (
+        converted(original, effort=effort, rotation=rotation, **SETTINGS)
+        for effort in ("default", "best")
+    )
+    assert error(best, original, text) < 0.95 * error(default, original, text)
+    assert len({(x / "model.safetensors").stat().st_size for x in (default, best)}) == 1
+    theirs = stock(best)
+    theirs.set_dtype(mx.float32)
+    assert_close(cached_logits(load(best)[0], UNSEEN[:, :14]), theirs(UNSEEN[:, :14]), 2e-2)
+
+
+def test_refitting_alone_helps(source, converted, text, tmp_path, monkeypatch):
+    monkeypatch.setattr(selection, "distill", lambda *_, **__: [])
+    with pytest.warns(UserWarning, match="Distillation did not help"):
+        convert(source(), tmp_path / "out", effort="best", calibration=text, **SETTINGS)
+    default = converted(source(), effort="default", **SETTINGS)
+    assert error(tmp_path / "out", source(), text) < 0.9 * error(default, source(), text)
+
+
+@pytest.mark.filterwarnings("ignore:.*did not help")
+def test_steps_that_harm_leave_the_default_model(source, converted, text, tmp_path, monkeypatch):
+    monkeypatch.setattr(selection, "refit", lambda *_: {"model.norm.weight": mx.zeros(128)})
+    monkeypatch.setattr(distill, "_REACH", 1e30)
+    result = convert(source(), tmp_path / "out", effort="best", calibration=text, **SETTINGS)
+    default = converted(source(), effort="default", **SETTINGS)
+    assert len(result.notes) == 2
+    assert len({(x / "model.safetensors").read_bytes() for x in (default, tmp_path / "out")}) == 1
+
+
+@pytest.mark.parametrize("stage", ["Refitting blocks", "Distilling"])
+def test_an_interrupted_run_goes_on_to_the_same_weights(
+    source, converted, text, tmp_path, monkeypatch, stage
+):
+    settings, steps = dict(effort="best", calibration=text, **SETTINGS), []
+    monkeypatch.setattr(distill, "_SAVE_EVERY_SECONDS", 0)
+
+    def interrupt(name, done, _total):
+        if (name, done) == (stage, 1):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        convert(source(), tmp_path / "out", progress=interrupt, **settings)
+    convert(source(), tmp_path / "out", progress=lambda *step: steps.append(step[:2]), **settings)
+    assert (("Distilling", 0) in steps) == (stage != "Distilling")
+    found, wanted = weights_of(tmp_path / "out"), weights_of(converted(source(), **settings))
+    slack = 0 if kernels.on_cpu() else 1e-6  # a GPU sums a table's gradient in no fixed order
+    for name, tensor in wanted.items():
+        np.testing.assert_allclose(found[name], tensor, rtol=0, atol=slack, err_msg=name)

@@ -1,0 +1,107 @@
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mlx_hadamard import InputError, convert, load
+from mlx_hadamard.checkpoint.loading import Checkpoint
+from mlx_hadamard.conversion.calibrate.sensitivity import measure_sensitivity
+from mlx_hadamard.progress import silent
+from support.models import TOKENS, cached_logits, config_of, edited, mean_kl, stock, weights_of
+from support.oracle import assert_close, kl, normal, wide
+
+HOT_ROWS = "model.embed_tokens.hot_rows"
+
+
+def bits_of(folder, path):
+    schemes = config_of(folder)["quantization"]
+    return schemes.get(path, schemes)["bits"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "rotation", "bpw"),
+    [
+        ("llama", "online", 3.5),
+        ("qwen2", "fused", 4.75),
+        ("gpt2", "none", 4.1),
+        ("qwen3_5_moe", "online", 5.5),
+    ],
+)
+def test_the_files_fill_the_budget_and_never_exceed_it(source, text, tmp_path, kind, rotation, bpw):
+    settings = dict(effort="fast", calibration=text, calibration_tokens=256, rotation=rotation)
+    result = convert(source(kind, "bfloat16"), tmp_path / "out", bpw=bpw, **settings)
+    assert bpw - 0.15 < result.bits_per_weight <= bpw and not result.notes
+    theirs = stock(tmp_path / "out")
+    theirs.set_dtype(mx.float32)
+    assert_close(cached_logits(load(tmp_path / "out")[0]).astype(mx.float32), theirs(TOKENS), 2e-2)
+
+
+def test_bits_go_where_they_matter(source, converted, tmp_path):
+    def quieten(weights):
+        weights["model.layers.1.mlp.down_proj.weight"] *= 0.01
+
+    folder = edited(source("qwen2"), tmp_path / "in", quieten)
+    even = converted(folder)
+    parameters = sum(x.size for x in mx.load(str(folder / "model.safetensors")).values())
+    mixed = converted(folder, bpw=8 * (even / "model.safetensors").stat().st_size / parameters)
+    assert (
+        bits_of(mixed, "model.layers.1.mlp.up_proj")
+        == 2
+        < bits_of(mixed, "model.layers.0.mlp.up_proj")
+    )
+    exact = load(folder)[0]
+    assert mean_kl(exact, load(mixed)[0]) < 0.7 * mean_kl(exact, load(even)[0])
+
+
+@pytest.fixture(scope="module")
+def hot(source, converted):
+    original = source("llama", vocab_size=1024, tie_word_embeddings=True)
+    return original, converted(original, bpw=4.5)
+
+
+def test_hot_rows_are_the_frequent_tokens_and_closer_than_the_rest(hot):
+    original, folder = hot
+    rows, tokens = weights_of(folder)[HOT_ROWS].tolist(), mx.arange(1024)
+    assert set(load(folder)[1].encode(" eti", add_special_tokens=False)) < set(rows)
+    table, x = weights_of(original)["model.embed_tokens.weight"], normal(64, 128)
+    for model in load(folder)[0], stock(folder):
+        layer = model.model.embed_tokens
+        for error in layer(tokens) - table, layer.as_linear(x).T - table @ x.T:
+            squares = np.square(wide(error)).mean(axis=1)
+            assert squares[rows].mean() < 0.05 * np.median(squares)
+
+
+@pytest.mark.parametrize("damage", [lambda x: x[::-1], lambda x: x + 1024, lambda x: x * 1.0])
+def test_damaged_hot_rows_are_refused(hot, tmp_path, damage):
+    folder = edited(hot[1], tmp_path / "in", lambda w: w.update({HOT_ROWS: damage(w[HOT_ROWS])}))
+    with pytest.raises(InputError, match=HOT_ROWS):
+        load(folder)
+
+
+def test_sensitivity_predicts_the_kl_of_added_noise(source):
+    path, windows = (
+        "model.layers.0.mlp.down_proj",
+        np.random.default_rng(0).integers(4, 260, (8, 128)),
+    )
+    found = measure_sensitivity(Checkpoint.open(source()).plain_model(), [path], windows, 0, silent)
+    model = Checkpoint.open(source()).plain_model()
+    exact, layer = model(mx.array(windows)), model.layers[0].mlp.down_proj
+    layer.bias = 0.01 * mx.random.normal((8, 128, 128), key=mx.random.key(0))
+    layer.__class__ = type(
+        "Noisy", (type(layer),), {"__call__": lambda s, x: x @ s.weight.T + s.bias}
+    )
+    measured = kl(exact, model(mx.array(windows))).mean()
+    assert found.outputs[path].mean() * 128 * 0.01**2 / 2 == pytest.approx(measured, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"bpw": 2.1}, r"smaller than --bpw \d"),
+        ({"bpw": 1}, "above 2"),
+        ({"bpw": float("nan")}, "above 2"),
+        ({"bpw": 4, "bits": 4}, "alone"),
+    ],
+)
+def test_a_budget_that_cannot_be_met(source, tmp_path, settings, said):
+    with pytest.raises(InputError, match=said):
+        convert(source(), tmp_path / "out", effort="fast", calibration_tokens=16, **settings)
