@@ -21,6 +21,7 @@ import mlx.core as mx
 from .. import kernels
 from ..kernels import Matrix, Scheme
 from ..ranks import ONE_RANK, Ranks
+from ..rotate.rows import Tensor
 from .codecs.protocol import Columns, Tensors
 from .codecs.registry import codec_of, stack
 
@@ -154,7 +155,7 @@ def _quantize_rows(
 
 
 def quantize(
-    weight: mx.array,
+    weight: Tensor,
     factor: Factor | None,
     scheme: Scheme,
     dtype: mx.Dtype,
@@ -166,10 +167,10 @@ def quantize(
     """
     rows, width = weight.shape
     ranks = ranks if rows >= ranks.size else ONE_RANK
-    own = weight[ranks.share(rows)]
+    own = ranks.share(rows)
     step = max(_SLICE // width if kernels.on_cpu() else 16 * _SLICE // width, 1)
-    joined = stack(
-        [_quantize_rows(own[i : i + step], factor, scheme, dtype) for i in range(0, len(own), step)]
-    )
+    parts = (weight[i : min(i + step, own.stop)] for i in range(own.start, own.stop, step))
+    joined = stack([_quantize_rows(part, factor, scheme, dtype) for part in parts])
     assert joined is not None
+    mx.eval(joined.tensors)  # which frees the slices
     return joined.with_tensors({name: ranks.joined(x) for name, x in joined.tensors.items()})

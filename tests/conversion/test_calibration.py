@@ -15,6 +15,7 @@ from mlx_hadamard.conversion.solve.plan import matrices
 from mlx_hadamard.conversion.source.opening import open_source
 from mlx_hadamard.progress import silent
 from mlx_hadamard.ranks import ONE_RANK
+from mlx_hadamard.rotate.rows import as_array
 from support import oracle
 from support.models import mean_kl
 from support.oracle import assert_close, normal, wide
@@ -100,7 +101,9 @@ def test_one_measured_stage_can_be_rotated_twice(source, rotation):
     def visit(stage):
         for _ in range(2):
             groups = rotate_stage(stage, matrices(stage, Notes()), job)
-            runs.append({name: wide(x) for each in groups for name, x in each.tensors.items()})
+            runs.append(
+                {name: wide(as_array(x)) for each in groups for name, x in each.tensors.items()}
+            )
 
     visit_stages(job.source, np.arange(64).reshape(2, 32), visit, progress=silent)
     assert len(runs) == 6 and all(runs)

@@ -18,6 +18,7 @@ from ...errors import first_line
 from ...kernels import Scheme
 from ...quant.codecs.registry import codec_of
 from ...quant.feedback import factorize, quantize
+from ...rotate.rows import Rows, rows_of
 from ..calibrate.layerwise import Stage, visit_stages
 from ..calibrate.sampling import sampler
 from ..calibrate.sensitivity import Sensitivity, measure_sensitivity
@@ -72,7 +73,7 @@ def _energy(x: mx.array) -> float:
 
 
 def _cost(
-    path: str, weight: mx.array, error: mx.array, x: mx.array | None, found: Sensitivity | None
+    path: str, weight: Rows, error: mx.array, x: mx.array | None, found: Sensitivity | None
 ) -> float:
     """The KL of an `error` in some of the rows, times the energy of all of them. `x` is inputs."""
     if found is None:
@@ -82,20 +83,19 @@ def _cost(
         squares, prices = np.array(mx.square(x @ error.T).sum(axis=1)), found.outputs[path]
         paired = prices if len(prices) == len(squares) else prices.mean()
         cost += np.mean(paired * squares) / math.prod(weight.shape[:-2])  # one of several experts
-    return float(cost * _energy(weight) / 2)
+    return float(cost * sum(_energy(weight[part]) for part in weight.slices()) / 2)
 
 
 def _unit(stage: Stage, group: Group, found: Sensitivity | None, job: Job) -> Unit:
     assert job.target.scheme is not None
-    weights = {path: stage.weights[f"{path}.weight"] for path in group.paths}
+    weights = {path: rows_of(stage.weights[f"{path}.weight"]) for path in group.paths}
     width, hessian = weights[group.paths[0]].shape[-1], group.hessian()
     shape = sum(weight.size for weight in weights.values()) // width, width
     x, options = group.sample() if group.statistics else None, {}
     for tried, others in codec_of(job.target.scheme).alternatives(shape).items():
         factor, cost = None if hessian is None else factorize(hessian, tried.group_size), 0.0
         for path, weight in weights.items():
-            rows = weight.reshape(-1, width)
-            sample = rows[:: max(len(rows) // _SAMPLED_ROWS, 1)][:_SAMPLED_ROWS].astype(mx.float32)
+            sample = weight[:: max(len(weight) // _SAMPLED_ROWS, 1)][:_SAMPLED_ROWS]
             packed = quantize(sample, factor, tried, job.dtype)
             error = sample - kernels.dequantize(packed, mx.float32)
             cost += _cost(path, weight, error, x, found) / _energy(sample)

@@ -19,13 +19,14 @@ import numpy as np
 from mlx.utils import tree_map
 
 from ... import kernels
-from ...checkpoint.building import Weights, dense_weights
+from ...checkpoint.building import dense_weights
 from ...checkpoint.streaming import release
 from ...models.acceleration import accelerate
 from ...models.hooks import Hook, hooked
-from ...models.layers import EXPERTS
+from ...models.layers import EMBEDDINGS, EXPERTS
 from ...progress import Progress
 from ...ranks import ONE_RANK, Ranks
+from ...rotate.rows import Tensor
 from ..journal import Journal
 from ..source.opening import Source
 from ..source.survey import Survey
@@ -41,12 +42,12 @@ class Stage:
 
     path: str
     modules: dict[str, nn.Module]  # by full path, like the tensors
-    weights: Mapping[str, mx.array]
+    weights: Mapping[str, Tensor]  # rotated matrices are `Rows`
     inputs: dict[tuple[str, ...], Statistics]
     read_directly: set[str]
     token_counts: np.ndarray  # in the calibration text, by token
 
-    def with_tensors(self, tensors: Weights) -> "Stage":
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> "Stage":
         return replace(self, weights=MappingProxyType({**self.weights, **tensors}))
 
 
@@ -93,7 +94,7 @@ class _Pending:
         self, source: Source, windows: np.ndarray, finished: Collection[str], kept: int
     ) -> None:
         self.model, self._layout = source.checkpoint.plain_model(), source.layout
-        self._weights = dense_weights(self.model, source.dtype)
+        self._source, self._weights = source, dense_weights(self.model, source.dtype)
         accelerate(self.model, source.checkpoint.config, merged=False)
         self.modules = dict(self.model.named_modules())
         self._counts = np.bincount(windows.ravel(), minlength=self._layout.vocabulary)
@@ -114,6 +115,16 @@ class _Pending:
             return call(*args, **kwargs)
         with kernels.reference_only():  # so that the head's logits are never computed
             return call(*args, **kwargs)
+
+    def forget_embeddings(self) -> None:
+        """Once the tokens are looked up, an embedding can wait on disk for its own stage."""
+        fresh = self._source.checkpoint.plain_model()
+        weights = dense_weights(fresh, self._source.dtype)
+        for path, module in fresh.named_modules():
+            if isinstance(module, EMBEDDINGS) and not self._layout.stage_of(path):
+                release([self.modules[path]])
+                self.modules[path].update(module.parameters())
+                self._weights[f"{path}.weight"] = weights[f"{path}.weight"]
 
     def take(self, path: str, ranks: Ranks) -> Stage:
         def taken(items: dict[str, Any]) -> dict[str, Any]:
@@ -163,6 +174,7 @@ def visit_stages(
         [p for p in layout.stages if p not in finished],
     )
     resumed_at = layout.stages.index(bookmark.layer) if bookmark and bookmark.layer else -1
+    started = False
 
     def finish(path: str) -> None:
         stage = pending.take(path, ranks)
@@ -174,9 +186,14 @@ def visit_stages(
         kernels.return_memory()
 
     def run_layer(path: str, call: Hook, *args: Any, **kwargs: Any) -> Any:
+        nonlocal started
         if bookmark and layout.stages.index(path) <= resumed_at:
             finish(path)
             return bookmark.load() if path == bookmark.layer else args[0]
+        if not started:
+            started = True
+            mx.eval(args, kwargs)
+            pending.forget_embeddings()
         result = _in_slices(call, len(own), step, args, kwargs)
         calls_left[path] -= 1  # a looped model runs each decoder layer several times
         if not calls_left[path]:

@@ -8,6 +8,7 @@ from ...models.families import Family
 from ...models.heads import head_counts
 from ...rotate.balance import Transform, seeded_signs
 from ...rotate.hadamard import block_for
+from ...rotate.rows import as_array
 from ...rotate.values import fold_into_values, shared_by_key_head
 from ..calibrate.layerwise import Stage
 from ..recipe import Target
@@ -30,7 +31,9 @@ def rotate_values(stage: Stage, group: Group, family: Family, target: Target) ->
     per_key = Transform(signs, scales, block_for(size, 128))
     names = (f"{attention}.{family.attention.inputs[-1]}.{name}" for name in ("weight", "bias"))
     values = {
-        name: fold_into_values(stage.weights[name], per_key, size, family.interleaved_heads)
+        name: fold_into_values(
+            as_array(stage.weights[name]), per_key, size, family.interleaved_heads
+        )
         for name in names
         if name in stage.weights
     }

@@ -10,9 +10,9 @@ from dataclasses import replace
 
 import mlx.core as mx
 
-from ...checkpoint.building import Weights
 from ...models.families import Family, Sublayer
 from ...rotate.balance import Transform, balancing_scales
+from ...rotate.rows import Tensor, as_array
 from ..calibrate.layerwise import Stage
 from ..recipe import Target
 from .attention import rotate_values, value_output
@@ -31,16 +31,16 @@ def _into_up_rows(stage: Stage, group: Group, sublayer: Sublayer) -> RotatedGrou
     scales, up = balancing_scales(*energies(stage, group)), _paths(stage, sublayer)[-1]
     rows = stage.weights[f"{up}.weight"].shape[-2]
     by_row = mx.concatenate([mx.ones((rows - len(scales),)), scales])
-    tensors = {f"{up}.weight": stage.weights[f"{up}.weight"] * by_row[:, None]}
+    tensors = {f"{up}.weight": as_array(stage.weights[f"{up}.weight"]) * by_row[:, None]}
     if f"{up}.bias" in stage.weights:
-        tensors[f"{up}.bias"] = stage.weights[f"{up}.bias"] * by_row
+        tensors[f"{up}.bias"] = as_array(stage.weights[f"{up}.bias"]) * by_row
     down = transformed(stage, group, _scaling(scales))
     return replace(down, tensors=down.tensors | tensors)
 
 
 def _into_norm(
     stage: Stage, groups: list[Group], norm: str, readers: list[str]
-) -> tuple[list[Group], Weights]:
+) -> tuple[list[Group], dict[str, Tensor]]:
     reading = [group for group in groups if group.paths[0] in readers]
     if not reading:
         return groups, {}
@@ -48,7 +48,7 @@ def _into_norm(
     transform = _scaling(balancing_scales(*energies(stage, together)))
     tensors = transformed(stage, Group(tuple(readers), None), transform).tensors  # routers too
     for name in {f"{norm}.weight", f"{norm}.bias"} & stage.weights.keys():
-        tensors[name] = stage.weights[name] * transform.multiplier
+        tensors[name] = as_array(stage.weights[name]) * transform.multiplier
     return [replace(g, transform=transform) if g in reading else g for g in groups], tensors
 
 
@@ -69,7 +69,7 @@ def fold_scales(
     """The first group comes with all the new tensors: they depend on one another."""
     sublayers = family.sublayers(stage.modules[stage.path]) if stage.path else []
     gated = {f"{stage.path}.{each.module}.{each.output}": each for each in sublayers if each.gated}
-    tensors: Weights = {}
+    tensors: dict[str, Tensor] = {}
     groups = list(groups)
     for index, group in enumerate(groups):  # rows first, because they change the columns' energy
         if group.paths[0] == value_output(stage, family):

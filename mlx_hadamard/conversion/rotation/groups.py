@@ -7,13 +7,12 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ...checkpoint.building import Weights
 from ...rotate.balance import FOR_ROUNDING, FOR_SOLVER, Transform, balancing_scales
+from ...rotate.rows import Tensor, rows_of
 from ..calibrate.layerwise import Stage
 from ..calibrate.statistics import Statistics
 from ..recipe import Target
 
-_ROWS_AT_ONCE = 4096
 _UNSEEN_SHARE = 0.1  # of other text, that is taken to be spread evenly over the vocabulary
 
 
@@ -38,7 +37,7 @@ class Group:
 @dataclass(frozen=True)
 class RotatedGroup:
     group: Group
-    tensors: Weights  # those that take the place of the stage's own, or come on top of them
+    tensors: dict[str, Tensor]  # they take the place of the stage's own, or come on top of them
     records: list[dict[str, Any]] = field(default_factory=list)  # of run-time transforms
 
 
@@ -52,21 +51,21 @@ def groups_of(stage: Stage, paths: Collection[str]) -> list[Group]:
     return [g for g in groups if g.paths] + [Group((p,), None) for p in paths if p not in seen]
 
 
-def mean_over_rows(stage: Stage, weight: mx.array, squared: bool = False) -> mx.array:
+def mean_over_rows(stage: Stage, weight: Tensor, squared: bool = False) -> mx.array:
     """Where rows are tokens, each counts as often as it occurs. Frequent ones look different."""
-    rows, counts = weight.reshape(-1, weight.shape[-1]), stage.token_counts
+    rows, counts = rows_of(weight), stage.token_counts
     shares = np.full(len(rows), 1 / len(rows))
     if not stage.path and len(rows) == len(counts):
         shares = (1 - _UNSEEN_SHARE) * counts / counts.sum() + _UNSEEN_SHARE * shares
-    mean = mx.zeros(rows.shape[1])
-    for start in range(0, len(rows), _ROWS_AT_ONCE):
-        part = rows[start : start + _ROWS_AT_ONCE].astype(mx.float32)
-        mean += mx.array(shares[start : start + len(part)]) @ (part * part if squared else part)
+    mean = mx.zeros(rows.shape[-1])
+    for span in rows.slices():
+        part = rows[span]
+        mean += mx.array(shares[span]) @ (part * part if squared else part)
         mx.eval(mean)
     return mean
 
 
-def column_energy(stage: Stage, weight: mx.array) -> mx.array:
+def column_energy(stage: Stage, weight: Tensor) -> mx.array:
     return mean_over_rows(stage, weight, squared=True)
 
 
@@ -86,5 +85,7 @@ def input_scales(target: Target, in_weights: mx.array, in_inputs: mx.array) -> m
 def transformed(stage: Stage, group: Group, transform: Transform) -> RotatedGroup:
     """The group with the weights that read its input through `transform`."""
     names = (f"{path}.weight" for path in group.paths)
-    tensors = {name: transform.of_weight(stage.weights[name]) for name in names}
+    tensors: dict[str, Tensor] = {
+        name: rows_of(stage.weights[name]).then(transform.of_weight) for name in names
+    }
     return RotatedGroup(replace(group, transform=transform), tensors)

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import mlx.core as mx
 
-from ...checkpoint.building import Weights
 from ...models.families import Family
 from ...models.layers import EMBEDDINGS, ROTATABLE
 from ...rotate.balance import Transform, seeded_signs
 from ...rotate.hadamard import block_for
+from ...rotate.rows import Tensor, rows_of
 from ..calibrate.layerwise import Stage
 from ..recipe import Target
 from .attention import rotate_values, value_output
@@ -25,15 +25,15 @@ from .groups import (
 _LEAST_MEAN_ENERGY = 0.05
 
 
-def _centred(stage: Stage, path: str) -> Weights:
+def _centred(stage: Stage, path: str) -> dict[str, Tensor]:
     """The mean row stored apart, if that is worth it. It is 90% of the energy of Pythia's head."""
-    weight = stage.weights[f"{path}.weight"]
-    if weight.ndim != 2:
+    weight = rows_of(stage.weights[f"{path}.weight"])
+    if len(weight.shape) != 2:
         return {}
     mean = mean_over_rows(stage, weight)
     if mx.square(mean).sum() < _LEAST_MEAN_ENERGY * column_energy(stage, weight).sum():
         return {}
-    return {f"{path}.weight": weight - mean, f"{path}.row_mean": mean}
+    return {f"{path}.weight": weight.then(lambda rows: rows - mean), f"{path}.row_mean": mean}
 
 
 def _rotate(stage: Stage, group: Group, target: Target) -> RotatedGroup:
@@ -41,7 +41,7 @@ def _rotate(stage: Stage, group: Group, target: Target) -> RotatedGroup:
     # A layer that is never called may have its weight read directly, which a transform breaks.
     if not isinstance(stage.modules[owner], EMBEDDINGS if group.statistics is None else ROTATABLE):
         return RotatedGroup(group, {})
-    tensors: Weights = {}
+    tensors: dict[str, Tensor] = {}
     for path in group.paths if target.scheme and not stage.path else ():
         tensors |= _centred(stage, path)
     stage = stage.with_tensors(tensors)
@@ -60,7 +60,6 @@ def _rotate(stage: Stage, group: Group, target: Target) -> RotatedGroup:
 def rotate_online(
     stage: Stage, groups: list[Group], family: Family | None, target: Target
 ) -> Iterator[RotatedGroup]:
-    """One group at a time, so that each can be packed before the next is widened to float32."""
     folded = (value_output(stage, family),)
     # Values first: their new rows belong in the statistics of their own input's transform.
     for group in sorted(groups, key=lambda group: group.paths != folded):

@@ -11,6 +11,7 @@ from ...kernels import Matrix, Scheme
 from ...models.layers import EMBEDDINGS, EXPERTS
 from ...portable.layers import TRANSFORM_TENSORS
 from ...quant.feedback import DAMPING, Factor, factorize, for_noisy_inputs, quantize
+from ...rotate.rows import Tensor, as_array, rows_of
 from ..calibrate.layerwise import Stage
 from ..job import Job
 from ..notes import Notes
@@ -43,12 +44,12 @@ def quantize_group(stage: Stage, group: Group, plan: Plan, job: Job, notes: Note
     weights = {path: stage.weights[f"{path}.weight"] for path in group.paths}
     first, schemes = stage.modules[group.paths[0]], plan.schemes
     noise = _input_noise(group, plan.inputs.get(group.paths[0]))
-    count = len(weights[group.paths[0]]) if isinstance(first, EXPERTS) else 1
+    count = weights[group.paths[0]].shape[0] if isinstance(first, EXPERTS) else 1
     damping = _TIED_DAMPING if isinstance(first, EMBEDDINGS) else DAMPING
     parts: dict[str, list[Matrix]] = {path: [] for path in group.paths}
     tensors: Weights = {}
     for expert in range(count):
-        matrices = {path: x.reshape(count, -1, x.shape[-1])[expert] for path, x in weights.items()}
+        matrices = {path: rows_of(x).matrix(expert, count) for path, x in weights.items()}
         factors: dict[int, Factor] = {}
         if (hessian := _hessian(group, expert, notes)) is not None:
             hessian = hessian if noise is None else hessian + mx.diag(noise)
@@ -58,7 +59,7 @@ def quantize_group(stage: Stage, group: Group, plan: Plan, job: Job, notes: Note
         for path, matrix in matrices.items():
             factor = factors.get(schemes[path].group_size)
             if factor and noise is not None:
-                matrix = for_noisy_inputs(matrix, noise, factor)
+                matrix = rows_of(for_noisy_inputs(matrix[:], noise, factor))
             parts[path].append(quantize(matrix, factor, schemes[path], job.dtype, job.ranks))
             if rows := plan.hot.get(path):
                 extra = hot_tensors(
@@ -85,14 +86,20 @@ def note_half_overflow(stage: Stage, notes: Notes) -> None:
             notes.about(paths[0], "Use --dtype bfloat16. On a GPU these inputs overflow float16")
 
 
-def stored(weights: Mapping[str, mx.array], precise: frozenset[str], dtype: mx.Dtype) -> Weights:
+def stored(weights: Mapping[str, Tensor], precise: frozenset[str], dtype: mx.Dtype) -> Weights:
     """`weights` in `dtype`, except the transforms and the tensors named in `precise`."""
     result = {}
-    for name, tensor in weights.items():
+    for name, given in weights.items():
         kept = name in precise or name.rpartition(".")[2] in TRANSFORM_TENSORS
+        tensor = as_array(given, mx.float32 if kept else dtype)
+        mx.eval(tensor)  # it may still be on disk
         if mx.issubdtype(tensor.dtype, mx.floating) and not kept:
             tensor = tensor.astype(dtype)
-            if dtype == mx.float16 and not mx.isfinite(tensor).all():
+            if (
+                dtype == mx.float16
+                and tensor.size
+                and not mx.isfinite(mx.maximum(tensor.max(), -tensor.min()))
+            ):
                 raise InputError(f"{name} does not fit in float16. Use --dtype bfloat16.")
         result[name] = tensor
     mx.eval(result)

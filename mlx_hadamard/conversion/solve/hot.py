@@ -14,6 +14,7 @@ from ...kernels import Matrix, Scheme
 from ...portable.layers import HOT_BITS, HOT_TENSORS
 from ...quant.codecs.registry import codec_of
 from ...quant.feedback import Factor, quantize
+from ...rotate.rows import Rows
 
 # Tokenizers number their frequent tokens first. That decides among tokens that were seldom seen.
 _PRIOR_SHARE, _PRIOR_OFFSET = 0.2, 1000
@@ -44,7 +45,7 @@ def hot_bytes(path: str, count: int, width: int, group_size: int, dtype: mx.Dtyp
 
 
 def hot_tensors(
-    weight: mx.array,
+    weight: Rows,
     packed: Matrix,
     factor: Factor | None,
     *,

@@ -6,6 +6,7 @@ from functools import partial
 import mlx.core as mx
 import numpy as np
 
+from ...rotate.rows import rows_of
 from ..calibrate.layerwise import Bookmark, Stage, visit_stages
 from ..job import Job
 from ..journal import Journal
@@ -37,9 +38,8 @@ def _solve(stage: Stage, *, job: Job, allotted: dict[str, Allotment], journal: J
     for rotated in rotate_stage(stage, paths, job):
         stage, group = stage.with_tensors(rotated.tensors), rotated.group
         records += rotated.records
-        del rotated  # its float32 weights are freed as soon as they are packed
         if refitted in group.paths:
-            dense = stage.weights[f"{refitted}.weight"].astype(mx.float32)
+            dense = rows_of(stage.weights[f"{refitted}.weight"]).whole(mx.float32)
             journal.save(dense_entry(str(refitted)), True, {"weight": dense})
         if job.target.scheme:
             stage = stage.with_tensors(quantize_group(stage, group, plan, job, notes))
