@@ -24,6 +24,7 @@ from .operands import (
     Prologue,
     Rotation,
     Scheme,
+    TrellisScheme,
     affine_matrix,
 )
 from .operations import (
@@ -34,10 +35,12 @@ from .operations import (
     expert_linear,
     gram,
     linear,
+    look_up,
     packed_attention,
     sample,
     split_heads,
     sweep,
     transform,
+    trellis_sweep,
 )
 from .reference import dequantize, nearest_minifloat, unpack_tokens

@@ -11,9 +11,20 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..errors import InputError
+from ..portable.trellis import BAND, Run, TrellisLayout
 from . import mpsgraph, reference, selfcheck
 from .dispatch import backend, on_cpu
-from .operands import Activation, CachedTokens, Heads, Norm, Rotation, Scheme, affine_matrix
+from .operands import (
+    Activation,
+    CachedTokens,
+    Heads,
+    Matrix,
+    Norm,
+    Rotation,
+    Scheme,
+    TrellisScheme,
+    affine_matrix,
+)
 from .selfcheck import noise
 
 
@@ -45,6 +56,12 @@ def _cases() -> Iterator[tuple[str, str, tuple[Any, ...]]]:
     matrix = affine_matrix(Scheme(4, 64), *mx.quantize(noise((width, width), dtype), 64, 4))
     yield "4-bit linear, one row", "linear", (x[:1], matrix, Norm(gain, 1e-5), rotation)
 
+    layout = TrellisLayout(width, 32, (Run(width // BAND, 6, 13),), mixed=True, reordered=False)
+    parts = {"cell_scales": noise((width // BAND, width // 32), dtype), "output_scales": gain}
+    rings = noise((6 * width // BAND, width)).view(mx.uint32)
+    coded = Matrix(rings, scheme=TrellisScheme.of(layout), parts=parts)
+    yield "3-bit trellis, one row", "linear", (x[:1], coded, Norm(gain, 1e-5), rotation)
+
     frequencies = 10000.0 ** -(mx.arange(32) / 32)
     heads = Heads(width // 128, width // 256, 64, rope=nn.RoPE(64), frequencies=frequencies)
     yield "heads and RoPE", "split_heads", (x[None, :64], heads)
@@ -55,6 +72,7 @@ def _cases() -> Iterator[tuple[str, str, tuple[Any, ...]]]:
     yield "attention, 4-bit cache", "packed_attention", (q[:, :, :1], *sides, 0.125)
     yield "cross-entropy", "cross_entropy", (pairs, mx.arange(rows))
     yield "solver", "sweep", (*selfcheck.exact_sweep(rows, 64, 64), Scheme(4, 64))
+    yield "trellis search", "trellis_sweep", (*selfcheck.exact_trellis_sweep(2, 2), 5, 9)
 
 
 def _microseconds(run: Callable[[], Any]) -> float:

@@ -52,7 +52,7 @@ def backend() -> ModuleType | None:
 def differentiating(ranges: bool = False) -> Iterator[None]:
     """Keep tuned kernels on inside `mx.grad`. Nothing else may trace meanwhile.
 
-    Matrices get no gradient, except with `ranges` their affine scales and biases.
+    Matrices get no gradient, except with `ranges` the tensors that their codec trains.
     """
     token = wanted_gradients.set("ranges" if ranges else "activations")
     try:

@@ -6,6 +6,8 @@ from typing import Any, Literal, Protocol
 
 import mlx.core as mx
 
+from ..portable.trellis import TrellisLayout
+
 Mask = mx.array | str | None
 
 
@@ -40,6 +42,19 @@ class Scheme:
         if self.mode not in MLX_MODES:
             raise ValueError(f"The {self.mode!r} codec is not one of MLX's formats.")
         return MLX_MODES[self.mode]
+
+
+@dataclass(frozen=True)
+class TrellisScheme(Scheme):
+    """The scheme of one trellis matrix. Its `bits` are the mean, rounded."""
+
+    layout: TrellisLayout = field(kw_only=True)
+
+    @classmethod
+    def of(cls, layout: TrellisLayout) -> "TrellisScheme":
+        words = sum(run.bands * run.words for run in layout.runs)
+        bits = round(words / 2 / sum(run.bands for run in layout.runs))
+        return cls(bits, layout.group_size, "trellis", layout=layout)
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,11 +113,17 @@ class Matrix(Operand):
     @property
     def shape(self) -> tuple[int, int]:
         rows, stored = self.weight.shape[-2:]
+        if isinstance(self.scheme, TrellisScheme):
+            return self.scheme.layout.rows, stored
         return rows, (stored * 32 // self.scheme.bits if self.scheme else stored)
 
     @property
     def mode(self) -> str | None:
         return self.scheme.mode if self.scheme else None
+
+    @property
+    def trellis(self) -> TrellisLayout | None:
+        return self.scheme.layout if isinstance(self.scheme, TrellisScheme) else None
 
     @property
     def tensors(self) -> dict[str, mx.array]:
@@ -114,8 +135,16 @@ class Matrix(Operand):
         return replace(self, weight=tensors["weight"], parts=parts, **changes)
 
     def rows(self, index: Any) -> "Matrix":
+        """Part of the first axis: experts, or rows in a format that stores each by itself."""
         tensors = {name: x[index] for name, x in self.tensors.items()}
         return self.with_tensors(tensors, bias=None if self.bias is None else self.bias[index])
+
+
+def stored_order(matrix: Matrix) -> mx.array | None:
+    """The row that is stored at each position, if a trellis matrix is reordered."""
+    if "positions" in matrix.parts and "order" not in matrix.memo:
+        matrix.memo["order"] = mx.argsort(matrix.parts["positions"])
+    return matrix.memo.get("order")
 
 
 def affine_matrix(scheme: Scheme, weight: mx.array, scales: mx.array, biases: mx.array) -> Matrix:

@@ -2,12 +2,14 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from ..portable.transform import rotate, round_activations
+from ..portable.trellis import trellis_rows, trellis_span
 from .operands import (
     MLX_MODES,
     SEGMENT,
@@ -23,6 +25,7 @@ from .operands import (
     Rotation,
     Scheme,
 )
+from .viterbi import trellis_sweep as trellis_sweep
 
 _FUNCTIONS = {"silu": nn.silu, "gelu": nn.gelu, "gelu_tanh": nn.gelu_approx}
 
@@ -77,14 +80,30 @@ def dequantize(matrix: Matrix, dtype: mx.Dtype) -> mx.array:
     """The dense weights."""
     if matrix.scheme is None:
         return matrix.weight.astype(dtype)
+    if layout := matrix.trellis:
+        return trellis_span(matrix.tensors, layout, 0, layout.rows).astype(dtype)
     packing = _as_mlx_takes_it(matrix)
     if matrix.mode == "affine":  # or MLX would multiply in the dtype that they are stored in
         packing |= {name: x.astype(dtype) for name, x in matrix.parts.items()}
     return mx.dequantize(matrix.weight, **packing, dtype=dtype)
 
 
-def _dense(matrix: Matrix, dtype: mx.Dtype) -> mx.array:
-    return matrix.weight if matrix.scheme is None else dequantize(matrix, dtype)
+def look_up(matrix: Matrix, rows: mx.array, dtype: mx.Dtype) -> mx.array:
+    """Some rows of an embedding."""
+    if layout := matrix.trellis:
+        return trellis_rows(matrix.tensors, layout, rows).astype(dtype)
+    return dequantize(matrix.rows(rows), dtype)
+
+
+def _through_dense(product: Callable[..., mx.array], x: mx.array, matrix: Matrix) -> mx.array:
+    """`product(x, dense weights)`. A gradient unpacks them again, rather than hold them."""
+    if matrix.scheme is None:
+        return product(x, matrix.weight)
+
+    def unpacking(x: mx.array, tensors: dict[str, mx.array]) -> mx.array:
+        return product(x, dequantize(matrix.with_tensors(tensors), x.dtype))
+
+    return mx.checkpoint(unpacking)(x, matrix.tensors)
 
 
 def linear(
@@ -99,7 +118,7 @@ def linear(
     if matrix.mode in MLX_MODES:
         y = mx.quantized_matmul(x, matrix.weight, **_as_mlx_takes_it(matrix))
     else:
-        y = x @ _dense(matrix, x.dtype).T
+        y = _through_dense(lambda x, weight: x @ weight.T, x, matrix)
     if matrix.bias is not None:
         y = y + matrix.bias
     return y if residual is None else y + residual
@@ -117,7 +136,7 @@ def expert_linear(
     if stack.mode in MLX_MODES:
         y = mx.gather_qmm(x, stack.weight, **_as_mlx_takes_it(stack), **chosen)
     else:
-        y = mx.gather_mm(x, _dense(stack, x.dtype).swapaxes(1, 2), **chosen)
+        y = _through_dense(lambda x, w: mx.gather_mm(x, w.swapaxes(1, 2), **chosen), x, stack)
     return y if stack.bias is None else y + stack.bias[indices][..., None, :]
 
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Hashable, Sequence
 import mlx.core as mx
 import numpy as np
 
-from .operands import SEGMENT, CachedTokens, affine_matrix
+from ..portable.trellis import BAND
+from .operands import SEGMENT, CachedTokens, Matrix, TrellisScheme, affine_matrix
 
 Results = Sequence[mx.array]
 
@@ -50,7 +51,10 @@ def mismatch(results: Results, expected: Results) -> str | None:
         if result.shape != wanted.shape:
             return f"its result has the shape {result.shape}, not {wanted.shape}"
         mx.eval(result, wanted)
-        a, b = (np.array(x.astype(mx.float32), np.float64) for x in (result, wanted))
+        a, b = (
+            np.array(x if x.dtype == mx.uint32 else x.astype(mx.float32), np.float64)
+            for x in (result, wanted)
+        )
         error = np.linalg.norm(a - b) / (np.linalg.norm(b) + 1e-30)
         if not error <= _TOLERANCE.get(result.dtype, 0):
             return f"its relative error is {error:.2g}"
@@ -74,3 +78,31 @@ def trusted(name: str, variant: Hashable, trial: Callable[[], tuple[Results, Res
                 stacklevel=1,
             )
     return _verdicts[variant]
+
+
+def noisy_trellis(like: Matrix, experts: tuple[int, ...] = ()) -> Matrix:
+    """A matrix of two bands, with the width, the dtypes and the extreme rates of `like`."""
+    assert like.trellis is not None
+    rates = sorted(like.trellis.runs, key=lambda run: 3 * run.words // 2 + run.window)
+    runs = tuple(run._replace(bands=1) for run in (rates[0], rates[-1]))
+    layout, width = like.trellis._replace(rows=100, runs=runs), like.shape[1]
+    rng, words = np.random.default_rng(0), sum(run.words for run in runs)
+    parts = {
+        "cell_scales": noise((*experts, 2, width // layout.group_size), seed=1),
+        "output_scales": noise((*experts, layout.rows), seed=2),
+        "positions": mx.array(rng.permutation(layout.rows)),
+    }
+    return Matrix(
+        mx.array(rng.integers(0, 2**32, (*experts, words, width), np.uint32)),
+        scheme=TrellisScheme.of(layout),
+        parts={name: parts[name].astype(x.dtype) for name, x in like.parts.items()},
+        bias=None if like.bias is None else noise((*experts, layout.rows), like.bias.dtype),
+        input_scheme=like.input_scheme,
+    )
+
+
+def exact_trellis_sweep(bands: int, columns: int) -> tuple[mx.array, mx.array, mx.array, mx.array]:
+    """Arrays for `trellis_sweep`. Like the codes' values they are multiples of 1/512, so the costs
+    of the good paths add up exactly."""
+    weight = mx.round(noise((bands * BAND, columns)) * 512) / 512
+    return weight, mx.round(weight[::-1] * 64) / 512, -mx.eye(columns, k=1), mx.ones(bands)

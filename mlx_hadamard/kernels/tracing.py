@@ -103,6 +103,14 @@ def trained_ranges(matrix: Matrix) -> tuple[mx.array, ...]:
     return matrix.parts["scales"], matrix.parts["biases"]
 
 
+def with_output_scales(y: mx.array, matrix: Matrix) -> mx.array:
+    """The product `y`, through which a trellis matrix's output scales now get their gradient."""
+    if wanted_gradients.get() != "ranges" or matrix.trellis is None:
+        return y
+    scales = matrix.parts["output_scales"]
+    return y * (scales / mx.stop_gradient(scales)).astype(y.dtype)
+
+
 def inference_graph(function: Callable[..., Any]) -> Callable[..., Any]:
     """`mx.compile(function)` with the tuned GPU kernels in it. Call it outside transformations."""
 

@@ -72,7 +72,7 @@ struct Buffer {  // becomes whatever pointer or constant the kernel declares
 };
 }  // namespace shim
 
-enum class mem_flags { mem_threadgroup };
+enum class mem_flags { mem_threadgroup, mem_device };
 inline void threadgroup_barrier(mem_flags) { shim::wait(shim::whole, shim::threads); }
 
 inline float simd_shuffle_xor(float value, ushort mask) {

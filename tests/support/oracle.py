@@ -99,3 +99,28 @@ def attention(q, k, v, scale):
         np.tri(length, total, total - length), scale * wide(q) @ k.swapaxes(2, 3), -1e30
     )
     return (np.exp(log_softmax(scores)) @ v).swapaxes(1, 2).reshape(len(q), length, -1)
+
+
+def window_values(windows):
+    hashed = (windows.astype(np.uint64) * 0x51C58871 & 0x8FF88FF8).astype(np.uint32)
+    return 4096 * np.ascontiguousarray(hashed[..., None]).view(np.float16).astype(float).sum(-1)
+
+
+def ring_windows(rings, words, window):
+    """(bands, words, columns) to (bands, 64, columns), read bit by bit."""
+    stream = np.ascontiguousarray(rings.swapaxes(1, 2)).view(np.uint8)
+    bits = np.unpackbits(stream, axis=-1, bitorder="little")
+    places = (np.arange(64)[:, None] * words // 2 + np.arange(window)) % (32 * words)
+    return (bits[..., places] @ 2 ** np.arange(window)).swapaxes(1, 2)
+
+
+def unpack_trellis(matrix):
+    layout, weight, bands = matrix.trellis, np.array(matrix.weight), []
+    for count, words, window in layout.runs:
+        rings, weight = np.split(weight, [count * words])
+        bands += [*window_values(ring_windows(rings.reshape(count, words, -1), words, window))]
+    scales = wide(matrix.parts["cell_scales"]).repeat(layout.group_size, 1)
+    rows = np.concatenate(np.array(bands) * scales[:, None])
+    rows = (hadamard(rows.T, 32).T if layout.mixed else rows)[: layout.rows]
+    rows = rows[np.array(matrix.parts["positions"])] if layout.reordered else rows
+    return rows * wide(matrix.parts["output_scales"])[:, None]

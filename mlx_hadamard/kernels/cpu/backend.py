@@ -23,6 +23,7 @@ from ..operands import (
     Scheme,
     output_width,
 )
+from ..viterbi import codebook
 from . import library, structs
 from .buffers import Pins, output
 from .decode import decode as decode
@@ -115,6 +116,20 @@ def expert_linear(
             return None
         results.append(y)
     return mx.concatenate(results)[mx.array(np.argsort(order))].reshape(*shape, 1, -1)
+
+
+def look_up(matrix: Matrix, rows: mx.array, dtype: mx.Dtype) -> mx.array | None:
+    if (layout := matrix.trellis) is None or layout.mixed or not rows.size:
+        return None
+    mx.eval(rows, matrix.parts)
+    at = np.array(rows).ravel()
+    if at.min() < 0 or at.max() >= layout.rows:
+        return None
+    if layout.reordered:
+        at = np.asarray(matrix.parts["positions"])[at]
+    y, out = output((*rows.shape, matrix.shape[1]))
+    native().mh_look_up(structs.matrix(matrix), at.astype(np.int32).tobytes(), out, rows.size)
+    return y if dtype == mx.float32 else y.astype(dtype)
 
 
 def split_heads(
@@ -272,3 +287,32 @@ def sweep(
         ),
     )
     return levels, errors, choices
+
+
+def trellis_sweep(
+    weight: mx.array,
+    carried: mx.array,
+    feedback: mx.array,
+    scales: mx.array,
+    words: int,
+    window: int,
+) -> tuple[mx.array, mx.array] | None:
+    if window - (words + 1) // 2 < 5:  # a step's states must fill two vectors
+        return None
+    pin, columns = Pins(), weight.shape[1]
+    rings, rings_out = output((len(scales) * words, columns), mx.uint32)
+    errors, errors_out = output(weight.shape)
+    job = structs.TrellisJob(
+        weight=pin(weight),
+        carried=pin(carried),
+        feedback=pin(feedback),
+        scales=pin(scales),
+        values=pin(codebook()),
+        rings=rings_out,
+        errors=errors_out,
+        columns=columns,
+        words=words,
+        window=window,
+    )
+    native().mh_trellis_sweep(ctypes.byref(job), len(scales))
+    return rings, errors

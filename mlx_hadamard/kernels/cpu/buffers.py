@@ -10,7 +10,7 @@ import numpy as np
 
 # Below this size, NumPy makes an array sooner than MLX's scheduler answers.
 _SMALL = 1 << 17
-_NUMPY = {mx.float32: np.float32, mx.int32: np.int32, mx.bool_: np.bool_}
+_NUMPY = {mx.float32: np.float32, mx.int32: np.int32, mx.uint32: np.uint32, mx.bool_: np.bool_}
 
 
 def address(x: mx.array) -> int:
@@ -24,7 +24,7 @@ def _blank(shape: tuple[int, ...], dtype: mx.Dtype) -> np.ndarray:
 
 
 def output(shape: tuple[int, ...], dtype: mx.Dtype = mx.float32) -> tuple[mx.array, int]:
-    """A new array for a kernel to fill, and its address."""
+    """A new array of zeros for a kernel to fill, and its address."""
     if math.prod(shape) < _SMALL:
         y = mx.array(_blank(shape, dtype))
     else:

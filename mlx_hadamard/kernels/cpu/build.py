@@ -17,7 +17,7 @@ from pathlib import Path
 FOLDER = Path(__file__).parent
 SOURCES = FOLDER / "src"
 
-_AVX2 = ("avx2", "fma", "bmi2")
+_AVX2 = ("avx2", "fma", "bmi2", "f16c")
 _X86_FEATURES = {
     "avx512": (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq"),
     "avx2": _AVX2,

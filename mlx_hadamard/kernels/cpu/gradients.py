@@ -11,7 +11,7 @@ import mlx.core as mx
 
 from .. import reference
 from ..operands import Activation, Heads, Mask, Matrix, Prologue, Rotation, Scheme
-from ..tracing import derived, trained_ranges
+from ..tracing import derived, trained_ranges, with_output_scales
 from . import backend as cpu
 from . import structs
 from .buffers import Pins, output
@@ -84,6 +84,7 @@ def linear(
 
     if (y := derived(cpu.linear(rotated, product), (rotated, *ranges), backward)) is None:
         return None
+    y = with_output_scales(y, matrix)
     y = y if matrix.bias is None else y + matrix.bias
     return y if residual is None else y + residual
 

@@ -27,6 +27,8 @@ _SIGNATURES = {
     "mh_sample": "pppii",
     "mh_gram": "ppii",
     "mh_sweep": "pppppppppiiip",
+    "mh_trellis_sweep": "pi",
+    "mh_look_up": "pppi",
     "mh_unpack": "pp",
     "mh_range_gradients": "ppippp",
     "mh_activation_gradient": "pppiip",

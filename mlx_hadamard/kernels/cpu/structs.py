@@ -10,6 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from ...portable.transform import activation_steps
+from ...portable.trellis import TrellisLayout, band_table
 from ..operands import (
     MLX_MODES,
     Activation,
@@ -24,6 +25,7 @@ from ..operands import (
     Prologue,
     Rotation,
     Scheme,
+    stored_order,
 )
 from .buffers import Pins
 
@@ -52,7 +54,13 @@ _Matrix = _struct(
     (c_void_p, "weight scales biases bias levels scale_values"),
     (c_int64, "rows columns bits group"),
     (c_int, "dtype"),
-    (c_void_p, "input"),
+    (c_void_p, "input trellis"),
+)
+_Trellis = _struct("trellis", (c_void_p, "bands output_scales order"), (c_bool, "mixed"))
+TrellisJob = _struct(
+    "trellis_job",
+    (c_void_p, "weight carried feedback scales values rings errors"),
+    (c_int64, "columns words window"),
 )
 _Heads = _struct(
     "heads",
@@ -155,11 +163,29 @@ def rounding(operand: Scheme | None) -> int | None:
     return None if operand is None or operand.minifloat else ctypes.addressof(_rounding(operand))
 
 
+def _trellis_packing(operand: Matrix, layout: TrellisLayout, pin: Pins) -> dict[str, Any]:
+    scales = operand.parts["cell_scales"]
+    trellis = operand.memo["trellis"] = _Trellis(
+        bands=pin(band_table(layout.runs), None),
+        output_scales=pin(operand.parts["output_scales"]),
+        order=pin(stored_order(operand), mx.int32),
+        mixed=layout.mixed,
+    )
+    return {
+        "scales": pin(scales, None),
+        "dtype": DTYPES[scales.dtype],
+        "group": layout.group_size,
+        "trellis": ctypes.addressof(trellis),
+    }
+
+
 def _packing(operand: Matrix, pin: Pins) -> dict[str, Any]:
     """The fields of a matrix that depend on its codec."""
     scheme = operand.scheme
     if scheme is None:
         return {"dtype": DTYPES[operand.weight.dtype]}
+    if layout := operand.trellis:
+        return _trellis_packing(operand, layout, pin)
     scales = operand.parts["scales"]
     fields = {"bits": scheme.bits, "group": scheme.group_size, "scales": pin(scales, None)}
     if scheme.minifloat is None:
@@ -175,7 +201,9 @@ def _packing(operand: Matrix, pin: Pins) -> dict[str, Any]:
 
 def readable(operand: Matrix) -> bool:
     """Whether the C kernels know the matrix's codec, or if it is dense its dtype."""
-    return operand.mode in MLX_MODES if operand.scheme else operand.weight.dtype in DTYPES
+    if operand.scheme is None:
+        return operand.weight.dtype in DTYPES
+    return operand.mode in MLX_MODES or operand.trellis is not None
 
 
 @_remembered

@@ -14,9 +14,17 @@ from mlx_lm.models.cache import KVCache, RotatingKVCache
 
 from .. import reference
 from ..operands import CachedTokens, DecoderLayer, Heads, Mask, Matrix, Prologue, Rotation, Scheme
-from ..selfcheck import Results, exact_sweep, noise, noisy_tokens, trusted
+from ..selfcheck import (
+    Results,
+    exact_sweep,
+    exact_trellis_sweep,
+    noise,
+    noisy_tokens,
+    noisy_trellis,
+    trusted,
+)
 from ..tracing import inference_graph
-from . import launches
+from . import launches, trellis
 from .jit import Launch, is_cuda
 
 # On CUDA, up to this many rows of x each take the matvec. A prompt unpacks the weights for cuBLAS:
@@ -25,6 +33,7 @@ from .jit import Launch, is_cuda
 # `scripts/benchmark_gpu.py --only matmuls` shows the crossings.
 _MATVEC_UP_TO = 4
 _QUANTIZED_UP_TO = 128
+_TRELLIS_UP_TO = 4  # rows for each matrix, on CUDA and Metal alike. More unpack it.
 # Cached values of one head. Beyond this, attention is worth MLX's several launches, which spread a
 # head over many cores.
 _ATTEND_UP_TO = 1 << 19
@@ -65,6 +74,17 @@ def transform(
     return result[0] if result else None
 
 
+def _sample_of(matrix: Matrix) -> Matrix:
+    """A small matrix that takes the same variant of each kernel."""
+    if matrix.trellis is None:
+        return matrix.rows(slice(67))
+    return noisy_trellis(matrix, (3,) * (matrix.weight.ndim - 2))
+
+
+def _in_float32(matrix: Matrix) -> Matrix:
+    return replace(matrix, weight=reference.dequantize(matrix, mx.float32), scheme=None, parts={})
+
+
 def _matvec(
     x: mx.array,
     matrix: Matrix,
@@ -72,23 +92,59 @@ def _matvec(
     rotation: Rotation | None,
     residual: mx.array | None,
 ) -> list[mx.array] | None:
-    def trial() -> tuple[Any, Results]:
-        small, top = noise((2, x.shape[-1]), x.dtype), matrix.rows(slice(67))
-        extra = None if residual is None else noise((2, top.shape[0]), residual.dtype)
-        dense = replace(top, weight=reference.dequantize(top, mx.float32), scheme=None, parts={})
-        expected = reference.linear(small.astype(mx.float32), dense, before, rotation, extra)
-        return launches.matvec(small, top, before, rotation, extra), [expected]
+    launch = trellis.matvec if matrix.trellis else launches.matvec
 
-    return _run(launches.matvec(x, matrix, before, rotation, residual), trial)
+    def trial() -> tuple[Any, Results]:
+        small, top = noise((2, x.shape[-1]), x.dtype), _sample_of(matrix)
+        extra = None if residual is None else noise((2, top.shape[0]), residual.dtype)
+        expected = reference.linear(
+            small.astype(mx.float32), _in_float32(top), before, rotation, extra
+        )
+        return launch(small, top, before, rotation, extra), [expected]
+
+    return _run(launch(x, matrix, before, rotation, residual), trial)
+
+
+def _expert_matvec(
+    x: mx.array, indices: mx.array, stack: Matrix, rotation: Rotation | None
+) -> list[mx.array] | None:
+    def launch(x: mx.array, indices: mx.array, stack: Matrix) -> Launch | None:
+        shape = mx.broadcast_shapes(x.shape[:-2], indices.shape)
+        experts = mx.broadcast_to(indices.astype(mx.uint32), shape).reshape(-1)
+        rows = mx.broadcast_to(x, (*shape, *x.shape[-2:]))
+        return trellis.matvec(rows, stack, None, rotation, None, experts)
+
+    def trial() -> tuple[Any, Results]:
+        small, top, chosen = (
+            noise((2, 1, x.shape[-1]), x.dtype),
+            _sample_of(stack),
+            mx.array([2, 0]),
+        )
+        wide = small.astype(mx.float32)
+        expected = reference.expert_linear(wide, chosen, _in_float32(top), rotation, False)
+        return launch(small, chosen, top), [expected]
+
+    return _run(launch(x, indices, stack), trial)
 
 
 def unpacked(matrix: Matrix, dtype: mx.Dtype) -> mx.array:
-    def trial() -> tuple[Any, Results]:
-        top = matrix.rows(slice(67))
-        return launches.unpack(top, dtype), [reference.dequantize(top, mx.float32)]
+    launch = trellis.unpack if matrix.trellis else launches.unpack
 
-    result = _run(launches.unpack(matrix, dtype), trial)
+    def trial() -> tuple[Any, Results]:
+        top = _sample_of(matrix)
+        return launch(top, dtype), [reference.dequantize(top, mx.float32)]
+
+    result = _run(launch(matrix, dtype), trial)
     return result[0] if result else reference.dequantize(matrix, dtype)
+
+
+def look_up(matrix: Matrix, rows: mx.array, dtype: mx.Dtype) -> mx.array | None:
+    def trial() -> tuple[Any, Results]:
+        top, few = _sample_of(matrix), mx.arange(0, 100, 7)
+        return trellis.look_up(top, few, dtype), [reference.look_up(top, few, mx.float32)]
+
+    result = _run(trellis.look_up(matrix, rows, dtype), trial)
+    return result[0] if result else None
 
 
 @functools.cache
@@ -105,7 +161,7 @@ def linear(
     residual: mx.array | None = None,
 ) -> mx.array | None:
     rows = x.size // max(x.shape[-1], 1)
-    few = is_cuda() and rows <= _MATVEC_UP_TO
+    few = rows <= _TRELLIS_UP_TO if matrix.trellis else is_cuda() and rows <= _MATVEC_UP_TO
     if few and (result := _matvec(x, matrix, before, rotation, residual)):
         return result[0]
     scheme = matrix.input_scheme
@@ -120,7 +176,7 @@ def linear(
         extras = (extra for extra in (matrix.bias, residual) if extra is not None)
         return sum(extras, y.reshape(*x.shape[:-1], -1))
     prompt = rows > _QUANTIZED_UP_TO or (rows > _MATVEC_UP_TO and x.shape[-2] > 1)
-    if is_cuda() and matrix.scheme is not None and prompt:
+    if matrix.trellis or (is_cuda() and matrix.scheme is not None and prompt):
         matrix = Matrix(unpacked(matrix, x.dtype), bias=matrix.bias)
     return reference.linear(prepared, replace(matrix, input_scheme=None), residual=residual)
 
@@ -128,8 +184,13 @@ def linear(
 def expert_linear(
     x: mx.array, indices: mx.array, stack: Matrix, rotation: Rotation | None, ordered: bool
 ) -> mx.array | None:
+    few = stack.trellis and x.shape[-2] == 1 and indices.size <= _TRELLIS_UP_TO * len(stack.weight)
+    if few and (result := _expert_matvec(x, indices, stack, rotation)):
+        return result[0]
     if (prepared := transform(x, rotation=rotation, scheme=stack.input_scheme)) is None:
         return None
+    if stack.trellis:
+        stack = Matrix(unpacked(stack, x.dtype), bias=stack.bias)
     return reference.expert_linear(
         prepared, indices, replace(stack, input_scheme=None), None, ordered
     )
@@ -167,6 +228,19 @@ def sweep(*arguments: Any) -> Results | None:
     assert isinstance(scheme, Scheme)
     result = _run(launches.sweep(tuple(arrays), scheme), trial)
     return (*result[:2], result[2].astype(mx.int32)) if result else None
+
+
+def trellis_sweep(*arguments: Any) -> Results | None:
+    *arrays, words, window = arguments
+
+    def trial() -> tuple[Any, Results]:
+        small = exact_trellis_sweep(2, 2)
+        launch = trellis.sweep(small, 5, 9)
+        assert launch is not None
+        return lambda: launch()[:2], reference.trellis_sweep(*small, 5, 9)
+
+    result = _run(trellis.sweep(tuple(arrays), words, window), trial)
+    return result[:2] if result else None
 
 
 def attend_prefix(

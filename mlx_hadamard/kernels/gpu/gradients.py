@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from .. import reference
 from ..operands import Matrix, Prologue, Rotation, affine_matrix
-from ..tracing import derived, trained_ranges
+from ..tracing import derived, trained_ranges, with_output_scales
 from . import backend as gpu
 from .jit import is_cuda
 
@@ -41,5 +41,6 @@ def linear(
         return mx.depends(dx, sums), *sums
 
     y = derived(x @ gpu.unpacked(matrix, x.dtype).T, (x, *ranges), backward)
+    y = with_output_scales(y, matrix)
     y = y if matrix.bias is None else y + matrix.bias
     return y if residual is None else y + residual

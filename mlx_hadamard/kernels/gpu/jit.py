@@ -4,7 +4,7 @@ import functools
 import re
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +58,7 @@ class Launch:
     dtype: mx.Dtype
     groups: tuple[int, int]
     shared_bytes: int = 0
+    other_dtypes: Mapping[str, mx.Dtype] = field(default_factory=dict)  # of outputs not in `dtype`
 
     @property
     def variant(self) -> tuple[Any, ...]:
@@ -74,5 +75,5 @@ class Launch:
             grid=(self.groups[0] * threads, self.groups[1], 1),
             threadgroup=(threads, 1, 1),
             output_shapes=list(self.outputs.values()),
-            output_dtypes=[self.dtype] * len(self.outputs),
+            output_dtypes=[self.other_dtypes.get(name, self.dtype) for name in self.outputs],
         )

@@ -33,11 +33,11 @@ _MATVEC_GROUPS = 256
 Constants = dict[str, float]
 
 
-def _ceil(a: int, b: int) -> int:
+def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def _prepare(
+def prepare(
     x: mx.array,
     before: Prologue,
     rotation: Rotation | None,
@@ -86,18 +86,18 @@ def transform(
     transposed: bool,
     scheme: Scheme | None,
 ) -> Launch | None:
-    if (prepared := _prepare(x, before, rotation, transposed, scheme)) is None:
+    if (prepared := prepare(x, before, rotation, transposed, scheme)) is None:
         return None
     constants, inputs = prepared
     rows, chunks = x.size // x.shape[-1], output_width(x, before) // 8
     block = rotation.block if rotation else 0
     if isinstance(before, Norm):  # a thread group takes a row, and its threads whole blocks
         unit = max(32, block // 8)
-        threads = min(_ceil(chunks, 4 * unit) * unit, _MOST_THREADS)
-        items, groups = _ceil(chunks, threads), rows
+        threads = min(ceil_div(chunks, 4 * unit) * unit, _MOST_THREADS)
+        items, groups = ceil_div(chunks, threads), rows
     else:
         threads, items = _LARGE_BLOCKS.get(block, (256, 2))
-        groups = _ceil(rows * chunks, threads * items)
+        groups = ceil_div(rows * chunks, threads * items)
     if items > _MOST_ITEMS or groups * threads >= 2**31:
         return None
     constants |= {"THREADS": threads, "ITEMS": items}
@@ -116,7 +116,7 @@ def matvec(
     if scheme is None or scheme.mode != "affine" or not outputs:
         return None
     shape, shared_bytes = (*x.shape[:-1], outputs), 4 * (width + width // 32)
-    prepared = _prepare(x, before, rotation, False, matrix.input_scheme)
+    prepared = prepare(x, before, rotation, False, matrix.input_scheme)
     if prepared is None or output_width(x, before) != width or shared_bytes > _MOST_SHARED_BYTES:
         return None
     if residual is not None and residual.shape != shape:
@@ -127,7 +127,7 @@ def matvec(
     constants, inputs = prepared
     constants |= {
         "THREADS": _MOST_THREADS,
-        "ITEMS": _ceil(width // 8, _MOST_THREADS),
+        "ITEMS": ceil_div(width // 8, _MOST_THREADS),
         "ROWS": _MATVEC_ROWS,
         "BITS": scheme.bits,
         "GROUP_SIZE": scheme.group_size,
@@ -137,8 +137,8 @@ def matvec(
     optional = {"bias": matrix.bias, "residual": residual}
     inputs |= matrix.tensors
     inputs |= {name: array for name, array in optional.items() if array is not None}
-    needed = _ceil(outputs, _MATVEC_ROWS * _MOST_THREADS // 32)
-    groups = _ceil(needed, _ceil(needed, _MATVEC_GROUPS)), x.size // x.shape[-1]
+    needed = ceil_div(outputs, _MATVEC_ROWS * _MOST_THREADS // 32)
+    groups = ceil_div(needed, ceil_div(needed, _MATVEC_GROUPS)), x.size // x.shape[-1]
     return Launch("matvec.cu", constants, inputs, {"y": shape}, x.dtype, groups, shared_bytes)
 
 
@@ -152,7 +152,7 @@ def unpack(matrix: Matrix, dtype: mx.Dtype) -> Launch | None:
         "BITS": scheme.bits,
         "GROUP_SIZE": scheme.group_size,
     }
-    groups = _ceil(rows * width, 8 * 256 * 4), 1
+    groups = ceil_div(rows * width, 8 * 256 * 4), 1
     return Launch("unpack.cu", constants, matrix.tensors, {"y": (rows, width)}, dtype, groups)
 
 
@@ -184,7 +184,7 @@ def split_heads(qkv: mx.array, heads: Heads, offsets: mx.array) -> Launch | None
     }
     counts = {"q": heads.queries, "k": heads.keys, "v": heads.keys}
     outputs = {name: (batch, n, length, heads.size) for name, n in counts.items()}
-    groups = _ceil(batch * length * count, 4), 1
+    groups = ceil_div(batch * length * count, 4), 1
     return Launch("split_heads.h", constants, inputs, outputs, qkv.dtype, groups)
 
 
@@ -234,7 +234,7 @@ def attend_packed(
         inputs |= {f"{name}s": x.precise, f"{name}_codes": x.packed.weight}
         inputs |= {f"{name}_{part}": array for part, array in x.packed.parts.items()}
         inputs |= {f"{name}_offsets": x.offsets, f"{name}_multiplier": x.multiplier}
-    slots = batch * queries, _ceil(keys.length, SEGMENT) + 1
+    slots = batch * queries, ceil_div(keys.length, SEGMENT) + 1
     outputs = {"means": (*slots, size), "tops": slots, "masses": slots}
     groups = batch * heads * slots[1], 1
     return Launch("attend_packed.h", constants, inputs, outputs, mx.float32, groups)
@@ -252,7 +252,7 @@ def sweep(arrays: tuple[mx.array, ...], scheme: Scheme) -> Launch:
     names = "weight", "carried", "feedback", "pivots", "scales", "biases"
     (rows, columns), kind = arrays[0].shape, scheme.minifloat
     constants = {
-        "THREADS": 32 * _ceil(arrays[-1].shape[1], 32),
+        "THREADS": 32 * ceil_div(arrays[-1].shape[1], 32),
         "COLUMNS": columns,
         "MINIFLOAT": kind is not None,
         "LARGEST": kind.largest if kind else 2.0**scheme.bits - 1,

@@ -21,7 +21,7 @@ typedef void (*task)(const void *job, i64 index);
 extern int thread_count;
 void parallel(i64 count, task run, const void *job);
 // Memory that belongs to this thread, valid until it asks for the same slot again.
-enum slot { LAYER_SLOT, CALLER_SLOT, TASK_SLOT, SLOTS };
+enum slot { LAYER_SLOT, CALLER_SLOT, TASK_SLOT, CODES_SLOT, SLOTS };
 float *scratch(enum slot slot, i64 floats);
 
 // blas.c: single-threaded, row-major `c = alpha * op(a) @ op(b) + beta * c`.

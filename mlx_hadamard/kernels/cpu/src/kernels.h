@@ -38,6 +38,19 @@ EXPORT void mh_transform(const float *x, float *y, i64 rows, i64 width, const no
                          const activation *a, const rotation *r, bool transposed,
                          const rounding *q);
 
+// trellis.c
+#define BAND 64  // rows that a ring runs down
+#define MIXED_ROWS 32
+typedef struct {
+  uint32_t start, words, mask;
+} band;
+typedef struct {
+  const band *bands;
+  const float *output_scales;
+  const int32_t *order;  // the row that is stored at each position, unless they are in order
+  bool mixed;
+} trellis;
+
 // unpack.c
 enum dtype { FLOAT32, FLOAT16, BFLOAT16 };
 
@@ -48,10 +61,17 @@ typedef struct {
   i64 rows, columns, bits, group;      // bits is 0 for dense weights
   enum dtype dtype;                    // of dense weights, or of affine scales and biases
   const rounding *input;
+  const trellis *trellis;  // if the weights are such codes. Then `scales` are the cells'.
 } matrix;
 // Rows `first` to `first + count` of W as floats, valid until this thread's next call.
 const float *unpack(const matrix *w, i64 first, i64 count);
 void widen(const uint8_t *source, enum dtype dtype, i64 start, i64 n, float *restrict y);
+
+// trellis.c. These read a band as it is stored, before mixing, order and output scales.
+void unpack_band(const matrix *w, i64 index, float *dense);
+void band_dots(const matrix *w, i64 index, const float *x, float *sums);
+// The whole matrix, with all of those applied.
+void unpack_trellis(const matrix *w, float *dense);
 
 // linear.c
 EXPORT void mh_linear(const float *x, float *y, i64 rows, const matrix *w, const norm *n,
@@ -119,3 +139,11 @@ typedef struct {
   float largest;
   float smallest_normal, relative_step;  // both 0 for the integers from 0 to `largest`
 } level_set;
+
+// viterbi.c
+typedef struct {
+  const float *weight, *carried, *feedback, *scales, *values;
+  uint32_t *rings;
+  float *errors;
+  i64 columns, words, window;
+} trellis_job;

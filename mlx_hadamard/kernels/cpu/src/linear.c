@@ -1,15 +1,13 @@
 // x @ W.T with W kept packed. Each task unpacks only the rows of W that it is about to use.
-#ifdef __AVX2__
-#include <immintrin.h>
-#endif
-
 #include "kernels.h"
+#include "wide.h"
 
 typedef struct {
   const matrix *w;
   const float *x, *residual;
   float *y;
   i64 rows, step;
+  task dense_strip;  // for trellis codes: what multiplies them once unpacked, if they must be
 } linear_job;
 
 // Starts a strip of the output at its bias and residual, and returns the strip's width.
@@ -159,18 +157,8 @@ static void integer_strip(const void *job, i64 index) {
 
 // For a batch of tokens, BLAS would spend half its time repacking W. Here x is transposed into
 // panels instead, and each weight is broadcast from its own row against a panel's column.
-#ifdef __AVX512F__
-#define LANES 16
-#define TILE_ROWS 8
-#elif defined(__AVX__)
-#define LANES 8
-#define TILE_ROWS 6
-#else
-#define LANES 4
-#define TILE_ROWS 6
-#endif
+#define TILE_ROWS (LANES == 16 ? 8 : 6)
 #define PANEL (2 * LANES)
-typedef float wide __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 static void lay_out_panels(const float *x, i64 rows, i64 columns, float *panels) {
   for (i64 top = 0; top < rows; top += PANEL, panels += PANEL * columns) {
@@ -213,6 +201,32 @@ static void panel_strip(const void *job, i64 index) {
   }
 }
 
+// Trellis codes give the products of whole bands, which are then mixed, ordered and scaled.
+static void trellis_strip(const void *job, i64 index) {
+  const linear_job *j = job;
+  const matrix *w = j->w;
+  const trellis *t = w->trellis;
+  i64 first = index * j->step, count = MIN(j->step, ceil_div(w->rows, BAND) * BAND - first);
+  i64 unpacked = j->dense_strip ? count * w->columns : 0;
+  float *dense = scratch(TASK_SLOT, unpacked + j->rows * count), *sums = dense + unpacked;
+  for (i64 at = 0; at < count; at += BAND) {
+    if (j->dense_strip) unpack_band(w, (first + at) / BAND, dense + at * w->columns);
+    for (i64 row = 0; row < j->rows && !j->dense_strip; row++)
+      band_dots(w, (first + at) / BAND, j->x + row * w->columns, sums + row * count + at);
+  }
+  const matrix part = {.weight = (const uint8_t *)dense, .rows = count, .columns = w->columns};
+  if (j->dense_strip)
+    j->dense_strip(&(linear_job){.w = &part, .x = j->x, .y = sums, .rows = j->rows, .step = count}, 0);
+  if (t->mixed) hadamard(sums, j->rows * count, MIXED_ROWS);
+  for (i64 row = 0; row < j->rows; row++)
+    for (i64 at = first; at < MIN(first + count, w->rows); at++) {
+      i64 n = t->order ? t->order[at] : at, place = row * w->rows + n;
+      float product = sums[row * count + at - first] * t->output_scales[n];
+      j->y[place] = product + (w->bias ? w->bias[n] : 0) + (j->residual ? j->residual[place] : 0);
+    }
+}
+
+#define PACKED_ROWS 2     // up to this many rows of x each read trellis codes for themselves
 #define FEW_ROWS 4        // up to this many rows of x take dot products
 #define INTEGER_ROWS 16   // or this many, if those are of integers
 #define BATCH_ROWS 160    // up to this many take panels, and more take BLAS
@@ -223,7 +237,7 @@ static void linear_rows(linear_job j, const norm *n, const activation *a, const 
   i64 size = j.rows * w->columns, padded = ceil_div(size, 16) * 16;
   i64 extra = j.rows > BATCH_ROWS ? 0 : (j.rows + PANEL) * w->columns;
   float *prepared = scratch(CALLER_SLOT, padded + extra), *laid = prepared + padded;
-  bool nibbles = w->bits == 4 && !w->levels && w->columns % 64 == 0;
+  bool nibbles = w->bits == 4 && !w->levels && !w->trellis && w->columns % 64 == 0;
   task strip = dot_strip;
   j.step = ceil_div(32768, 4 * w->columns) * 4;
 #ifdef __AVX2__
@@ -252,6 +266,11 @@ static void linear_rows(linear_job j, const norm *n, const activation *a, const 
     lay_out_nibbles(j.x, size, laid);
     j.x = laid;
     strip = nibble_strip;
+  }
+  if (w->trellis) {
+    j.dense_strip = j.rows > PACKED_ROWS ? strip : NULL;
+    j.step = ceil_div(j.step, BAND) * BAND;
+    strip = trellis_strip;
   }
   parallel(ceil_div(w->rows, j.step), strip, &j);
 }

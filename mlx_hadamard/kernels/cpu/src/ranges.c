@@ -17,7 +17,8 @@ static void unpack_strip(const void *job, i64 index) {
 }
 
 EXPORT void mh_unpack(const matrix *w, float *dense) {
-  parallel(ceil_div(w->rows, STRIP), unpack_strip, &(strip_job){.w = w, .dense = dense});
+  if (w->trellis) unpack_trellis(w, dense);
+  else parallel(ceil_div(w->rows, STRIP), unpack_strip, &(strip_job){.w = w, .dense = dense});
 }
 
 static void range_gradient_strip(const void *job, i64 index) {

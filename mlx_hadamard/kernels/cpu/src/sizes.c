@@ -9,6 +9,8 @@ SIZE(activation);
 SIZE(rounding);
 SIZE(level_set);
 SIZE(matrix);
+SIZE(trellis);
+SIZE(trellis_job);
 SIZE(heads);
 SIZE(projection);
 SIZE(decoder_layer);

@@ -1,0 +1,151 @@
+// Reads trellis codes. portable/trellis.py describes the format. Vector lanes are columns, so all
+// of them shift alike.
+#include "kernels.h"
+#include "wide.h"
+
+#define HASH_MULTIPLIER 0x51C58871u
+#define HASH_MASK 0x8FF88FF8u
+#define HASH_SCALE 4096.0f
+#define QUAD 4
+
+// Where a row's window starts: in `low`, from bit `shift` on, and it may reach into `high`.
+typedef struct {
+  const uint32_t *low, *high;
+  uint32_t shift;
+} place;
+
+INLINE place place_of(const matrix *w, band b, int row) {
+  const uint32_t *ring = (const uint32_t *)w->weight + b.start * w->columns, bit = row * b.words / 2;
+  return (place){ring + bit / 32 * w->columns, ring + (bit / 32 + 1) % b.words * w->columns, bit % 32};
+}
+
+INLINE wide_bits bits_at(place p, i64 column) {
+  return funnel(*(const wide_bits *)(p.low + column), *(const wide_bits *)(p.high + column), p.shift);
+}
+
+INLINE wide_bits hashed(wide_bits bits, band b) { return (bits & b.mask) * HASH_MULTIPLIER & HASH_MASK; }
+
+// The float16 in each lane's upper half, without a subnormal float32 on the way.
+INLINE wide upper_half(wide_bits h) {
+  wide normal = (wide)((h >> 3 & 0x01FF0000) + 0x38000000);
+  return (wide)((wide_bits)smaller(normal, 2 * normal - 0x1p-14f) | (h & 0x80000000));
+}
+
+static void unpack_row(const matrix *w, band b, int row, const float *scales, float factor, float *y) {
+  place p = place_of(w, b, row);
+  for (i64 start = 0; start < w->columns; start += w->group, scales++)
+    for (i64 column = start; column < start + w->group; column += LANES) {
+      wide_bits h = hashed(bits_at(p, column), b);
+      *(wide *)(y + column) = (upper_half(h) + upper_half(h << 16)) * (*scales * factor);
+    }
+}
+
+// A band's cell scales, after `spare` floats that the caller may use.
+static const float *cell_scales(const matrix *w, i64 index, i64 spare) {
+  i64 cells = w->columns / w->group;
+  float *room = scratch(CODES_SLOT, spare + cells);
+  widen(w->scales, w->dtype, index * cells, cells, room + spare);
+  return room + spare;
+}
+
+void unpack_band(const matrix *w, i64 index, float *dense) {
+  const float *scales = cell_scales(w, index, 0);
+  for (int row = 0; row < BAND; row++)
+    unpack_row(w, w->trellis->bands[index], row, scales, HASH_SCALE, dense + row * w->columns);
+}
+
+// One funnel shift serves `span` rows, whose windows must then lie within 32 bits.
+INLINE void quad_dots(const matrix *w, band b, int row, const float *x, float *sums, const int span) {
+  const place places[2] = {place_of(w, b, row), place_of(w, b, row + 2)};
+  const uint32_t *ahead = (const uint32_t *)w->weight + (b.start + b.words) * w->columns;
+  ahead += row * b.words / BAND * w->columns;  // this quad's share of the next band
+  wide first[QUAD] = {0}, second[QUAD] = {0};
+  for (i64 column = 0; column < w->columns; column += LANES, x += 2 * LANES) {
+    __builtin_prefetch(ahead + column, 0, 2);
+    wide_bits h[QUAD], bits[2] = {bits_at(places[0], column)};
+    if (span < QUAD) bits[1] = bits_at(places[1], column);
+#pragma GCC unroll 4
+    for (int i = 0; i < QUAD; i++)
+      h[i] = hashed(i % span ? shifted(bits[i / span], i % span * b.words / 2) : bits[i / span], b);
+#ifdef __F16C__
+    __asm__("" : "+m"(h));  // widening from memory takes half the work of widening a register
+#endif
+#pragma GCC unroll 4
+    for (int i = 0; i < QUAD; i++) {
+#ifdef __F16C__
+      first[i] += from_halves((const uint16_t *)(h + i)) * *(const wide *)x;
+      second[i] += from_halves((const uint16_t *)(h + i) + LANES) * *(const wide *)(x + LANES);
+#else
+      first[i] += upper_half(h[i]) * *(const wide *)x;
+      second[i] += upper_half(h[i] << 16) * *(const wide *)(x + LANES);
+#endif
+    }
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < QUAD; i++) sums[row + i] = wide_sum(first[i] + second[i]) * HASH_SCALE;
+}
+
+void band_dots(const matrix *w, i64 index, const float *x, float *sums) {
+  const band b = w->trellis->bands[index];
+  const float *scales = cell_scales(w, index, 2 * w->columns);
+  float *twice = (float *)scales - 2 * w->columns;  // each value of x meets both halves of a hash
+  wide_bits pairs;
+  for (int i = 0; i < LANES; i++) pairs[i] = i / 2;
+  for (i64 start = 0; start < w->columns; start += w->group, scales++)
+    for (i64 column = start; column < start + w->group; column += LANES) {
+      wide scaled = *(const wide *)(x + column) * *scales, *to = (wide *)(twice + 2 * column);
+#ifdef __F16C__
+      to[0] = permuted(scaled, pairs), to[1] = permuted(scaled, pairs + LANES / 2);
+#else
+      to[0] = to[1] = scaled;
+#endif
+    }
+  bool together = (uint64_t)b.mask << 3 * b.words / 2 >> 32 == 0;
+  for (int row = 0; row < BAND; row += QUAD) {
+    if (together) quad_dots(w, b, row, twice, sums, QUAD);
+    else quad_dots(w, b, row, twice, sums, 2);
+  }
+}
+
+typedef struct {
+  const matrix *w;
+  const int32_t *positions;
+  float *y;
+} rows_job;
+
+static void look_up_row(const void *job, i64 index) {
+  const rows_job *j = job;
+  const trellis *t = j->w->trellis;
+  i64 at = j->positions[index];
+  float factor = HASH_SCALE * t->output_scales[t->order ? t->order[at] : at];
+  unpack_row(j->w, t->bands[at / BAND], at % BAND, cell_scales(j->w, at / BAND, 0), factor,
+             j->y + index * j->w->columns);
+}
+
+// The rows that are stored at `positions`, of a matrix that is not mixed.
+EXPORT void mh_look_up(const matrix *w, const int32_t *positions, float *y, i64 count) {
+  parallel(count, look_up_row, &(rows_job){w, positions, y});
+}
+
+static void dense_band(const void *job, i64 index) {
+  const rows_job *j = job;
+  const trellis *t = j->w->trellis;
+  i64 n = j->w->columns;
+  float *dense = scratch(TASK_SLOT, BAND * n);
+  unpack_band(j->w, index, dense);
+  for (int gap = 1; t->mixed && gap < MIXED_ROWS; gap *= 2)
+    for (int row = 0; row < BAND; row++)
+      for (float *a = dense + row * n, *end = a + n; !(row & gap) && a < end; a += LANES) {
+        wide upper = *(wide *)a, lower = *(wide *)(a + gap * n);
+        *(wide *)a = upper + lower, *(wide *)(a + gap * n) = upper - lower;
+      }
+  for (i64 at = index * BAND; at < MIN((index + 1) * BAND, j->w->rows); at++) {
+    i64 row = t->order ? t->order[at] : at;
+    float scale = t->output_scales[row] * (t->mixed ? 1 / __builtin_sqrtf(MIXED_ROWS) : 1);
+    for (i64 i = 0; i < n; i++) j->y[row * n + i] = dense[at % BAND * n + i] * scale;
+  }
+}
+
+void unpack_trellis(const matrix *w, float *dense) {
+  parallel(ceil_div(w->rows, BAND), dense_band, &(rows_job){w, NULL, dense});
+}

@@ -1,0 +1,131 @@
+"""The launches of the kernels for trellis codes, or None where they do not fit the input."""
+
+import math
+
+import mlx.core as mx
+
+from ...portable.trellis import BAND, band_table
+from ..operands import Matrix, Prologue, Rotation, output_width, stored_order
+from .jit import Launch
+from .launches import ceil_div, prepare
+
+_MOST_THREADS, _MOST_ITEMS = 512, 8
+_MATVEC_GROUPS = 256  # for one row of x
+_SEARCH_GROUPS, _MOST_STATES = 512, 2048  # two steps' costs take half of a Metal group's memory
+
+
+def _codes(matrix: Matrix) -> tuple[dict[str, float], dict[str, mx.array]]:
+    """The constants and inputs that all readers share. Each array has an axis for experts."""
+    if "gpu" not in matrix.memo:
+        layout, parts = matrix.trellis, matrix.parts
+        assert layout is not None
+        constants = {
+            "GROUP_SIZE": layout.group_size,
+            "MIXED": layout.mixed,
+            "REORDERED": layout.reordered,
+        }
+        inputs = {
+            "weight": matrix.weight.reshape(-1, *matrix.weight.shape[-2:]),
+            "cell_scales": parts["cell_scales"],
+            "output_scales": parts["output_scales"].reshape(-1, layout.rows),
+            "bands": band_table(layout.runs),
+        }
+        if (order := stored_order(matrix)) is not None:
+            inputs["order"] = order
+        matrix.memo["gpu"] = constants, inputs
+    return matrix.memo["gpu"]
+
+
+def matvec(
+    x: mx.array,
+    matrix: Matrix,
+    before: Prologue,
+    rotation: Rotation | None,
+    residual: mx.array | None,
+    experts: mx.array | None = None,
+) -> Launch | None:
+    """`experts` names one for each row of `x`."""
+    layout, (outputs, width) = matrix.trellis, matrix.shape
+    shape, prepared = (
+        (*x.shape[:-1], outputs),
+        prepare(x, before, rotation, False, matrix.input_scheme),
+    )
+    if layout is None or prepared is None or output_width(x, before) != width:
+        return None
+    items, unit = (
+        ceil_div(width // 8, _MOST_THREADS),
+        max(32, rotation.block // 8 if rotation else 0),
+    )
+    if items > _MOST_ITEMS or (residual is not None and residual.shape != shape):
+        return None
+    together = all(3 * run.words // 2 + run.window <= 32 for run in layout.runs)
+    shared_constants, shared_inputs = _codes(matrix)
+    constants = (
+        prepared[0]
+        | shared_constants
+        | {
+            "THREADS": ceil_div(width // 8, items * unit) * unit,
+            "ITEMS": items,
+            "SPAN": 4 if together else 2,
+            "MOST_GROUPS": _MATVEC_GROUPS,
+            "EXPERTS": experts is not None,
+            "BIASED": matrix.bias is not None,
+            "RESIDUAL": residual is not None,
+        }
+    )
+    optional = {"bias": matrix.bias, "residual": residual, "experts": experts}
+    inputs = (
+        prepared[1] | shared_inputs | {name: x for name, x in optional.items() if x is not None}
+    )
+    tiles = 2 * ceil_div(outputs, BAND)
+    groups = ceil_div(tiles, ceil_div(tiles, _MATVEC_GROUPS)) * (x.size // x.shape[-1])
+    return Launch("trellis_matvec.h", constants, inputs, {"y": shape}, x.dtype, (groups, 1))
+
+
+def unpack(matrix: Matrix, dtype: mx.Dtype) -> Launch:
+    (constants, inputs), (rows, width) = _codes(matrix), matrix.shape
+    experts = matrix.weight.shape[:-2]
+    groups = math.prod(experts) * 2 * ceil_div(rows, BAND) * ceil_div(width, 128)
+    outputs = {"y": (*experts, rows, width)}
+    return Launch(
+        "trellis_unpack.h", constants | {"THREADS": 128}, inputs, outputs, dtype, (groups, 1)
+    )
+
+
+def look_up(matrix: Matrix, rows: mx.array, dtype: mx.Dtype) -> Launch | None:
+    if matrix.trellis is None or matrix.trellis.mixed or not rows.size:
+        return None
+    constants, inputs = _codes(matrix)
+    inputs = inputs | {"rows": rows.astype(mx.uint32).reshape(-1)}
+    if matrix.trellis.reordered:
+        inputs["positions"] = matrix.parts["positions"]
+    outputs = {"y": (*rows.shape, matrix.shape[1])}
+    return Launch(
+        "trellis_look_up.h", constants | {"THREADS": 256}, inputs, outputs, dtype, (rows.size, 1)
+    )
+
+
+def sweep(arrays: tuple[mx.array, ...], words: int, window: int) -> Launch | None:
+    """The last output is only room to work in."""
+    inputs = dict(zip(("weight", "carried", "feedback", "scales"), arrays, strict=True))
+    bands, columns, states = (
+        len(inputs["scales"]),
+        inputs["weight"].shape[1],
+        2 ** (window - words // 2),
+    )
+    if not 2 * BAND <= states <= _MOST_STATES:
+        return None
+    groups = min(bands, _SEARCH_GROUPS)
+    return Launch(
+        "trellis_sweep.h",
+        constants={"THREADS": 512, "MOST_STATES": _MOST_STATES, "MOST_GROUPS": _SEARCH_GROUPS},
+        inputs=inputs | {"settings": mx.array([words, window])},
+        outputs={
+            "rings": (bands * words, columns),
+            "errors": (bands * BAND, columns),
+            "trail": (groups, BAND, states),
+        },
+        dtype=mx.float32,
+        groups=(groups, 1),
+        other_dtypes={"rings": mx.uint32, "trail": mx.uint8},
+    )

@@ -1,0 +1,144 @@
+"""Layers whose weights are trellis codes."""
+
+import math
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_unflatten
+from mlx_lm.models.switch_layers import QuantizedSwitchLinear
+from mlx_lm.tuner.lora import LoRALinear, LoRASwitchLinear
+
+from .layers import Rotated, RoundsInput, extend
+from .trellis import (
+    BAND,
+    LEAST_WORDS,
+    MOST_WORDS,
+    WIDEST_WINDOW,
+    Run,
+    TrellisLayout,
+    trellis_rows,
+    trellis_span,
+)
+
+TRELLIS_TENSORS = ("cell_scales", "output_scales", "positions")
+CELL_WIDTHS = (32, 64)
+_UNPACKED_AT_ONCE = 1 << 22
+
+
+def read_layout(record: dict[str, Any], layer: nn.Module) -> TrellisLayout:
+    """The layout that a config gives a layer, checked against the layer's dense shape."""
+    *experts, rows, width = layer.weight.shape
+    runs, size = tuple(Run(*run) for run in record["runs"]), record["group_size"]
+    mixed, reordered = record["mixed"] is True, record["reordered"] is True
+    whole = all(type(number) is int and number > 0 for run in runs for number in (*run, size))
+    if not (
+        whole
+        and sum(run.bands for run in runs) == -(-rows // BAND)
+        and all(LEAST_WORDS <= run.words <= MOST_WORDS for run in runs)
+        and all(run.words / 2 < run.window <= WIDEST_WINDOW for run in runs)
+        and size in CELL_WIDTHS
+        and width % size == 0
+        and (not reordered if mixed else not experts)
+        and not (mixed and isinstance(layer, nn.Embedding))
+    ):
+        raise ValueError(f"{record['path']}: its trellis does not fit {rows} rows of {width}.")
+    return TrellisLayout(rows, size, runs, mixed, reordered)
+
+
+def check_positions(path: str, positions: mx.array) -> None:
+    whole = mx.issubdtype(positions.dtype, mx.unsignedinteger)
+    if not whole or not mx.array_equal(mx.sort(positions.flatten()), mx.arange(positions.size)):
+        raise ValueError(f"{path}.positions must hold the index of each row once.")
+
+
+class TrellisCoded(nn.Module):
+    """Mixin for a linear, embedding or expert layer. It unpacks at every call, so it is slow.
+
+    mlx-hadamard's kernels take its place, or else `unpack_to_8_bits` does.
+    """
+
+    trellis: TrellisLayout
+
+    @classmethod
+    def attach(cls, layer: nn.Module, layout: TrellisLayout) -> None:
+        *experts, rows, width = layer.weight.shape
+        words = sum(run.bands * run.words for run in layout.runs)
+        extend(layer, cls)
+        vars(layer)["trellis"] = layout  # set as an attribute, it would count as a parameter tree
+        layer.weight = mx.zeros((*experts, words, width), mx.uint32)
+        layer.cell_scales = mx.ones((*experts, -(-rows // BAND), width // layout.group_size))
+        layer.output_scales = mx.ones((*experts, rows))
+        if layout.reordered:
+            layer.positions = mx.arange(rows, dtype=mx.uint32)
+        layer.freeze(recurse=False)
+
+    def dense(self) -> mx.array:
+        return trellis_span(self, self.trellis, 0, self.trellis.rows).astype(self.cell_scales.dtype)
+
+    def __call__(self, x: mx.array, indices: Any = None, sorted_indices: bool = False) -> mx.array:
+        if isinstance(self, nn.Embedding):
+            return trellis_rows(self, self.trellis, x).astype(self.cell_scales.dtype)
+        if indices is None:
+            return x @ self.dense().T + self.get("bias", 0)
+        y = mx.gather_mm(
+            x, self.dense().swapaxes(1, 2), None, indices, sorted_indices=sorted_indices
+        )
+        return y + self.bias[indices][..., None, :] if "bias" in self else y
+
+    def as_linear(self, x: mx.array) -> mx.array:
+        return x @ self.dense().T
+
+    def to_quantized(self, *args: Any, **kwargs: Any) -> nn.Module:
+        raise ValueError("A trellis model is quantized already. Start from the original.")
+
+    def adapter(self, **settings: Any) -> nn.Module:
+        """A LoRA layer around this one. mlx-lm would take its size from the shape of `weight`."""
+        *experts, _, width = self.weight.shape
+        kind = LoRASwitchLinear if experts else LoRALinear
+        adapter = kind(width, self.trellis.rows, *experts, **settings)
+        adapter.linear = self
+        extend(adapter, _Unfusable)
+        return adapter
+
+
+class _Unfusable(nn.Module):
+    def fuse(self, dequantize: bool = False) -> nn.Module:
+        raise ValueError(
+            "An adapter cannot be fused into trellis codes. Load it beside the model, or fuse it "
+            "into the original and convert that."
+        )
+
+
+def _in_8_bits(layer: nn.Module) -> nn.Module:
+    layout, (*experts, _, width) = layer.trellis, layer.weight.shape
+    step, pieces = max(_UNPACKED_AT_ONCE // math.prod([*experts, width, BAND]), 1) * BAND, []
+    for start in range(0, layout.rows, step):
+        rows = trellis_span(layer, layout, start, min(start + step, layout.rows))
+        codes, *ranges = mx.quantize(rows, 32, 8)
+        pieces.append((codes, *(x.astype(layer.cell_scales.dtype) for x in ranges)))
+        mx.eval(pieces[-1])
+    if isinstance(layer, nn.Embedding):
+        packed = nn.QuantizedEmbedding(1, 32, 32, 8)
+    elif experts:
+        packed = QuantizedSwitchLinear(32, 1, 1, False, 32, 8)
+    else:
+        packed = nn.QuantizedLinear(32, 1, False, 32, 8)
+    tensors = (mx.concatenate(list(parts), axis=-2) for parts in zip(*pieces, strict=True))
+    packed.weight, packed.scales, packed.biases = tensors
+    if "bias" in layer:
+        packed.bias = layer.bias
+    if isinstance(layer, RoundsInput):
+        RoundsInput.attach(packed, **layer.rounding.keywords)
+    mx.eval(packed.parameters())
+    return (
+        (layer.rotated_like_self(packed) if isinstance(layer, Rotated) else packed).freeze().eval()
+    )
+
+
+def unpack_to_8_bits(model: nn.Module) -> None:
+    """Replace each trellis layer with one in MLX's own format, which is nearly exact at 8 bits."""
+    layers = {path: x for path, x in model.named_modules() if isinstance(x, TrellisCoded)}
+    while layers:
+        path, layer = layers.popitem()  # so that its codes are freed
+        model.update_modules(tree_unflatten([(path, _in_8_bits(layer))]))
