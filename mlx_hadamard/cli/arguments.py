@@ -82,7 +82,7 @@ def _serve(parser: Parser) -> None:
 def _text(parser: Parser, windows: int | None) -> None:
     add = parser.add_argument
     text = parser.add_mutually_exclusive_group()
-    text.add_argument("--text", metavar="FILE", help="plain text, JSON lines or Parquet")
+    text.add_argument("--text", metavar="FILE", help="plain text, JSON lines, Parquet, or a folder")
     text.add_argument("--dataset", metavar="NAME", help="wikitext2 (default), or one on the hub")
     add("--context", type=int, metavar="N", help="tokens in a window (default: 2048, if it fits)")
     add("--windows", type=int, default=windows, metavar="N",

@@ -1,7 +1,7 @@
 """Everything that a report says about a model and its original."""
 
+import warnings
 from dataclasses import dataclass
-from pathlib import Path
 
 from ..checkpoint.building import parameter_count
 from ..checkpoint.files import display_name, weight_bytes
@@ -9,6 +9,7 @@ from ..checkpoint.loading import PathLike
 from ..models.settings import context_limit
 from ..progress import Progress
 from ..run.generation import Generator, Sampling
+from ..text.chat import template_problem
 from ..text.documents import WIKITEXT2
 from .perplexity import open_pair, read_windows
 from .probes import LayerProbe, probe
@@ -61,7 +62,10 @@ def compare(
         windows=windows,
         bos=bos,
     )
-    prompts = prompts or list(_QUESTIONS if tokenizer.has_chat_template else _OPENINGS)
+    if problem := template_problem(tokenizer):
+        warnings.warn(f"The samples are made without the chat template. ({problem})", stacklevel=1)
+    chats = tokenizer.has_chat_template and not problem
+    prompts = prompts or list(_QUESTIONS if chats else _OPENINGS)
     progress("Probing layers", 0, 1)
     layers = probe(checkpoints[0], checkpoints[1], rows[0, :_PROBED_TOKENS])
     progress("Probing layers", 1, 1)
@@ -72,7 +76,9 @@ def compare(
         progress("Sampling", len(sides), 2)
         limit = context_limit(checkpoint.config)
         writer = Generator(loaded, tokenizer, limit, Sampling(_SAMPLE_TOKENS))
-        encoded = [writer.encode([{"role": "user", "content": prompt}]) for prompt in prompts]
+        encoded = [
+            writer.encode([{"role": "user", "content": prompt}], chats) for prompt in prompts
+        ]
         samples = [writer.complete(prompt).text for prompt in encoded]
         sides.append(Side(display_name(name), weight_bytes(checkpoint.folder), samples))
     progress("Sampling", 2, 2)
@@ -80,7 +86,7 @@ def compare(
         model=sides[0],
         reference=sides[1],
         parameters=parameter_count(checkpoints[1].plain_model()),
-        text=(dataset or WIKITEXT2) if text is None else Path(text).name,
+        text=(dataset or WIKITEXT2) if text is None else display_name(text),
         score=score(models[0], rows, models[1], progress),
         layers=layers,
         prompts=prompts,

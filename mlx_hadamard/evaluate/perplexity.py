@@ -95,7 +95,7 @@ def perplexity(
 
     Args:
         model: A folder or a hub name.
-        text: A text, JSON lines or Parquet file.
+        text: A text, JSON lines or Parquet file, which may be compressed, or a folder of them.
         dataset: Instead of `text`: "wikitext2", the default, or a data set on the hub.
         context: Tokens in each window. By default 2048, or the model's limit if that is lower.
         windows: Score only the first this many windows.

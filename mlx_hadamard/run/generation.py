@@ -15,6 +15,8 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from ..checkpoint.loading import Checkpoint
 from ..errors import InputError
 from ..models.settings import context_limit
+from ..text.chat import render
+from ..text.windows import bos_prefix
 
 Messages = list[dict[str, str]]
 
@@ -75,12 +77,18 @@ class Generator:
         except UnicodeEncodeError:
             raise InputError("The prompt is not valid UTF-8.") from None
         if not (template and tokenizer.has_chat_template):
-            start = tokenizer.bos_token_id
-            return tokenizer.encode(text, verbose=False) or ([] if start is None else [start])
+            start, tokens = tokenizer.bos_token_id, tokenizer.encode(text, verbose=False)
+            if bos_prefix(tokenizer) and tokens[1:2] == [start]:  # the text has its own BOS
+                return tokens[1:]
+            return tokens or ([] if start is None else [start])
         try:
-            return tokenizer.apply_chat_template(messages, add_generation_prompt=True)
-        except Exception as error:  # a template may raise anything
-            raise InputError(f"The model's chat template refuses the prompt: {error}") from None
+            fitted = render(messages, tokenizer, add_generation_prompt=True).messages
+        except InputError as error:
+            raise InputError(
+                f"The model's chat template refuses the prompt. ({error}) If it needs a system "
+                "message, give --system-prompt. `generate --ignore-chat-template` goes without it."
+            ) from None
+        return tokenizer.apply_chat_template(fitted, add_generation_prompt=True)
 
     def _reuse(self, prompt: list[int]) -> int:
         """Cut the cache back to what it shares with `prompt`, and return that length."""

@@ -1,7 +1,12 @@
 """Reads text files and data sets as lists of documents."""
 
+import bz2
+import gzip
 import json
+import lzma
 import os
+import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,28 +15,39 @@ from huggingface_hub import errors as hub_errors
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from ..errors import InputError, first_line
+from .records import document, is_turn, unix_lines
 
 WIKITEXT2 = "wikitext2"
-_RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_UNPACKERS: dict[str, Callable[[bytes], bytes]] = {
+    ".gz": gzip.decompress,
+    ".bz2": bz2.decompress,
+    ".xz": lzma.decompress,
+}
+_CLUTTER = ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
 
 
-def _unix_lines(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def _read_bytes(path: Path) -> bytes:
+    data, unpack = path.read_bytes(), _UNPACKERS.get(path.suffix.lower())
+    try:
+        return unpack(data) if unpack else data
+    except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
+        raise InputError(f"{path} is cut off, or is not a {path.suffix} file: {error}.") from None
 
 
 def _read_text(path: Path) -> str:
-    data = path.read_bytes()
+    data = _read_bytes(path)
     try:
         text = data.decode(json.detect_encoding(data))  # UTF-8, UTF-16 or UTF-32
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(
             f"{path} is not {error.encoding.upper()} text (line {line}). It may be Windows-1252, "
-            "another old encoding, or compressed. Save it as UTF-8."
+            "another old encoding, or an archive. Save it as UTF-8."
         ) from None
     if "\0" in text:
         raise InputError(f"{path} holds NUL bytes. If it is text, save it as UTF-8.")
-    return _unix_lines(text.lstrip("\ufeff").removesuffix("\x1a"))
+    return unix_lines(text.lstrip("\ufeff").removesuffix("\x1a"))
 
 
 def _json_records(path: Path) -> list[tuple[str, Any]]:
@@ -45,9 +61,10 @@ def _json_records(path: Path) -> list[tuple[str, Any]]:
                 value, end = decoder.raw_decode(text, at)
             except (ValueError, RecursionError) as error:
                 raise InputError(f"{path}, line {line}, is not valid JSON: {error}.") from None
-            records += [
-                (f"line {line}", v) for v in (value if isinstance(value, list) else [value])
-            ]
+            if isinstance(value, list) and not all(map(is_turn, value)):
+                records += [(f"record {n} from line {line}", v) for n, v in enumerate(value, 1)]
+            else:
+                records.append((f"line {line}", value))
         line += text.count("\n", at, end)
         at = end
     return records
@@ -57,41 +74,44 @@ def _parquet_records(path: Path) -> list[tuple[str, Any]]:
     import pyarrow.parquet  # slow to import, and seldom needed
 
     try:
-        rows = pyarrow.parquet.read_table(path).to_pylist()
+        rows = pyarrow.parquet.read_table(pyarrow.BufferReader(_read_bytes(path))).to_pylist()
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} is not a Parquet file: {error}") from None
     return [(f"row {number}", row) for number, row in enumerate(rows, 1)]
 
 
-def _document(record: Any, where: str, tokenizer: TokenizerWrapper) -> str:
-    fields = record if isinstance(record, dict) else {}
-    if isinstance(fields.get("text"), str):
-        return _unix_lines(fields["text"])
-    if not isinstance(fields.get("messages"), list):
-        raise InputError(f'{where}, needs a "text" string or a "messages" list.')
-    messages = fields["messages"]
-    if not all(isinstance(turn, dict) and {"role", "content"} <= turn.keys() for turn in messages):
-        raise InputError(f'{where}: each message needs a "role" and a "content".')
-    if not tokenizer.has_chat_template:
-        return "\n".join(f"{turn['role']}: {turn['content']}" for turn in messages)
-    try:
-        return tokenizer.apply_chat_template(messages, tokenize=False)
-    except Exception as error:  # a template may raise anything
-        raise InputError(f"{where}, does not fit the model's chat template: {error}") from None
+def _documents(path: Path, tokenizer: TokenizerWrapper) -> list[str]:
+    suffix = Path(path.stem if path.suffix.lower() in _UNPACKERS else path).suffix.lower()
+    if suffix not in (*_JSON_SUFFIXES, ".parquet"):
+        return [_read_text(path)]
+    documents = []
+    for where, record in _parquet_records(path) if suffix == ".parquet" else _json_records(path):
+        try:
+            documents.append(document(record, tokenizer))
+        except InputError as error:
+            raise InputError(f"{path}, {where}, {error}") from None
+    return documents
+
+
+def text_files(path: Path) -> list[Path]:
+    """A file itself, or all below a folder in the order of their names, but no hidden ones."""
+    if not path.is_dir():
+        return [path]
+    shown = (x for x in sorted(path.iterdir()) if x.name[0] != "." and x.name not in _CLUTTER)
+    # A link to a folder is not followed, since it may lead back here.
+    wanted = (x for x in shown if x.is_file() or (x.is_dir() and not x.is_symlink()))
+    return [file for entry in wanted for file in text_files(entry)]
 
 
 def read_file(file: str | os.PathLike[str], tokenizer: TokenizerWrapper) -> list[str]:
-    """Plain text is one document. JSON lines and Parquet hold one in each record."""
+    """A file, or a folder of them. Plain text is one document, and so is each record of a table."""
     path = Path(file).expanduser()
-    if path.is_dir() or not path.exists():
+    if not os.fspath(file):  # as a path, it would mean the current folder
+        raise InputError("The name of the text file is empty.")
+    if not path.exists():
         raise InputError(f"There is no file {path}.")
-    suffix = path.suffix.lower()
-    if suffix in _RECORD_SUFFIXES:
-        records = _parquet_records(path) if suffix == ".parquet" else _json_records(path)
-        documents = [_document(value, f"{path}, {where}", tokenizer) for where, value in records]
-    else:
-        documents = [_read_text(path)]
-    if not any(document.strip() for document in documents):
+    documents = [text for each in text_files(path) for text in _documents(each, tokenizer)]
+    if not any(text.strip() for text in documents):
         raise InputError(f"{path} holds no text.")
     return documents
 
@@ -100,7 +120,9 @@ def _dataset_file(name: str, split: str) -> tuple[str, str]:
     if name == WIKITEXT2:
         return "Salesforce/wikitext", f"wikitext-2-raw-v1/{split}-00000-of-00001.parquet"
     files = sorted(huggingface_hub.list_repo_files(name, repo_type="dataset"))
-    tables = [file for file in files if file.endswith((".parquet", ".jsonl"))]
+    tables = [
+        file for file in files if file.endswith((".parquet", ".jsonl", ".jsonl.gz", ".json.gz"))
+    ]
     if not tables:
         raise InputError(f"The data set {name} has no .parquet or .jsonl file.")
     return name, next((file for file in tables if split in file), tables[0])

@@ -25,9 +25,9 @@ def _pieces(text: str, tokenizer: TokenizerWrapper) -> Iterator[np.ndarray]:
     if len(text) <= _PIECE_CHARACTERS or not inner.is_fast:
         yield np.array(tokenizer.encode(text, add_special_tokens=False, verbose=False), np.int32)
         return
+    first = 0
     for start in range(0, len(text), _PIECE_CHARACTERS):
         end = start + _PIECE_CHARACTERS
-        first = max(text.rfind(" ", 0, max(start - _MARGIN, 0)), 0)
         found = inner(
             text[first : end + _MARGIN],
             add_special_tokens=False,
@@ -37,20 +37,26 @@ def _pieces(text: str, tokenizer: TokenizerWrapper) -> Iterator[np.ndarray]:
         starts = first + np.array([begin for begin, _ in found["offset_mapping"]], np.int64)
         last = end >= len(text)
         yield np.array(found["input_ids"], np.int32)[(starts >= start) & ((starts < end) | last)]
+        # The next piece begins at a space, or in text without any, where a token of this one does.
+        near = end - 2 * _MARGIN, end - _MARGIN
+        first = text.rfind(" ", *near)
+        if first < 0:
+            first = int(starts[starts < near[1]].max(initial=near[0]))
 
 
 def tokenize(
     documents: list[str], tokenizer: TokenizerWrapper, enough: int | None = None
 ) -> np.ndarray:
     """The documents joined by two newlines. It may stop once it has `enough` tokens."""
-    text, pieces = "\n\n".join(documents), []
+    text, pieces, count = "\n\n".join(documents), [], 0
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise InputError(f"The text holds half of a surrogate pair: {error}.") from None
     for piece in _pieces(text, tokenizer):
         pieces.append(piece)
-        if enough is not None and sum(map(len, pieces)) >= enough:
+        count += len(piece)
+        if enough is not None and count >= enough:
             break
     return np.concatenate(pieces)
 
@@ -58,10 +64,18 @@ def tokenize(
 def cut(tokens: np.ndarray, length: int, prefix: list[int]) -> np.ndarray:
     """(windows, length): each starts with `prefix`, and none overlaps another.
 
-    The remainder is dropped, unless it is all there is: then it is one short window.
+    The remainder is dropped, unless it is all there is: then it is one short window. Where the text
+    has its own BOS at the start of a window, as a chat template writes one, that is the prefix.
     """
-    body = min(length - len(prefix), len(tokens))
+
+    def after_bos(at: int) -> int:
+        return at + len(prefix) * (tokens[at : at + len(prefix)].tolist() == prefix)
+
+    at, rows = after_bos(0), []
+    body = min(length - len(prefix), len(tokens) - at)
     if len(prefix) + body < 2:
         raise InputError("The text is too short: it takes two tokens to score one.")
-    rows = tokens[: len(tokens) // body * body].reshape(-1, body)
+    while at + body <= len(tokens):
+        rows.append(tokens[at : at + body])
+        at = after_bos(at + body)
     return np.concatenate([np.tile(np.array(prefix, np.int32), (len(rows), 1)), rows], axis=1)

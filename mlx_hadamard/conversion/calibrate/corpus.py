@@ -9,6 +9,7 @@ import numpy as np
 from ...checkpoint.loading import PathLike
 from ...errors import InputError
 from ...models.settings import context_limit
+from ...text.chat import template_problem
 from ...text.documents import WIKITEXT2, read_dataset, read_file
 from ...text.windows import bos_prefix, cut, tokenize
 from ..job import Job
@@ -52,6 +53,11 @@ def _draw(job: Job, notes: Notes) -> list[list[list[int]]]:
     length = min(effort.window, wanted, context_limit(source.checkpoint.config) or effort.window)
     count, rounds = -(-wanted // length) + effort.held_out, 3 if calibration.refines else 1
     if text is None:
+        if problem := template_problem(source.tokenizer):
+            notes.add(
+                "The chat template refuses a plain message, so the calibration text is sampled "
+                f"without it. ({problem})"
+            )
         seeds = range(calibration.seed, calibration.seed + rounds)
         drawn = np.concatenate(
             [

@@ -3,6 +3,7 @@
 import numpy as np
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from ...text.chat import render, template_problem
 from ...text.windows import bos_prefix
 from ..source.opening import Source
 
@@ -12,9 +13,9 @@ FREE = -1  # a position that the model fills
 def _user_turn_opening(tokenizer: TokenizerWrapper) -> list[int]:
     """The chat template up to the user's first word. From there the model plays both sides."""
     marker = "WRITTEN-BY-THE-MODEL"
-    if not tokenizer.has_chat_template:
+    if not tokenizer.has_chat_template or template_problem(tokenizer):
         return []
-    text = tokenizer.apply_chat_template([{"role": "user", "content": marker}], tokenize=False)
+    text = render([{"role": "user", "content": marker}], tokenizer).text
     return tokenizer.encode(text.partition(marker)[0], add_special_tokens=False)
 
 
