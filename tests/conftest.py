@@ -14,7 +14,13 @@ import pytest
 import mlx_hadamard
 import seeded
 from mlx_hadamard.cli import main
+from mlx_hadamard.conversion import pipeline, reading
 from support.models import TEXT
+
+
+def pytest_configure():
+    # Seeded weights predict no text, so every conversion would warn. See `reading_checked`.
+    pipeline.check_reading = lambda job: None
 
 
 def pytest_collection_modifyitems(items):
@@ -60,6 +66,12 @@ def converted(tmp_path_factory, text):
         return output
 
     return make
+
+
+@pytest.fixture
+def reading_checked(monkeypatch):
+    """Conversions score the built-in text with their source, as they do outside the tests."""
+    monkeypatch.setattr(pipeline, "check_reading", reading.check_reading)
 
 
 @pytest.fixture

@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import re
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,18 +13,29 @@ import mlx.core as mx
 from huggingface_hub import errors as hub_errors
 from safetensors import SafetensorError, safe_open
 
-from ..errors import InputError, first_line
+from ..errors import InputError, first_line, some
 from .config import as_utf8, read_json
 from .limits import MAX_HEADER_BYTES
 
 INDEX = "model.safetensors.index.json"
+TEMPLATE_FOLDER = "additional_chat_templates"  # transformers keeps named chat templates there
+_WHOLE = "model.safetensors"
+_SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
 # Everything that travels with the weights.
 _SIDE_FILES = (
-    *("tokenizer*", "*.tiktoken", "tiktoken.model", "spiece.model", "vocab.*", "merges.txt"),
+    *("tokenizer*", "*.tiktoken", "*.model", "*tekken*.json", "vocab.*", "*vocab*.txt"),
+    *("merges.txt", "bpe.codes", f"{TEMPLATE_FOLDER}/*.jinja"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.*", "generation_config.json"),
     *("LICEN[CS]E*", "NOTICE*", "USE_POLICY*"),
 )
 _DOWNLOADED = ("*.json", "model*.safetensors", "README.md", *_SIDE_FILES)
+# The hub's `*` also matches a slash, and its patterns cannot say "except". So these match each way
+# in which a subfolder's name can part from that of the templates.
+_OTHER_FOLDERS = [
+    TEMPLATE_FOLDER[:at] + rest
+    for at, letter in enumerate(f"{TEMPLATE_FOLDER}/")
+    for rest in (f"[!{letter}]*/*", "*/*/*" if letter == "/" else "/*")
+]
 _GIVE_SAFETENSORS = (
     "Give a model saved as safetensors; transformers' save_pretrained writes one. "
     "Pickles (.bin, .pt) and GGUF are never opened."
@@ -33,7 +46,7 @@ def _download(name: str, revision: str | None, with_code: bool) -> Path:
     patterns = [*_DOWNLOADED, *(["*.py"] if with_code else [])]
     try:
         folder = huggingface_hub.snapshot_download(
-            name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+            name, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_FOLDERS
         )
     except hub_errors.HFValidationError:
         raise InputError(f"There is no folder {name}, and it is not a hub name.") from None
@@ -70,16 +83,31 @@ def locate(
     return _download(os.fspath(model), revision, with_code)
 
 
+def hub_name(model: str | os.PathLike[str]) -> str | None:
+    """The model's name on the hub, if it is given by that, or by a path into the hub's cache."""
+    path = Path(model).expanduser()
+    if not path.exists():
+        return os.fspath(model)
+    for place in path.resolve(), path.absolute():
+        kind, *name = place.parent.parent.name.split("--")
+        if place.parent.name == "snapshots" and kind == "models" and name:
+            return "/".join(name)
+    return None
+
+
 def display_name(model: str | os.PathLike[str]) -> str:
     """A hub name, or a folder's own name: the rest of a local path is private."""
-    path = Path(model).expanduser()
-    return path.resolve().name if path.exists() else os.fspath(model)
+    return hub_name(model) or Path(model).expanduser().resolve().name
 
 
 def side_files(folder: Path) -> list[Path]:
-    return sorted(
-        {path for pattern in _SIDE_FILES for path in folder.glob(pattern) if path.is_file()}
-    )
+    found = {path for pattern in _SIDE_FILES for path in folder.glob(pattern)}
+    return sorted(path for path in found if path.is_file() and not path.name.startswith("."))
+
+
+def copy_as_utf8(path: Path, target: Path) -> None:
+    target.parent.mkdir(exist_ok=True)
+    target.write_bytes(as_utf8(path))
 
 
 @contextlib.contextmanager
@@ -91,16 +119,11 @@ def readable_by_transformers(folder: Path) -> Iterator[Path]:
         return
     with tempfile.TemporaryDirectory() as scratch:
         for path in files:
-            Path(scratch, path.name).write_bytes(as_utf8(path))
+            copy_as_utf8(path, Path(scratch, path.relative_to(folder)))
         yield Path(scratch)
 
 
-def weight_files(folder: Path) -> list[Path]:
-    if not (folder / INDEX).is_file():
-        files = sorted(folder.glob("model*.safetensors"))
-        if not files:
-            raise InputError(f"{folder} has no model*.safetensors. {_GIVE_SAFETENSORS}")
-        return files
+def _indexed_files(folder: Path) -> list[Path]:
     shards = read_json(folder / INDEX).get("weight_map")
     if not isinstance(shards, dict) or not shards:
         raise InputError(f"{folder / INDEX} has no weight_map.")
@@ -108,6 +131,38 @@ def weight_files(folder: Path) -> list[Path]:
         if not isinstance(name, str) or Path(name).name != name:
             raise InputError(f"{folder / INDEX} names {name!r}, which is outside the folder.")
     return [folder / name for name in sorted(set(shards.values()))]
+
+
+def _whole_weights(files: list[Path]) -> list[Path]:
+    """Those of `files` that their names show to be a whole model. There may be none."""
+    if single := [path for path in files if path.name == _WHOLE]:
+        return single
+    series = defaultdict(list)
+    for path in files:
+        if found := _SHARD.fullmatch(path.name):
+            series[found[1], int(found[2])].append(path)
+    whole = [paths for (_, count), paths in series.items() if len(paths) == count]
+    if len(whole) > 1:
+        raise InputError(
+            f"{files[0].parent} holds several sets of weights, and no index that says which is the "
+            f"model: {some(paths[0].name for paths in whole)}. Remove the older ones."
+        )
+    return whole[0] if whole else []
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Tools that write new weights often leave the index or the shards of the old ones behind."""
+    present = sorted(folder.glob("model*.safetensors"))
+    if not (folder / INDEX).is_file():
+        if not present:
+            raise InputError(f"{folder} has no model*.safetensors. {_GIVE_SAFETENSORS}")
+        whole = _whole_weights(present) or present
+        return [path for path in present if path in whole or not _SHARD.fullmatch(path.name)]
+    named = _indexed_files(folder)
+    overruled = folder / _WHOLE in present and folder / _WHOLE not in named  # as in transformers
+    if all(path.is_file() for path in named) and not overruled:
+        return named
+    return _whole_weights(present) or named
 
 
 def weight_bytes(folder: Path) -> int:

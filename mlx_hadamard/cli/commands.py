@@ -60,6 +60,7 @@ def convert(args: Namespace) -> None:
             "Wrote": f"{result.path} in {result.seconds:.0f} s",
             "Size": f"{result.bytes / 1e6:,.1f} MB, {result.bits_per_weight:.2f} bits per weight",
             "KL": f"{result.kl:.4f} nats from the source, on text that calibration did not see",
+            **({"Notes": "\n".join(result.notes)} if result.notes else {}),
             **({"Published": args.upload_repo} if args.upload_repo else {}),
             "Try": f'mlx-hadamard generate {shlex.quote(folder)} --prompt "What is gravity?"',
         }
@@ -168,4 +169,4 @@ def report(args: Namespace) -> None:
             args.output,
             lambda: compare(args.model, args.prompt, progress, **_text_settings(args)),
         )
-    print(f"Wrote {path}")
+    console.stream(f"Wrote {path}\n")

@@ -16,17 +16,19 @@ from huggingface_hub import utils as hub_utils
 from rich.console import Console
 
 from ..progress import Progress, silent
+from ..text.controls import escape_controls
 
 _stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 _LOG_EVERY_SECONDS = 15
 
 
 def note(text: str, style: str | None = None) -> None:
-    _stderr.print(text, style=style)
+    _stderr.print(escape_controls(text), style=style)
 
 
 def stream(text: str) -> None:
-    print(text, end="", flush=True)
+    """A file or a pipe gets the text exactly. A terminal would obey its control codes."""
+    print(escape_controls(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
 def print_json(result: Any) -> None:
@@ -37,7 +39,7 @@ def print_json(result: Any) -> None:
 def print_rows(rows: dict[str, str]) -> None:
     width = max(map(len, rows))
     for label, value in rows.items():
-        print(f"{label:<{width}}  {value}")
+        stream(f"{label:<{width}}  {value}".replace("\n", "\n" + " " * (width + 2)) + "\n")
 
 
 @contextlib.contextmanager

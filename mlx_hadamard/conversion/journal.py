@@ -1,7 +1,8 @@
 """The finished steps of a conversion, kept on disk so that the same command can go on.
 
 Each entry is one safetensors file, written under another name and then renamed. So whenever the
-process dies, an entry is whole or absent.
+process dies, an entry is whole or absent. One that was cut off since, by a power cut or a copy,
+counts as absent.
 """
 
 import hashlib
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+from safetensors import SafetensorError, safe_open
 
 from ..checkpoint.building import Weights
 from ..checkpoint.headers import read_header
@@ -34,6 +36,14 @@ def fingerprint(settings: object, files: list[Path]) -> str:
     return digest.hexdigest()
 
 
+def _is_whole(path: Path) -> bool:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            return "facts" in (file.metadata() or {})
+    except SafetensorError:
+        return False
+
+
 class Journal:
     """Only rank 0 has a folder. On the others, saving does nothing."""
 
@@ -43,6 +53,10 @@ class Journal:
             shutil.rmtree(folder, ignore_errors=True)  # another job's
             folder.mkdir()
             (folder / job).touch()
+        entries = folder.glob("[!.]*.safetensors") if folder else ()
+        self.damaged = {path.stem for path in entries if not _is_whole(path)}
+        for name in self.damaged:
+            self.forget(name)
 
     def path(self, name: str) -> Path:
         assert self._folder is not None
@@ -63,6 +77,10 @@ class Journal:
             file.flush()
             os.fsync(file.fileno())
         unfinished.replace(self.path(name))
+
+    def forget(self, name: str) -> None:
+        if self._folder is not None:
+            self.path(name).unlink(missing_ok=True)
 
     def read(self, name: str) -> Any:
         """What this rank saved under `name`, or None."""

@@ -1,13 +1,17 @@
 import json
 import shlex
+import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
+import mlx.core as mx
 import pytest
 
 from mlx_hadamard import kernels, perplexity
 from mlx_hadamard.cli import console
 from mlx_hadamard.kernels import installation, reference
-from support.models import config_of
+from mlx_hadamard.run import generation
+from support.models import config_of, edited
 
 QUICK = "--effort", "fast", "--calibration-tokens", 16
 
@@ -59,7 +63,7 @@ def test_perplexity_prints_what_the_function_returns(cli, source, converted, tex
         ("generate MODEL -p a --temp -1", "--temp"),
         ("generate MODEL -p a --top-p 0", "--top-p"),
         ("generate MODEL -p a --max-tokens 0", "--max-tokens"),
-        ("perplexity MODEL --text MODEL", "no file"),
+        ("perplexity MODEL --text MODEL", "config.json, line 1"),
     ],
 )
 def test_a_mistake_gets_one_line_that_names_it(cli, source, tmp_path, monkeypatch, arguments, said):
@@ -69,6 +73,34 @@ def test_a_mistake_gets_one_line_that_names_it(cli, source, tmp_path, monkeypatc
     )
     assert (status, output) == (1, "") and said in errors and len(errors.splitlines()) == 1
     assert not list(tmp_path.iterdir())
+
+
+CODES, SPELLED = "\x1b[2J\x9b\x07\r", r"\x1b[2J\x9b\x07\r"
+
+
+def test_control_codes_in_a_name_are_shown_as_text(cli, source, tmp_path, monkeypatch):
+    folder = edited(source(), tmp_path / "in", lambda w: w.update({f"a{CODES}b": mx.ones(1)}))
+    status, _, errors = cli("generate", folder, "-p", "a")
+    assert status == 1 and f"a{SPELLED}b" in errors
+    monkeypatch.setattr(type(sys.stdout), "isatty", lambda stream: stream is sys.stdout)
+    named = edited(source(), tmp_path / f"a{CODES}b")
+    output = cli("convert", named, "-o", tmp_path / f"c{CODES}d", *QUICK)[1]
+    assert f"c{SPELLED}d" in output and "\x1b" not in output
+    assert "\x1b" not in (tmp_path / f"c{CODES}d/README.md").read_text()
+
+
+@pytest.mark.parametrize(("terminal", "shown"), [(True, SPELLED), (False, CODES)])
+def test_generated_control_codes_reach_a_pipe_but_no_terminal(
+    cli, source, monkeypatch, terminal, shown
+):
+    steps = generation.stream_generate
+    monkeypatch.setattr(
+        generation,
+        "stream_generate",
+        lambda *a, **k: (replace(step, text=f"é\t{CODES}.") for step in steps(*a, **k)),
+    )
+    monkeypatch.setattr(type(sys.stdout), "isatty", lambda _: terminal)
+    assert cli("generate", source(), "-p", "a", "-m", 1)[1] == f"é\t{shown}.\n"
 
 
 def test_a_log_gets_the_time_left(capsys, monkeypatch):

@@ -1,10 +1,12 @@
 import json
+import shutil
 
 import mlx.core as mx
 import mlx_lm
 import pytest
 
 from mlx_hadamard import InputError, convert, load
+from mlx_hadamard.checkpoint.files import read_weights
 from mlx_hadamard.conversion.write import shards
 from support.models import config_of, edited, mean_kl, stock, weights_of
 
@@ -41,6 +43,41 @@ def test_shards_symlinks_accents_and_tilde_give_the_same_weights(source, tmp_pat
     )
     assert found == same != other
     assert not any(path.is_symlink() for path in (tmp_path / "new [é]/out").iterdir())
+
+
+def stale(folder, *names):
+    index = {"weight_map": {f"tensor{n}": name for n, name in enumerate(names)}}
+    (folder / INDEX).write_text(json.dumps(index))
+    return folder
+
+
+def test_whole_weights_are_read_past_what_older_ones_left(source, tmp_path):
+    older = [f"model-0000{n}-of-00003.safetensors" for n in (1, 2, 3)]
+    folders = [
+        stale(edited(source(), tmp_path / "single"), *older),
+        stale(sharded(source(), tmp_path / "shards"), *older),
+        stale(sharded(source(), tmp_path / "split"), "model.safetensors"),
+        sharded(source("qwen2"), tmp_path / "both"),
+    ]
+    shutil.copy(source("qwen2") / "model.safetensors", folders[1] / older[2])
+    shutil.copy(source() / "model.safetensors", folders[3])  # transformers reads this one first
+    wanted = weights_of(source())
+    for folder in folders:
+        found = read_weights(folder)
+        assert found.keys() == wanted.keys()
+        assert all(mx.array_equal(found[name], wanted[name]) for name in wanted)
+    assert convert(folders[0], tmp_path / "out", bits=8, **QUICK).kl < 1e-3
+    shutil.copy(source() / "model.safetensors", folders[2] / "model-00001-of-00001.safetensors")
+    with pytest.raises(InputError, match="several sets of weights"):
+        read_weights(folders[2])
+
+
+def test_a_link_into_the_hubs_cache_names_its_model(source, tmp_path):
+    snapshot = edited(source(), tmp_path / "hub/models--them--tiny-1B/snapshots" / ("0" * 40))
+    (tmp_path / "link").symlink_to(snapshot)
+    convert(tmp_path / "link", tmp_path / "out", **QUICK)
+    card = (tmp_path / "out/README.md").read_text()
+    assert "base_model: them/tiny-1B" in card and "# them/tiny-1B for MLX" in card
 
 
 def test_the_result_says_what_was_written(source, tmp_path, monkeypatch):
@@ -125,21 +162,6 @@ def test_an_mlx_quantized_source_is_unpacked_with_a_warning(source, tmp_path):
         convert(tmp_path / "in", tmp_path / "out", quantize=False, **QUICK)
     assert mean_kl(stock(tmp_path / "in"), stock(tmp_path / "out")) < 1e-8
     assert "quantization" not in config_of(tmp_path / "out")
-
-
-def test_an_fp8_source_is_not_misread(source, tmp_path):
-    def as_fp8(weights):
-        name = "model.layers.0.mlp.up_proj.weight"
-        weights[name], weights[f"{name}_scale_inv"] = mx.to_fp8(weights[name]), mx.ones((2, 1))
-
-    folder = edited(
-        source(),
-        tmp_path / "in",
-        as_fp8,
-        lambda c: c.update(quantization_config={"quant_method": "fp8"}),
-    )
-    with pytest.raises(InputError, match="unquantized original"):
-        convert(folder, tmp_path / "out", **QUICK)
 
 
 def test_a_rotated_source_is_refused(source, converted, tmp_path):

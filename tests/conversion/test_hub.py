@@ -8,10 +8,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from huggingface_hub.utils import filter_repo_objects
 
 import mlx_hadamard
+from mlx_hadamard.checkpoint.files import TEMPLATE_FOLDER, locate
 from support import hub
 
+TEMPLATE = f"{TEMPLATE_FOLDER}/rag.jinja"
 SCRIPT = """
 import json, os, sys, mlx_hadamard
 for name, (model, settings, token) in json.loads(sys.argv[1]).items():
@@ -42,11 +45,15 @@ def outcomes(scratch, url, cases, **extra):
 
 @pytest.fixture(scope="module")
 def online(source, tmp_path_factory):
-    scratch, model = tmp_path_factory.mktemp("hub"), str(source())
+    scratch = tmp_path_factory.mktemp("hub")
+    model = str(shutil.copytree(source(), scratch / "source"))
+    (scratch / "source" / TEMPLATE).parent.mkdir()
+    (scratch / "source" / TEMPLATE).write_text("{{ messages[0].content }}")
     shutil.copytree(model, scratch / "published")
     (scratch / "published/private.txt").write_text("stays here")
     with hub.running() as server:
-        server.files["model-00001-of-00002.safetensors"] = b"an older model"
+        older = "model-00001-of-00002.safetensors", "tekken.json", f"{TEMPLATE_FOLDER}/a.jinja"
+        server.files |= dict.fromkeys(older, b"an older model")
         cases = {
             "published": (model, {"upload_repo": "me/model", "overwrite": True}, "good"),
             "anonymous": (model, {"upload_repo": "me/model"}, "bad"),
@@ -61,8 +68,9 @@ def online(source, tmp_path_factory):
 def test_an_upload_holds_the_new_model_and_nothing_else(online):
     scratch, files, said = online
     assert said["published"] == "ok"
-    folder = {path.name: path.read_bytes() for path in (scratch / "published").iterdir()}
-    assert folder.pop("private.txt") and files == folder
+    paths = filter(Path.is_file, (scratch / "published").rglob("*"))
+    folder = {str(path.relative_to(scratch / "published")): path.read_bytes() for path in paths}
+    assert folder.pop("private.txt") and files == folder and TEMPLATE in files
     assert (
         b"library_name: mlx" in files["README.md"] and b"KL from the source" in files["README.md"]
     )
@@ -81,6 +89,21 @@ def test_an_upload_holds_the_new_model_and_nothing_else(online):
 def test_a_refusal_names_the_cause_and_loses_no_work(online, case, cause, kept):
     scratch, _, said = online
     assert cause in said[case] and (scratch / case / "config.json").exists() == kept
+
+
+def test_a_download_takes_the_tokenizers_files_and_no_other_subfolder(monkeypatch):
+    wanted = ["config.json", "model.safetensors", "tekken.json", "sentencepiece.model", TEMPLATE]
+    folders = "onnx", "a", "adapter", "models", f"{TEMPLATE_FOLDER}_old", f"{TEMPLATE_FOLDER}/old"
+    others = [f"{folder}/{name}" for folder in folders for name in wanted] + ["pytorch_model.bin"]
+    taken = []
+
+    def download(name, revision, **patterns):
+        taken.extend(filter_repo_objects(wanted + others, **patterns))
+        return name
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    locate("them/model")
+    assert taken == wanted
 
 
 def test_without_a_network_a_cached_model_converts(source, tmp_path):

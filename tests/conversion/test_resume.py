@@ -89,6 +89,43 @@ def test_a_change_starts_afresh(source, text, tmp_path, work_done, change):
     assert len(work_done[0]) == 3
 
 
+def test_files_that_are_no_input_come_and_go(source, text, tmp_path, work_done):
+    folder, texts = edited(source(), tmp_path / "in"), tmp_path / "texts"
+    texts.mkdir()
+    shutil.copy(text, texts)
+    interrupted(folder, tmp_path / "out", calibration=texts)
+    for path in texts / ".DS_Store", *map(folder.joinpath, (".DS_Store", "._a.model", "notes.txt")):
+        path.write_bytes(b"\0")
+    work_done[0].clear()
+    with pytest.raises(KeyboardInterrupt):
+        convert(
+            folder, tmp_path / "out", calibration=texts, progress=stop_at("Scoring", 0), **QUICK
+        )
+    assert work_done[0] == [""]
+    (texts / "more.txt").write_text("This one is an input.")
+    convert(folder, tmp_path / "out", calibration=texts, **QUICK)
+    assert len(work_done[0]) == 1 + 3
+
+
+def test_a_step_whose_file_is_cut_off_is_done_again(source, tmp_path, work_done):
+    settings, solved = QUICK | {"effort": "best", "calibration_tokens": 16}, work_done[0]
+    convert(source(), tmp_path / "unbroken", **settings)
+    with pytest.raises(KeyboardInterrupt):
+        convert(source(), tmp_path / "stopped", progress=stop_at("Scoring", 0), **settings)
+    cases = {
+        "stage-0": (-9, ["model.layers.0"]),  # saved activations lie beyond it
+        "dense-model.layers.1.mlp.down_proj": (20, ["model.layers.1"]),
+        "text": (0, []),
+    }
+    for name, (end, again) in cases.items():
+        work = shutil.copytree(tmp_path / ".stopped.partial", tmp_path / f".{name}.partial")
+        path = work / f"journal/{name}.safetensors"
+        path.write_bytes(path.read_bytes()[:end])
+        solved.clear()
+        convert(source(), tmp_path / name, **settings)
+        assert solved == again and contents(tmp_path / name) == contents(tmp_path / "unbroken")
+
+
 @pytest.mark.parametrize("where", ["journal", "shard"])
 def test_a_full_disk_is_an_error_that_resumes(cli, source, tmp_path, monkeypatch, work_done, where):
     def full(*_):

@@ -8,8 +8,9 @@ from typing import Any
 from huggingface_hub import ModelCardData
 from huggingface_hub.repocard import metadata_load
 
-from ...checkpoint.files import display_name
+from ...checkpoint.files import display_name, hub_name
 from ...quant.codecs.registry import describe
+from ...text.controls import escape_controls
 from ...version import __version__
 from ..job import Job
 from .model_file import MODEL_FILE
@@ -17,12 +18,16 @@ from .verify import Verdict
 
 CARD = "README.md"
 _INHERITED = ("license", "license_name", "license_link", "language")
+_ADAPTERS = (
+    "The weights are rotated, so an adapter that was trained on the source does not fit this "
+    "model, although mlx-lm loads it. Train on this model, or merge before converting.\n"
+)
 
 
 def _literal(text: str) -> str:
     """`text` on one line, with nothing that Markdown or HTML would act on."""
     active = r"[&<>\\`*\[\]|~$!]|(?<![^\W_])_|_(?![^\W_])"  # an underscore inside a word is not
-    return re.sub(active, lambda m: f"&#{ord(m[0])};", " ".join(text.split()))
+    return re.sub(active, lambda m: f"&#{ord(m[0])};", " ".join(escape_controls(text).split()))
 
 
 def _inherited_metadata(folder: Path) -> dict[str, Any]:
@@ -45,10 +50,10 @@ def is_unedited(card: Path) -> bool:
 
 def write_card(folder: Path, job: Job, tokens: int, result: Verdict) -> None:
     source, target, text = job.original, job.target, job.calibration.text
-    origin = "the model's own samples" if text is None else Path(text).name
+    origin = "the model's own samples" if text is None else display_name(text)
     name = display_name(source.name)
     metadata = _inherited_metadata(source.checkpoint.folder)
-    if not Path(source.name).expanduser().exists():
+    if hub_name(source.name):
         metadata |= {
             "base_model": name,
             "base_model_relation": "quantized" if target.scheme else None,
@@ -77,6 +82,7 @@ def write_card(folder: Path, job: Job, tokens: int, result: Verdict) -> None:
         *(f"| {label} | {_literal(value)} |" for label, value in rows.items()),
         "",
         *(f"{_literal(note)}\n" for note in result.notes),
+        *([_ADAPTERS] if target.rotation != "none" else []),
         "## Run it\n",
         "With mlx-hadamard or with mlx-lm, where MODEL is this folder or its hub name:\n",
         '```sh\nmlx-hadamard generate MODEL --prompt "Hello"',

@@ -41,7 +41,9 @@ def _copy(tensor: _Tensor, shard: BinaryIO) -> None:
     with tensor.file.open("rb") as file:
         file.seek(tensor.start)
         for at in range(0, tensor.size, _COPY_BYTES):
-            shard.write(file.read(min(_COPY_BYTES, tensor.size - at)))
+            wanted = min(_COPY_BYTES, tensor.size - at)
+            if shard.write(file.read(wanted)) != wanted:
+                raise OSError(f"{tensor.file} is cut off. The same command makes it again.")
 
 
 def _write_shard(path: Path, tensors: list[_Tensor]) -> None:

@@ -3,8 +3,10 @@
 import json
 from pathlib import Path
 
-from ...checkpoint.config import as_utf8, read_json
-from ...checkpoint.files import side_files
+import mlx_lm.utils
+
+from ...checkpoint.config import read_json
+from ...checkpoint.files import copy_as_utf8, side_files
 from ..source.opening import Source
 from .config import write_json
 
@@ -16,12 +18,29 @@ def _tokenizer_code(folder: Path) -> set[Path]:
     return {*named, *folder.glob("tokeniz*.py")}
 
 
+def _vocabulary_files(source: Source) -> list[Path]:
+    """What the tokenizer's class says that it reads, which may have any name."""
+    names = source.tokenizer.vocab_files_names.values()
+    return [x for x in source.checkpoint.folder.iterdir() if x.name in names and x.is_file()]
+
+
+def _chosen_by_model_type(source: Source) -> dict[str, str]:
+    """transformers and mlx-lm pick these by `model_type`, which a rotated checkpoint changes."""
+    tokenizer = source.tokenizer
+    chosen = {"tokenizer_class": type(tokenizer._tokenizer).__name__}
+    defaults = mlx_lm.utils._tokenizer_defaults(source.checkpoint.folder) or {}
+    used = {"tool_parser_type": True, "chat_template_type": tokenizer._chat_template is not None}
+    for key in filter(used.get, defaults):
+        chosen[key] = tokenizer.init_kwargs.get(key, defaults[key])
+    return chosen
+
+
 def copy_side_files(folder: Path, source: Source) -> None:
-    """The tokenizer, chat template, generation config and licence."""
-    code = _tokenizer_code(source.checkpoint.folder) if source.checkpoint.trust_remote_code else ()
-    for path in *side_files(source.checkpoint.folder), *code:
-        (folder / path.name).write_bytes(as_utf8(path))
-    # transformers picks a tokenizer class by `model_type`, which a rotated checkpoint changes.
+    """The tokenizer, chat templates, generation config and licence."""
+    origin = source.checkpoint.folder
+    code = _tokenizer_code(origin) if source.checkpoint.trust_remote_code else ()
+    for path in {*side_files(origin), *_vocabulary_files(source), *code}:
+        copy_as_utf8(path, folder / path.relative_to(origin))
     path = folder / "tokenizer_config.json"
     settings = read_json(path) if path.exists() else {}
-    write_json(path, settings | {"tokenizer_class": type(source.tokenizer._tokenizer).__name__})
+    write_json(path, settings | _chosen_by_model_type(source))

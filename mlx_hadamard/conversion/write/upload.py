@@ -9,6 +9,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import validate_repo_id
 
 from ...errors import InputError, first_line
+from .replacing import TOKENIZER_FILES
 
 
 def check_upload(repo: str) -> None:
@@ -34,7 +35,8 @@ def upload(folder: Path, names: list[str], repo: str) -> None:
             folder_path=folder,
             allow_patterns=list(map(glob.escape, names)),
             commit_message="Convert with mlx-hadamard",
-            delete_patterns="model*.safetensors",  # mlx-lm would read an older model's shards too
+            # mlx-lm would read an older model's shards and tokenizer too.
+            delete_patterns=["model*.safetensors", *TOKENIZER_FILES],
         )
     except Exception as error:
         raise InputError(
