@@ -1,6 +1,8 @@
 """Puts one of mlx-lm's plain models on the kernels."""
 
 from collections import Counter
+from types import ModuleType
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -8,8 +10,9 @@ from mlx.utils import tree_flatten
 
 from .. import kernels
 from ..portable.layers import TRANSFORM_TENSORS
+from .adapters import guard_adapters
 from .fast_path import install_fast_path
-from .layers import tune_layers
+from .layers import remember_operands, tune_layers
 from .settings import Config, base_config
 
 
@@ -22,10 +25,32 @@ def main_dtype(model: nn.Module) -> mx.Dtype:
     return max(sizes, key=sizes.__getitem__, default=mx.float32)
 
 
+def _derived_arrays(model: nn.Module) -> list[mx.array]:
+    """All that the model holds besides its parameters, such as RoPE's frequencies."""
+    seen = {id(tensor) for _, tensor in tree_flatten(model.parameters())}
+    pending: list[Any] = [model]
+    arrays = []
+    while pending:
+        value = pending.pop()
+        if id(value) in seen or isinstance(value, type | ModuleType):
+            continue
+        seen.add(id(value))
+        if isinstance(value, mx.array):
+            arrays.append(value)
+        elif isinstance(value, dict | list | tuple):
+            pending += value.values() if isinstance(value, dict) else value
+        pending += getattr(value, "__dict__", {}).values()
+    return arrays
+
+
 def accelerate(
     model: nn.Module, config: Config, *, merged: bool = True, gelu: str = "mlx"
 ) -> nn.Module:
     """Put a plain model on the kernels."""
     tune_layers(model, kernels.compute_dtype(main_dtype(model)))
     install_fast_path(model, base_config(config), merged, gelu)
+    if merged:
+        remember_operands(model)
+        mx.eval(_derived_arrays(model))  # only the thread that made a lazy array can compute it
+        guard_adapters(model, config)
     return model

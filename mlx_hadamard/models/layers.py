@@ -70,6 +70,10 @@ class TunedEmbedding(TunedLinear):
 
     as_linear = TunedLinear.__call__
 
+    @property
+    def dtype(self) -> mx.Dtype:
+        return getattr(mx, self.dtype_name)  # `copy.deepcopy` cannot copy a dtype itself
+
     def __call__(self, x: mx.array) -> mx.array:
         embedding, rotation, _ = self._operands()
         rows = kernels.dequantize(embedding.rows(x), self.dtype if rotation is None else mx.float32)
@@ -100,11 +104,18 @@ def tune_layers(model: nn.Module, dtype: mx.Dtype) -> None:
             extend(layer, TunedLinear)
         elif kind in EMBEDDINGS:
             extend(layer, TunedEmbedding)
-            layer.dtype = dtype
+            layer.dtype_name = str(dtype).rpartition(".")[2]
         elif kind in EXPERTS and getattr(layer, "global_scale", None) is None:
             extend(layer, _TunedExperts)
         if kernels.on_cpu():
             _widen(layer, dtype)
+
+
+def remember_operands(model: nn.Module) -> None:
+    """Make now what each layer would make at its first call."""
+    for layer in model.modules():
+        if isinstance(layer, _Remembering):
+            layer._operands()
 
 
 def _widen(layer: nn.Module, dtype: mx.Dtype) -> None:

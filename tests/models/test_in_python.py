@@ -1,0 +1,96 @@
+"""What people do with a loaded model: threads, copies, edits and adapters."""
+
+import copy
+import json
+import shutil
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import mlx.core as mx
+import pytest
+from mlx.utils import tree_flatten
+from mlx_lm.tuner.utils import linear_to_lora_layers, load_adapters
+
+import seeded
+from mlx_hadamard import InputError, load
+from mlx_hadamard.checkpoint.loading import Checkpoint
+from support.models import TOKENS, cached_logits
+from support.oracle import assert_close, distance, normal
+
+YARN = dict(rope_type="yarn", factor=4.0, rope_theta=500.0, original_max_position_embeddings=32)
+
+
+def evaluated_logits(model):
+    mx.eval(logits := cached_logits(model, prompt=22))
+    return logits
+
+
+def assert_works_in_a_thread_and_as_a_copy(model):
+    with ThreadPoolExecutor(1) as worker:
+        found = worker.submit(evaluated_logits, model).result()
+    assert_close(found, evaluated_logits(model), 1e-5)
+    assert_close(evaluated_logits(copy.deepcopy(model)), found, 1e-5)
+
+
+@pytest.mark.parametrize("kind", seeded.FAMILIES)
+def test_every_family_runs_in_another_thread_and_as_a_copy(source, kind):
+    assert_works_in_a_thread_and_as_a_copy(Checkpoint.open(source(kind)).model())
+
+
+def test_so_do_rotated_layers_scaled_rope_and_a_packed_cache(source, converted):
+    folder = converted(source(rope_parameters=YARN))
+    assert_works_in_a_thread_and_as_a_copy(load(folder, kv_bits=8)[0])
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5"])
+def test_an_edit_that_is_assigned_as_a_new_array_changes_only_that_copy(source, kind):
+    model, plain = load(source(kind))[0], Checkpoint.open(source(kind)).plain_model()
+    before, other = evaluated_logits(model), copy.deepcopy(model)
+    for each in other, plain:
+        layer = each.layers[1].mlp.up_proj
+        layer.weight[:90] = 0
+        layer.weight = mx.array(layer.weight)
+    assert_close(evaluated_logits(other), plain(TOKENS), 1e-4)
+    assert distance(before, plain(TOKENS)) > 0.01
+    assert_close(evaluated_logits(model), before, 1e-6)
+
+
+def write_adapter(folder, trained_on, keys=None, **recorded):
+    """What `mlx_lm.lora` saves. Returns the logits of `trained_on` with the adapter."""
+    model = Checkpoint.open(trained_on).plain_model().freeze()
+    settings = {"rank": 4, "scale": 2.0, "dropout": 0.0, "keys": keys}
+    linear_to_lora_layers(model, 1, settings)
+    shapes = {name: x.shape for name, x in tree_flatten(model.trainable_parameters())}
+    weights = {name: 0.1 * normal(*shapes[name], seed=n) for n, name in enumerate(shapes)}
+    folder.mkdir()
+    mx.save_safetensors(str(folder / "adapters.safetensors"), weights)
+    config = {"model": str(trained_on), "num_layers": 1, "lora_parameters": settings} | recorded
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return model.load_weights(list(weights.items()), strict=False)(TOKENS)
+
+
+@pytest.mark.parametrize("rotation", ["fused", "online"])
+def test_an_adapter_loads_only_on_the_model_that_it_fits(source, converted, tmp_path, rotation):
+    folder = converted(source(), rotation=rotation)
+    write_adapter(tmp_path / "source", source())
+    write_adapter(tmp_path / "seed", converted(source(), rotation=rotation, seed=1))
+    write_adapter(tmp_path / "hub", source(), model="them/original")
+    for name in "source", "seed", "hub":
+        with pytest.raises(InputError, match=f"{name} was trained on"):
+            load_adapters(load(folder)[0], tmp_path / name)
+
+    wanted = write_adapter(tmp_path / "own", shutil.copytree(folder, tmp_path / "moved"))
+    with warnings.catch_warnings(action="error"):
+        model = load_adapters(load(folder)[0], tmp_path / "own")
+    assert_close(model(TOKENS), wanted, 1e-3)
+    with pytest.raises(InputError, match="was trained on"):
+        model.load_weights(str(tmp_path / "source/adapters.safetensors"), strict=False)
+    with pytest.warns(UserWarning, match="fits only if it was trained on it"):
+        model.load_weights(tree_flatten(model.parameters()))
+
+
+def test_the_sources_adapter_fits_the_layers_that_online_does_not_turn(source, converted, tmp_path):
+    wanted = write_adapter(tmp_path / "a", source(), ["self_attn.q_proj", "mlp.down_proj"])
+    model = load(converted(source(), quantize=False))[0]
+    assert distance(model(TOKENS), wanted) > 0.01
+    assert_close(load_adapters(model, tmp_path / "a")(TOKENS), wanted, 1e-3)
