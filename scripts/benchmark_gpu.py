@@ -1,6 +1,7 @@
 """Speed on a GPU, each figure beside its peer's from the same run. Weights are seeded."""
 
 import argparse
+import gc
 import json
 import tempfile
 import time
@@ -22,9 +23,11 @@ from mlx_hadamard import convert, kernels
 from mlx_hadamard.checkpoint.building import build, dense_weights
 from mlx_hadamard.kernels import (
     Activation,
+    Matrix,
     Norm,
     Rotation,
     Scheme,
+    TrellisScheme,
     affine_matrix,
     reference,
 )
@@ -33,6 +36,7 @@ from mlx_hadamard.kernels.gpu import launches
 from mlx_hadamard.kernels.installation import device_name
 from mlx_hadamard.kvcache.cache import RotatedKVCache
 from mlx_hadamard.models.acceleration import accelerate
+from mlx_hadamard.portable.trellis import Run, TrellisLayout
 from mlx_hadamard.quant.feedback import factorize, quantize
 
 
@@ -134,6 +138,58 @@ def model_speed(name: str, config: shapes.Config) -> Iterator[Row]:
     }  # fmt: skip
     rates = medians({key: partial(prefill_rate, m, tokens) for key, m in models.items()}, 5)
     yield {"what": f"{name} prefill, tokens/s", **rates, "ratio": rates["ours"] / rates["stock"]}
+
+
+def trellis_speed(name: str, config: shapes.Config) -> Iterator[Row]:
+    """3-bit trellis codes beside this package's own 4-bit affine weights."""
+    weights, records = shapes.trellis_weights(config, 6)
+    mx.eval(weights)
+    files = sum(x.nbytes for x in weights.values())
+    before = mx.get_active_memory() - files
+    models = {"trellis": accelerate(*shapes.rotated(config, weights, records))}
+    del weights
+    tokens = mx.random.randint(0, config["vocab_size"], (2048,))
+    decode_rate(models["trellis"], tokens[:8], 4)
+    gc.collect()
+    yield {
+        "what": f"{name} trellis, memory over files",
+        "ratio": (mx.get_active_memory() - before) / files,
+    }
+    models["affine"] = accelerate(*shapes.rotated(config, shapes.packed_weights(config)))
+    for phase, rate in {
+        "decode": lambda model: decode_rate(model, tokens[:512], 128),
+        "prefill": lambda model: prefill_rate(model, tokens),
+    }.items():
+        rates = medians({key: partial(rate, model) for key, model in models.items()}, 5)
+        yield {
+            "what": f"{name} {phase}, tokens/s",
+            **rates,
+            "ratio": rates["trellis"] / rates["affine"],
+        }
+
+
+def matvecs() -> Iterator[Row]:
+    """One row of x, for each of Llama-3-8B's shapes. Each call reads other weights."""
+    for rows, width in (6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336):
+        x, signs = normal(1, width), Rotation(mx.ones(width), 64)
+        layout = TrellisLayout(rows, 32, (Run(rows // 64, 6, 13),), mixed=True, reordered=False)
+        parts = {"cell_scales": normal(rows // 64, width // 32), "output_scales": normal(rows)}
+        kinds: dict[str, list[Matrix]] = {"trellis_us": [], "affine_us": []}
+        for _ in range(10):
+            rings = normal(6 * rows // 64, 2 * width).view(mx.uint32)
+            kinds["trellis_us"].append(Matrix(rings, scheme=TrellisScheme.of(layout), parts=parts))
+            kinds["affine_us"].append(
+                affine_matrix(Scheme(4, 64), *mx.quantize(normal(rows, width)))
+            )
+
+        def chain(matrices: list[Matrix], x: mx.array = x, signs: Rotation = signs) -> mx.array:
+            for matrix in matrices:  # each waits for the last, as in a model
+                y = kernels.linear(x, matrix, None, signs)
+                x = mx.depends(x, y)
+            return y
+
+        times = microseconds({key: partial(chain, each) for key, each in kinds.items()})
+        yield {"what": f"{rows} × {width}", **{key: t / 10 for key, t in times.items()}}
 
 
 class PeerCache(QuantizedKVCache):
@@ -264,14 +320,19 @@ def main() -> None:
         "matmuls": matmuls,
         "llama": partial(model_speed, "Llama-3-8B", shapes.LLAMA_3_8B),
         "gemma": partial(model_speed, "Gemma-3-4B", shapes.GEMMA_3_4B),
+        "matvecs": matvecs,
+        "trellis": partial(trellis_speed, "Llama-3-8B", shapes.LLAMA_3_8B),
         "cache": cache_speed,
         "parity": parity,
         "solver": solver,
-        "convert": lambda: conversion(args.blocks, bpw=args.bpw, effort=args.effort),
+        "convert": lambda: conversion(
+            args.blocks, mode=args.mode, bpw=args.bpw, effort=args.effort
+        ),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--blocks", type=int, default=32, help="of the model that is converted")
+    parser.add_argument("--mode", default="affine", help="for that conversion")
     parser.add_argument("--bpw", type=float, help="for that conversion")
     parser.add_argument("--effort", default="default", help="for that conversion")
     parser.add_argument("--json", action="store_true")

@@ -20,10 +20,9 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from measuring import Row, report, scores, seconds
+from measuring import Row, in_float32, report, scores, seconds
 from mlx_hadamard import convert, kernels
 from mlx_hadamard.checkpoint.files import weight_bytes
-from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.evaluate.perplexity import open_pair, read_windows
 from mlx_hadamard.text.windows import cut
 from peers import PEERS, Peers, Settings
@@ -103,7 +102,7 @@ def rows(args: argparse.Namespace, peers: Peers, work: Path) -> Iterator[Row]:
                 checkpoints, tokenizer, text=args.text, context=CONTEXT, windows=args.windows
             )
         names = args.model, *(work / recipe for recipe in new)
-        original, *found = scores([Checkpoint.open(name).model() for name in names], windows)
+        original, *found = scores(list(map(in_float32, names)), windows)
         results.setdefault("original", {})[perplexity] = original[1]
         for recipe, pair in zip(new, found, strict=True):
             results[recipe] |= dict(zip((kl, perplexity), pair, strict=True))

@@ -1,5 +1,6 @@
 """Seeded random models of real shapes, made on the device, for speed measurements."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -8,6 +9,7 @@ from mlx.utils import tree_flatten
 
 from mlx_hadamard.checkpoint.building import build, empty_model
 from mlx_hadamard.portable.model import CONFIG_KEY, MODEL_TYPE
+from mlx_hadamard.portable.trellis import BAND, Run, TrellisLayout
 
 Config = dict[str, Any]
 Weights = dict[str, mx.array]
@@ -51,18 +53,49 @@ def packed_weights(config: Config, dtype: mx.Dtype = mx.bfloat16) -> Weights:
     return weights
 
 
-def rotated(config: Config, weights: Weights) -> tuple[nn.Module, Config]:
+def trellis_weights(
+    config: Config, words: int, dtype: mx.Dtype = mx.bfloat16
+) -> tuple[Weights, list[Config]]:
+    """Random rings of `words / 2` bits a weight, and their records."""
+    weights, records = dense_weights(config, dtype), []
+    for path in [name.removesuffix(".weight") for name, x in weights.items() if x.ndim == 2]:
+        (rows, width), by_token = weights[f"{path}.weight"].shape, "layers" not in path
+        bands = -(-rows // BAND)
+        layout = TrellisLayout(rows, 32, (Run(bands, words, 13),), not by_token, by_token)
+        records.append({"path": path, **layout._asdict()})
+        halves = mx.random.randint(0, 2**16, (bands * words, 2 * width), mx.uint16)
+        weights[f"{path}.weight"] = halves.view(mx.uint32)
+        weights[f"{path}.cell_scales"] = mx.full((bands, width // 32), 0.8 / width**0.5, dtype)
+        weights[f"{path}.output_scales"] = mx.random.uniform(0.8, 1.2, (rows,), dtype)
+        if by_token:
+            weights[f"{path}.positions"] = mx.random.permutation(rows).astype(mx.uint32)
+        mx.eval(weights[f"{path}.weight"])
+    return weights, records
+
+
+def rotated(
+    config: Config, weights: Weights, trellis: Sequence[Config] = ()
+) -> tuple[nn.Module, Config]:
     """A plain model with a transform wherever `convert` puts one, and its config."""
     weights, modules = dict(weights), []
-    for path in [name.removesuffix(".scales") for name in weights if name.endswith(".scales")]:
+    for path in [
+        name.removesuffix(".weight")
+        for name, x in weights.items()
+        if name.endswith(".weight") and x.ndim == 2
+    ]:
         parent, _, leaf = path.rpartition(".")
         if leaf in _SHARES:
             modules.append({"path": path, "block": 64, "shares": f"{parent}.{_SHARES[leaf]}"})
         elif leaf != "o_proj":  # its transform is inside the values
             modules.append({"path": path, "block": 64})
-            width = 8 * weights[f"{path}.weight"].shape[-1]
+            width = (1 if trellis else 8) * weights[f"{path}.weight"].shape[-1]
             weights[f"{path}.signs"] = mx.where(mx.random.bernoulli(shape=(width,)), 1.0, -1.0)
             weights[f"{path}.input_scales"] = mx.random.uniform(0.8, 1.2, (width,), mx.float16)
-    recipe = {"format_version": 1, "base_model_type": config["model_type"], "modules": modules}
+    recipe = {
+        "format_version": 3,
+        "trellis": list(trellis),
+        "base_model_type": config["model_type"],
+        "modules": modules,
+    }
     config = config | {"model_type": MODEL_TYPE, CONFIG_KEY: recipe}
     return build(config, weights), config

@@ -13,7 +13,7 @@ from ..models.families import family_of
 from ..models.layers import matrix_of
 from ..models.settings import Config, base_config, text_config
 from ..portable.layers import TRANSFORM_TENSORS
-from ..portable.model import MODEL_TYPE, Model, ModelArgs, architecture
+from ..portable.model import MODEL_TYPE, ModelArgs, architecture, rotated_model
 from ..quant.codecs.registry import scheme_of, stored_scheme
 from . import packs
 
@@ -26,7 +26,7 @@ _READABLE_METHODS = ("mxfp4", "mxfp8", "fp8")
 def empty_model(config: Config) -> nn.Module:
     kind = config["model_type"]
     if kind == MODEL_TYPE:
-        model_class, args_class = Model, ModelArgs
+        model_class, args_class = rotated_model, ModelArgs
     else:
         try:
             model_class, args_class = architecture(config)

@@ -7,7 +7,6 @@ from typing import Any
 from ..checkpoint.loading import GELUS
 from ..conversion import recipe
 from ..kvcache.installing import CACHE_BITS
-from ..quant.codecs.affine import BITS
 from ..quant.codecs.registry import CODECS
 from ..run.generation import Sampling
 from ..version import __version__
@@ -20,7 +19,7 @@ def _convert(parser: Parser) -> None:
     add = parser.add_argument
     add("-o", "--output", "--mlx-path", default="mlx_model", metavar="DIR",
         help="the folder to make (default: mlx_model)")  # fmt: skip
-    add("--bits", "--q-bits", type=int, choices=BITS, help="default: 4")
+    add("--bits", "--q-bits", type=int, choices=range(2, 9), help="default: 4")
     add("--group-size", "--q-group-size", type=int, metavar="N", help="32, 64 (default) or 128")
     add("--mode", "--q-mode", choices=CODECS, default="affine", help="default: affine")
     add("--bpw", type=float, metavar="X", help="mixed precision within X bits per weight in all")

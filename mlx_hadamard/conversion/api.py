@@ -65,10 +65,11 @@ def convert(
     Args:
         model: A folder or a hub name.
         output: The folder to make. It appears only when it is whole.
-        bits: 2, 3, 4 (the default), 5, 6 or 8.
+        bits: 2, 3, 4 (the default), 5, 6 or 8. Trellis codes can also have 7.
         group_size: Weights that share a scale: 32, 64 (the default) or 128.
-        mode: "affine", or "mxfp4", "nvfp4" or "mxfp8", which fix the bits and the group size.
-        bpw: Instead of those three: mixed precision, within this many bits for each weight.
+        mode: "affine"; "trellis", which is far closer at the same size but needs this package;
+            or "mxfp4", "nvfp4" or "mxfp8", which fix the bits and the group size.
+        bpw: Instead of bits and a group size: mixed precision, within this many bits a weight.
         act_bits: 4 or 8: round the input of each linear layer but the head too.
         quantize: False only rotates.
         rotation: "online" transforms each layer's input at run time. "fused" rotates inside

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from ..progress import Progress
+from ..quant.codecs.registry import codec_of
 from ..ranks import Ranks
 from .notes import Notes
 from .recipe import Calibration, Target
@@ -24,3 +25,16 @@ class Job:
     @property
     def dtype(self) -> mx.Dtype:
         return self.target.dtype or self.original.dtype
+
+    @property
+    def takes_gradients(self) -> bool:
+        """Whether the source's sensitivity is measured, which needs the whole model in memory."""
+        if self.target.scheme and codec_of(self.target.scheme).weighs_rows:
+            return self.calibration.effort != "fast"
+        return bool(self.target.bpw)
+
+    @property
+    def without_gradients(self) -> str:
+        """The flags that avoid that."""
+        by_rows = self.target.scheme and codec_of(self.target.scheme).weighs_rows
+        return "--effort fast" if by_rows else "--bits instead of --bpw"

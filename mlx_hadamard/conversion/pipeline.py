@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from .budget.choice import choose_allotments
 from .budget.costs import recall_costs
 from .calibrate.corpus import recall_corpus
+from .calibrate.sensitivity import recall_sensitivity
 from .job import Job
 from .preparing import prepare
 from .reading import check_reading
@@ -30,10 +31,11 @@ def run(job: Job, work: Workspace | None) -> Published | None:
     if work is not None:
         check_reading(job)
     corpus = recall_corpus(job, journal)
-    allotted = {}
+    sensitivity, allotted = recall_sensitivity(job, corpus.calibration, journal), {}
     if job.target.bpw:
-        allotted = choose_allotments(recall_costs(job, corpus.calibration, journal), job)
-    solve_stages(job, corpus.calibration, allotted, journal)
+        costs = recall_costs(job, corpus.calibration, sensitivity, journal)
+        allotted = choose_allotments(costs, job)
+    solve_stages(job, corpus.calibration, journal, sensitivity=sensitivity, allotted=allotted)
     if work is None:
         return None
 
@@ -41,7 +43,7 @@ def run(job: Job, work: Workspace | None) -> Published | None:
     write_model(job, journal, folder)
     copy_side_files(folder, job.original)
     check_tokenizer(folder, job.original, job.notes)
-    if job.calibration.refines and (patch := refine(job, folder, corpus, journal)):
+    if job.calibration.refines and (patch := refine(job, folder, corpus, sensitivity, journal)):
         patch_model(job, journal, folder, patch)
 
     verdict = verify(job, folder, corpus.held_out)

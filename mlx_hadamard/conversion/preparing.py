@@ -46,8 +46,8 @@ def prepare(job: Job, work: Workspace | None) -> Journal:
     journal = Journal(folder, fingerprint((job.calibration, job.target), _inputs(job)), job.ranks)
     _forget_dependents(job, journal)
     check_resources(job, folder, journal.size())
-    if text is None or bpw:
-        cure = "Give --calibration FILE" + ", and --bits instead of --bpw" * bool(bpw)
+    if text is None or job.takes_gradients:
+        cure = "Give --calibration FILE" + f", and {job.without_gradients}" * job.takes_gradients
         check_sampler(job.original, cure)
     if bpw:
         check_budget(job)

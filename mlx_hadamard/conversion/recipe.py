@@ -11,7 +11,8 @@ import mlx.core as mx
 from ..checkpoint.loading import PathLike
 from ..errors import InputError, check_choice
 from ..kernels import Scheme
-from ..quant.codecs.registry import asked_scheme
+from ..quant.codecs.protocol import Use
+from ..quant.codecs.registry import asked_scheme, codec_of
 
 ACTIVATION_BITS = (4, 8)
 ROTATIONS = ("online", "fused", "none")
@@ -70,6 +71,15 @@ def make_calibration(
     return Calibration(text=text, tokens=tokens, effort=effort, seed=target.seed, refines=refines)
 
 
+def _check_bpw(bpw: float, scheme: Scheme | None) -> None:
+    if scheme is None or not codec_of(scheme).alternatives(Use((64, 128))):
+        raise InputError(
+            "--bpw chooses the bits and group sizes itself. Give it alone, or with --mode trellis."
+        )
+    if not 2 <= bpw <= 32:
+        raise InputError(f"--bpw must be from 2 to 32, not {bpw}.")
+
+
 def make_target(
     *,
     quantize: bool,
@@ -87,12 +97,11 @@ def make_target(
         check_choice("dtype", dtype, DTYPES)
     if not quantize and (bits, group_size, mode) != (None, None, "affine"):
         raise InputError("Bits, a group size or a mode cannot be given for an unquantized model.")
-    if bpw is not None and (not quantize or (bits, group_size, mode) != (None, None, "affine")):
-        raise InputError(
-            "--bpw chooses the bits and group sizes itself, in affine mode. Give it alone."
-        )
-    if bpw is not None and not 2 < bpw <= 32:
-        raise InputError(f"--bpw must be above 2 and at most 32, not {bpw}.")
+    scheme = asked_scheme(mode, bits, group_size) if quantize else None
+    if scheme and (reason := codec_of(scheme).refused_rotations.get(rotation)):
+        raise InputError(f"--mode {mode} cannot have --rotation {rotation}: {reason}.")
+    if bpw is not None:
+        _check_bpw(bpw, None if (bits, group_size) != (None, None) else scheme)
     if act_bits is not None:
         check_choice("act_bits", act_bits, ACTIVATION_BITS)
         if not quantize:
@@ -100,7 +109,7 @@ def make_target(
     if seed < 0:
         raise InputError(f"The seed must not be negative, as {seed} is.")
     return Target(
-        scheme=asked_scheme(mode, bits, group_size) if quantize else None,
+        scheme=scheme,
         bpw=bpw,
         act_bits=act_bits and int(act_bits),
         rotation=rotation,

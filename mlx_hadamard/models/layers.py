@@ -17,6 +17,7 @@ from ..portable.layers import (
     with_hot_rows,
     with_mean_product,
 )
+from ..portable.trellis_layers import TrellisCoded
 from ..quant.codecs.registry import packed_matrix, scheme_of
 
 LINEARS = (nn.Linear, nn.QuantizedLinear)
@@ -76,7 +77,7 @@ class TunedEmbedding(TunedLinear):
 
     def __call__(self, x: mx.array) -> mx.array:
         embedding, rotation, _ = self._operands()
-        rows = kernels.dequantize(embedding.rows(x), self.dtype if rotation is None else mx.float32)
+        rows = kernels.look_up(embedding, x, self.dtype if rotation is None else mx.float32)
         if rotation is not None:
             rows = kernels.transform(with_hot_rows(self, x, rows), None, rotation, True)
         return (rows + self.row_mean if "row_mean" in self else rows).astype(self.dtype)
@@ -91,7 +92,7 @@ class _TunedExperts(_Remembering):
 
 def _underlying(layer: nn.Module) -> type:
     kind = type(layer)
-    while issubclass(kind, Rotated | RoundsInput):
+    while issubclass(kind, Rotated | RoundsInput | TrellisCoded):
         kind = kind.__bases__[-1]
     return kind
 

@@ -125,6 +125,8 @@ class Rotated(nn.Module):
     def to_lora(self, **settings: Any) -> nn.Module:
         if isinstance(self, RotatedEmbedding):
             raise ValueError("LoRA cannot adapt a rotated embedding. Leave it out of `keys`.")
+        if hasattr(super(), "to_lora"):  # a format that mlx-lm's adapters cannot measure
+            return super().to_lora(**settings)
         kind = LoRASwitchLinear if self.weight.ndim == 3 else LoRALinear
         adapter = kind.from_base(self, **settings)
         extend(adapter, _RotatedAdapter)

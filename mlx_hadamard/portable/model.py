@@ -1,6 +1,7 @@
 """What mlx-lm takes from a model file: `ModelArgs`, and a `Model` made of them."""
 
 import importlib
+import warnings
 from typing import Any
 
 import mlx.core as mx
@@ -16,17 +17,18 @@ from .layers import (
     RoundsInput,
     extend,
 )
+from .trellis_layers import TrellisCoded, read_layout, unpack_to_8_bits
 
 MODEL_TYPE = "mlx_hadamard"
 CONFIG_KEY = "hadamard"
-FORMAT_VERSION = 2  # a checkpoint without hot rows or rounded activations is written as 1
+FORMAT_VERSION = 3  # a checkpoint is written as the lowest version that can hold it
 _ACTIVATION_SCHEMES = [(bits, size, "affine") for bits in (4, 8) for size in (32, 64)]
 _ACTIVATION_SCHEMES += [(4, 16, "nvfp4"), (8, 32, "mxfp8")]
 
 
 def _blank_tensors(record: dict[str, Any], width: int) -> dict[str, mx.array]:
     names = (*SHARED_TENSORS, "row_mean") if record.get("centred") else SHARED_TENSORS
-    tensors = {name: mx.ones((width,)) for name in names}
+    tensors = {name: mx.ones((width,), mx.int8 if name == "signs" else None) for name in names}
     if hot := record.get("hot"):
         packed = mx.quantize(mx.ones((hot["rows"], width)), hot["group_size"], HOT_BITS)
         tensors |= dict(zip(HOT_TENSORS, (mx.arange(hot["rows"]), *packed), strict=True))
@@ -50,6 +52,9 @@ class _Checkpoint(nn.Module):
                 bounded = [-1, *listed, len(weights[f"{path}.weight"])]
                 if not mx.issubdtype(rows.dtype, mx.integer) or bounded != sorted(set(bounded)):
                     raise ValueError(f"{path}.hot_rows must hold rising indices of its rows.")
+        for path, layer in self.named_modules():
+            if isinstance(layer, TrellisCoded):
+                transforms |= layer.checked_tensors(path, weights)
         rest = {key: value for key, value in weights.items() if key not in transforms}
         base_sanitize = getattr(super(), "sanitize", dict)
         return base_sanitize(rest) | transforms
@@ -67,6 +72,7 @@ class ModelArgs:
                 f"1 to {FORMAT_VERSION}. Upgrade mlx-hadamard."
             )
         self.modules, self.activations = recipe["modules"], recipe.get("activations", [])
+        self.trellis, self.config = recipe.get("trellis", []), config
         self.base_config = config | {"model_type": recipe["base_model_type"]}
 
     @classmethod
@@ -88,7 +94,7 @@ def architecture(config: dict[str, Any]) -> tuple[Any, Any]:
     return classes.Model, classes.ModelArgs
 
 
-def Model(args: ModelArgs) -> nn.Module:
+def rotated_model(args: ModelArgs) -> nn.Module:
     """mlx-lm's own model for the architecture, with the listed modules rotated."""
     model_class, args_class = architecture(args.base_config)
     model = model_class(args_class.from_dict(args.base_config))
@@ -99,6 +105,9 @@ def Model(args: ModelArgs) -> nn.Module:
             raise ValueError(f"The config lists {path}, but the model has no such layer.")
         return modules[path], modules[path].weight.shape[-1]
 
+    for record in args.trellis:
+        module, _ = layer(record["path"])
+        TrellisCoded.attach(module, read_layout(record, module))
     for record in args.activations:
         scheme = record["bits"], record["group_size"], record["mode"]
         for path in record["paths"]:
@@ -115,4 +124,30 @@ def Model(args: ModelArgs) -> nn.Module:
         kind.attach(module, block, **_blank_tensors(record, width))
     extend(model, _Checkpoint)
     model._manifest = lambda: args.modules  # a plain list would count as a parameter tree
+    return model
+
+
+class _Unpacking(nn.Module):
+    """Mixin for a trellis model that has no kernels to run on."""
+
+    def load_weights(self, *args: Any, **kwargs: Any) -> nn.Module:
+        super().load_weights(*args, **kwargs)
+        unpack_to_8_bits(self)
+        return self
+
+
+def Model(args: ModelArgs) -> nn.Module:
+    """What mlx-lm calls. Trellis codes run on mlx-hadamard's kernels if it is installed."""
+    if not args.trellis:
+        return rotated_model(args)
+    try:
+        return importlib.import_module("mlx_hadamard._in_mlx_lm").model(args.config)
+    except ImportError:
+        warnings.warn(
+            "mlx-hadamard is not installed, so this model is unpacked into 8-bit weights, which "
+            "take two to four times the memory of its files. Install it to keep them packed.",
+            stacklevel=1,
+        )
+    model = rotated_model(args)
+    extend(model, _Unpacking)
     return model

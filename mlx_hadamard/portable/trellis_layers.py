@@ -34,6 +34,7 @@ def read_layout(record: dict[str, Any], layer: nn.Module) -> TrellisLayout:
     whole = all(type(number) is int and number > 0 for run in runs for number in (*run, size))
     if not (
         whole
+        and record["rows"] == rows
         and sum(run.bands for run in runs) == -(-rows // BAND)
         and all(LEAST_WORDS <= run.words <= MOST_WORDS for run in runs)
         and all(run.words / 2 < run.window <= WIDEST_WINDOW for run in runs)
@@ -44,12 +45,6 @@ def read_layout(record: dict[str, Any], layer: nn.Module) -> TrellisLayout:
     ):
         raise ValueError(f"{record['path']}: its trellis does not fit {rows} rows of {width}.")
     return TrellisLayout(rows, size, runs, mixed, reordered)
-
-
-def check_positions(path: str, positions: mx.array) -> None:
-    whole = mx.issubdtype(positions.dtype, mx.unsignedinteger)
-    if not whole or not mx.array_equal(mx.sort(positions.flatten()), mx.arange(positions.size)):
-        raise ValueError(f"{path}.positions must hold the index of each row once.")
 
 
 class TrellisCoded(nn.Module):
@@ -73,6 +68,20 @@ class TrellisCoded(nn.Module):
             layer.positions = mx.arange(rows, dtype=mx.uint32)
         layer.freeze(recurse=False)
 
+    def checked_tensors(self, path: str, weights: dict[str, mx.array]) -> dict[str, mx.array]:
+        """This layer's tensors beside `weight`. Kernels follow `positions` without a check."""
+        names = [f"{path}.{name}" for name in TRELLIS_TENSORS if name in self]
+        for name in f"{path}.weight", *names:
+            if name not in weights:
+                raise ValueError(f"The checkpoint lacks the tensor {name}.")
+        if weights[f"{path}.weight"].dtype != mx.uint32:
+            raise ValueError(f"{path}.weight must be uint32.")
+        if (positions := weights.get(f"{path}.positions")) is not None:
+            whole = mx.issubdtype(positions.dtype, mx.unsignedinteger)
+            if not whole or not mx.array_equal(mx.sort(positions), mx.arange(self.trellis.rows)):
+                raise ValueError(f"{path}.positions must hold the index of each row once.")
+        return {name: weights[name] for name in names}
+
     def dense(self) -> mx.array:
         return trellis_span(self, self.trellis, 0, self.trellis.rows).astype(self.cell_scales.dtype)
 
@@ -92,7 +101,7 @@ class TrellisCoded(nn.Module):
     def to_quantized(self, *args: Any, **kwargs: Any) -> nn.Module:
         raise ValueError("A trellis model is quantized already. Start from the original.")
 
-    def adapter(self, **settings: Any) -> nn.Module:
+    def to_lora(self, **settings: Any) -> nn.Module:
         """A LoRA layer around this one. mlx-lm would take its size from the shape of `weight`."""
         *experts, _, width = self.weight.shape
         kind = LoRASwitchLinear if experts else LoRALinear
@@ -132,7 +141,7 @@ def _in_8_bits(layer: nn.Module) -> nn.Module:
         RoundsInput.attach(packed, **layer.rounding.keywords)
     mx.eval(packed.parameters())
     return (
-        (layer.rotated_like_self(packed) if isinstance(layer, Rotated) else packed).freeze().eval()
+        (layer._rotated_like_self(packed) if isinstance(layer, Rotated) else packed).freeze().eval()
     )
 
 

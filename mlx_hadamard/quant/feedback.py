@@ -22,10 +22,10 @@ from .. import kernels
 from ..kernels import Matrix, Scheme
 from ..ranks import ONE_RANK, Ranks
 from ..rotate.rows import Tensor
-from .codecs.protocol import Columns, Tensors
+from .codecs.protocol import Columns, Tensors, Use
 from .codecs.registry import codec_of, stack
 
-DAMPING = 0.05
+DAMPING = 0.001
 # Rows are independent, so a tall matrix is solved in slices of this many weights. A GPU needs
 # larger ones to be kept busy.
 _SLICE = 1 << 22
@@ -39,6 +39,15 @@ class Factor:
     feedback: mx.array  # U
     pivots: mx.array  # D
     unit: float  # H was divided by this
+
+
+_OWN, _MEDIAN = 0.05, 0.05
+
+
+def damped_by_channel(hessian: mx.array) -> mx.array:
+    """H with a share of each channel's own energy added, and of the median channel's."""
+    index, energy = mx.arange(len(hessian)), mx.diagonal(hessian)
+    return hessian.at[index, index].add(_OWN * energy + _MEDIAN * mx.median(energy))
 
 
 def _rising_order(diagonal: mx.array, group_size: int) -> mx.array:
@@ -154,23 +163,40 @@ def _quantize_rows(
     return matrix
 
 
+def _rows_at_once(width: int) -> int:
+    return _SLICE // width if kernels.on_cpu() else 16 * _SLICE // width
+
+
+def _joined(pieces: list[Matrix]) -> Matrix:
+    joined = stack(pieces)
+    assert joined is not None
+    mx.eval(joined.tensors)  # which frees the pieces
+    return joined
+
+
 def quantize(
     weight: Tensor,
     factor: Factor | None,
     scheme: Scheme,
     dtype: mx.Dtype,
+    *,
+    use: Use | None = None,
     ranks: Ranks = ONE_RANK,
 ) -> Matrix:
     """Pack `weight` by `scheme`. The `ranks` share its rows.
 
     The factor must be for the scheme's group size. Without one, no error is fed forward.
     """
-    rows, width = weight.shape
-    ranks = ranks if rows >= ranks.size else ONE_RANK
-    own = ranks.share(rows)
-    step = max(_SLICE // width if kernels.on_cpu() else 16 * _SLICE // width, 1)
-    parts = (weight[i : min(i + step, own.stop)] for i in range(own.start, own.stop, step))
-    joined = stack([_quantize_rows(part, factor, scheme, dtype) for part in parts])
-    assert joined is not None
-    mx.eval(joined.tensors)  # which frees the slices
-    return joined.with_tensors({name: ranks.joined(x) for name, x in joined.tensors.items()})
+    arranged = codec_of(scheme).arranged(weight, use or Use(weight.shape))
+    unit, width = arranged.unit, weight.shape[1]
+    step = max(_rows_at_once(width) // unit, 1) * unit
+
+    def solved(run: range) -> Matrix:
+        sharing = ranks if len(run) // unit >= ranks.size else ONE_RANK
+        share = sharing.share(len(run) // unit)
+        own = run[share.start * unit : share.stop * unit]
+        pieces = (arranged.piece(own[at : at + step]) for at in range(0, len(own), step))
+        joined = _joined([_quantize_rows(rows, factor, its, dtype) for rows, its in pieces])
+        return joined.with_tensors({k: sharing.joined(x) for k, x in joined.tensors.items()})
+
+    return arranged.finish(_joined(list(map(solved, arranged.runs))))

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
+import numpy as np
 
 _VALUES_AT_ONCE = 1 << 22
 
@@ -85,3 +86,9 @@ def rows_of(tensor: Tensor) -> Rows:
 def as_array(tensor: Tensor, dtype: mx.Dtype = mx.float32) -> mx.array:
     """An array as it is, and `Rows` computed whole in `dtype`."""
     return tensor.whole(dtype) if isinstance(tensor, Rows) else tensor
+
+
+def row_energies(rows: Rows) -> np.ndarray:
+    """The mean square of each row."""
+    parts = [np.array(mx.square(rows[part]).mean(axis=1)) for part in rows.slices()]
+    return np.concatenate(parts, dtype=np.float64)

@@ -97,8 +97,8 @@ def test_sensitivity_predicts_the_kl_of_added_noise(source):
     ("settings", "said"),
     [
         ({"bpw": 2.1}, r"smaller than --bpw \d"),
-        ({"bpw": 1}, "above 2"),
-        ({"bpw": float("nan")}, "above 2"),
+        ({"bpw": 1}, "from 2"),
+        ({"bpw": float("nan")}, "from 2"),
         ({"bpw": 4, "bits": 4}, "alone"),
     ],
 )

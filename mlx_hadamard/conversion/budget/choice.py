@@ -6,6 +6,7 @@ import numpy as np
 
 from ...errors import InputError
 from ...quant.allocation import choose
+from ...quant.codecs.protocol import Use
 from ...quant.codecs.registry import codec_of
 from ..job import Job
 from ..solve.plan import Allotment
@@ -42,7 +43,7 @@ def check_budget(job: Job) -> None:
     assert job.target.scheme is not None
     least = 0
     for shape in job.source.layout.shapes.values():
-        alternatives = codec_of(job.target.scheme).alternatives(shape).values()
+        alternatives = codec_of(job.target.scheme).alternatives(Use(shape)).values()
         sizes = (codec_of(s).stored_bytes(shape, job.dtype) for each in alternatives for s in each)
         least += min(sizes, default=math.prod(shape) * job.dtype.size)
     _refuse_below(job, least)

@@ -21,25 +21,52 @@ import mlx.nn as nn
 import numpy as np
 
 from ... import kernels
+from ...errors import first_line
 from ...models.hooks import Hook, borrowed, hooked
 from ...models.layers import EMBEDDINGS, EXPERTS, matrix_of
 from ...progress import Progress
+from ..job import Job
+from ..journal import Journal
+from ..resources import recycling_activations
+from .sampling import sampler
+from .statistics import SAMPLE_TOKENS
+
+_ENTRY, _WINDOW = "sensitivity", 256
+_TOKENS = SAMPLE_TOKENS
 
 
 @dataclass(frozen=True)
 class Sensitivity:
-    """That mean of g² by layer, for each token of the windows. Experts have one for all tokens."""
+    """By the path of each layer. All are empty if gradients were not taken."""
 
-    outputs: dict[str, np.ndarray]  # of linear layers, and of an embedding that serves as the head
-    lookups: dict[str, float]  # of the rows that an embedding gives
+    # That mean of g² for each token of the windows. Experts have one for all tokens.
+    outputs: dict[str, np.ndarray] = field(default_factory=dict)
+    lookups: dict[str, np.ndarray] = field(default_factory=dict)  # the same, at an embedding's rows
+    channels: dict[str, np.ndarray] = field(default_factory=dict)  # the mean of g² by output
+    # Under an empty path: the mean probability that the model gives each token.
+    predictions: dict[str, np.ndarray] = field(default_factory=dict)
+
+
+def short_windows(windows: np.ndarray, tokens: int = SAMPLE_TOKENS) -> np.ndarray:
+    """The text on which sensitivity and costs are measured."""
+    return windows[: tokens // min(_WINDOW, windows.shape[1]), :_WINDOW]
 
 
 def _row_shares(layer: nn.Module) -> mx.array:
-    squares = mx.square(kernels.dequantize(matrix_of(layer), mx.float32))
-    energy = squares.sum(axis=-1).reshape(-1, squares.shape[-2]).sum(axis=0) + 1e-30
-    shares = energy / energy.sum()
+    matrix, energy = matrix_of(layer), []
+    step = max((1 << 22) * len(matrix.weight) // matrix.weight.size, 1)
+    for at in range(0, len(matrix.weight), step):
+        rows = kernels.dequantize(matrix.rows(slice(at, at + step)), mx.float32)
+        energy.append(mx.square(rows).sum(axis=-1))
+        mx.eval(energy[-1])
+    total = mx.concatenate(energy).reshape(-1, matrix.shape[0]).sum(axis=0) + 1e-30
+    shares = total / total.sum()
     mx.eval(shares)
     return shares
+
+
+def _channel_sums(squares: mx.array) -> mx.array:
+    return (mx.ones((1, len(squares))) @ squares)[0]
 
 
 @dataclass
@@ -48,13 +75,17 @@ class _Taps:
 
     zero: mx.array = field(default_factory=lambda: mx.array(0.0))
     seen: dict[tuple[str, bool], list[mx.array]] = field(default_factory=lambda: defaultdict(list))
+    channels: dict[str, mx.array] = field(default_factory=dict)
 
     def tap(
         self, key: tuple[str, bool], shares: mx.array, call: Hook, *args: Any, **kwargs: Any
     ) -> mx.array:
         def backward(_inputs: Any, dy: mx.array, _y: Any) -> tuple[mx.array, mx.array]:
-            self.seen[key].append((mx.square(dy.astype(mx.float32)) @ shares).flatten())
-            mx.eval(self.seen[key][-1])
+            squares = mx.square(dy.astype(mx.float32)).reshape(-1, dy.shape[-1])
+            self.seen[key].append(squares @ shares)
+            if not key[1]:
+                self.channels[key[0]] = self.channels.get(key[0], 0) + _channel_sums(squares)
+            mx.eval(self.seen[key][-1], self.channels.get(key[0], ()))
             return dy, mx.array(0.0)
 
         identity: Any = mx.custom_function(lambda y, _zero: y)
@@ -65,7 +96,7 @@ class _Taps:
 def measure_sensitivity(
     model: nn.Module, paths: list[str], windows: np.ndarray, seed: int, progress: Progress
 ) -> Sensitivity:
-    """Raises ValueError if MLX cannot differentiate `model`."""
+    """If MLX cannot differentiate `model`, it raises an error that `lacks_gradient` knows."""
     taps, modules = _Taps(), dict(model.named_modules())
     calls, lookups = [], []
     for path in paths:
@@ -88,10 +119,14 @@ def _through_windows(
         windows.shape[1],
     )
 
+    predicted: list[mx.array] = []
+
     def log_likelihood(zero: mx.array, tokens: mx.array, uniform: mx.array) -> mx.array:
         taps.zero = zero
         logits = model(tokens)[0].astype(mx.float32)
         drawn = kernels.sample(mx.stop_gradient(logits), uniform)
+        predicted.append(mx.softmax(mx.stop_gradient(logits)[::4], axis=-1).mean(axis=0))
+        mx.eval(predicted[-1])
         return kernels.cross_entropy(logits, mx.stop_gradient(drawn)).sum()
 
     found: dict[tuple[str, bool], np.ndarray] = defaultdict(lambda: np.zeros(windows.shape))
@@ -108,6 +143,41 @@ def _through_windows(
             found[key][done] = squares if by_token else squares.sum() / length
     progress("Measuring sensitivity", len(windows), len(windows))
     return Sensitivity(
-        {path: x.ravel() for (path, lookup), x in found.items() if not lookup},
-        {path: float(x.mean()) for (path, lookup), x in found.items() if lookup},
+        outputs={path: x.ravel() for (path, lookup), x in found.items() if not lookup},
+        lookups={path: x.ravel() for (path, lookup), x in found.items() if lookup},
+        channels={path: np.array(x) / windows.size for path, x in taps.channels.items()},
+        predictions={"": np.array(mx.stack(predicted).mean(axis=0))},
     )
+
+
+def _measure_into(journal: Journal, job: Job, windows: np.ndarray) -> None:
+    model, paths = sampler(job.source, merged=False), list(job.source.layout.shapes)
+    found, problem = Sensitivity(), None
+    try:
+        with recycling_activations():
+            few = short_windows(windows, _TOKENS)
+            found = measure_sensitivity(model, paths, few, job.calibration.seed, job.progress)
+    except (ValueError, RuntimeError) as error:
+        if not kernels.lacks_gradient(error):
+            raise
+        problem = first_line(error)
+    arrays = [(kind, path, x) for kind, each in vars(found).items() for path, x in each.items()]
+    values = np.concatenate([np.zeros(1), *(x for *_, x in arrays)], dtype=np.float32)
+    facts = {"problem": problem, "arrays": [(kind, path, len(x)) for kind, path, x in arrays]}
+    journal.save(_ENTRY, facts, {"values": mx.array(values)})
+
+
+def recall_sensitivity(job: Job, windows: np.ndarray, journal: Journal) -> Sensitivity:
+    """Rank 0 measures it, unless an earlier run has, and hands it to the others."""
+    found, first = Sensitivity(), job.ranks.rank == 0
+    if not job.takes_gradients:
+        return found
+    if first and journal.read(_ENTRY) is None:
+        _measure_into(journal, job, windows)
+    facts, at = journal.broadcast(_ENTRY), 1
+    values = np.array(job.ranks.joined(journal.tensors(_ENTRY)["values"] if first else mx.zeros(0)))
+    if facts["problem"]:
+        job.notes.add(f"Bits are spread evenly: the model has no gradient. ({facts['problem']})")
+    for kind, path, size in facts["arrays"]:
+        getattr(found, kind)[path], at = values[at : at + size].astype(np.float64), at + size
+    return found

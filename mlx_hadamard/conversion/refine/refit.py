@@ -23,8 +23,10 @@ from ...kernels import Matrix
 from ...models.acceleration import accelerate
 from ...models.hooks import Hook, hooked
 from ...models.layers import matrix_of, rotation_of
+from ...quant.codecs.protocol import Use
 from ...quant.feedback import divided, factorize, quantize
 from ..calibrate.layerwise import windows_at_once
+from ..calibrate.sensitivity import Sensitivity
 from ..calibrate.statistics import Moments
 from ..job import Job
 from ..journal import Journal
@@ -60,7 +62,7 @@ def _first_hidden(model: nn.Module, windows: np.ndarray) -> mx.array:
 
 
 def _corrected(
-    dense: mx.array, old: Matrix, pairs: Iterator[tuple[mx.array, ...]], job: Job
+    dense: mx.array, old: Matrix, pairs: Iterator[tuple[mx.array, ...]], use: Use, job: Job
 ) -> Matrix:
     """`pairs` gives inputs, the outputs wanted for them, and the original's residual stream."""
     moments, products, tokens = Moments(), mx.array(0.0), 0
@@ -74,11 +76,18 @@ def _corrected(
     hessian, size = moments.hessian(), old.scheme.group_size
     if ridge := factorize(hessian, size, _RIDGE):
         dense = dense + divided(products / (tokens + _TOKENS_PER_COLUMN * len(hessian)), ridge)
-    return quantize(dense, factorize(hessian, size), old.scheme, job.dtype)
+    return quantize(dense, factorize(hessian, size), old.scheme, job.dtype, use=use)
 
 
 def _refit_linear(
-    path: str, run: Hook, layer: nn.Module, wanted: list[mx.array], *, job: Job, journal: Journal
+    path: str,
+    run: Hook,
+    layer: nn.Module,
+    wanted: list[mx.array],
+    *,
+    job: Job,
+    sensitivity: Sensitivity,
+    journal: Journal,
 ) -> list[mx.array]:
     """`run(i)` is the quantized decoder layer on slice i. Returns that, with new weights."""
     old, rotation, inputs = matrix_of(layer), rotation_of(layer), []
@@ -98,7 +107,8 @@ def _refit_linear(
                 x, stream, ours = (a.reshape(-1, a.shape[-1]).astype(mx.float32) for a in arrays)
                 yield x, stream - kernels.linear(x, Matrix(dense), residual=ours), stream
 
-        new = _corrected(dense, old, pairs(), job)
+        use = Use(dense.shape, seed=job.target.seed, gradients=sensitivity.channels.get(path))
+        new = _corrected(dense, old, pairs(), use, job)
         tensors = {f"{path}.{name}": x for name, x in new.tensors.items()}
         journal.save(_entry(path), True, tensors)
     parts = {key.rpartition(".")[2]: x for key, x in journal.tensors(_entry(path)).items()}
@@ -108,7 +118,9 @@ def _refit_linear(
     ]
 
 
-def refit(job: Job, written: Checkpoint, windows: np.ndarray, journal: Journal) -> Weights:
+def refit(
+    job: Job, written: Checkpoint, windows: np.ndarray, sensitivity: Sensitivity, journal: Journal
+) -> Weights:
     """The tensors of `written` that change. There are none without such a last linear."""
     layout, stages = job.source.layout, list(job.source.layout.decoder_layers)
 
@@ -134,7 +146,9 @@ def refit(job: Job, written: Checkpoint, windows: np.ndarray, journal: Journal) 
             return call(slices[index], *args, **kwargs)
 
         if path := last.get(stage):
-            results = _refit_linear(path, run, ours[path], wanted, job=job, journal=journal)
+            results = _refit_linear(
+                path, run, ours[path], wanted, job=job, sensitivity=sensitivity, journal=journal
+            )
         else:
             results = [_evaluated(run(index)) for index in range(len(slices))]
         release([*theirs[stage].modules(), *ours[stage].modules()])

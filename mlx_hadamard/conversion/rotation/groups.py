@@ -7,6 +7,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from ...quant.feedback import damped_by_channel
 from ...rotate.balance import FOR_ROUNDING, FOR_SOLVER, Transform, balancing_scales
 from ...rotate.rows import Tensor, rows_of
 from ..calibrate.layerwise import Stage
@@ -25,8 +26,10 @@ class Group:
     transform: Transform | None = None  # from the input that was seen to the one that is read
 
     def hessian(self, expert: int | None = None) -> mx.array | None:
-        seen = self.statistics.hessian(expert) if self.statistics else None
-        return self.transform.of_hessian(seen) if self.transform and seen is not None else seen
+        if (seen := self.statistics.hessian(expert) if self.statistics else None) is None:
+            return None
+        seen = damped_by_channel(seen)
+        return self.transform.of_hessian(seen) if self.transform else seen
 
     def sample(self) -> mx.array:
         assert self.statistics is not None

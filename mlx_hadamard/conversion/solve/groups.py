@@ -60,7 +60,11 @@ def quantize_group(stage: Stage, group: Group, plan: Plan, job: Job, notes: Note
             factor = factors.get(schemes[path].group_size)
             if factor and noise is not None:
                 matrix = rows_of(for_noisy_inputs(matrix[:], noise, factor))
-            parts[path].append(quantize(matrix, factor, schemes[path], job.dtype, job.ranks))
+            parts[path].append(
+                quantize(
+                    matrix, factor, schemes[path], job.dtype, use=plan.uses[path], ranks=job.ranks
+                )
+            )
             if rows := plan.hot.get(path):
                 extra = hot_tensors(
                     matrix,

@@ -15,22 +15,15 @@ from ...portable.layers import HOT_BITS, HOT_TENSORS
 from ...quant.codecs.registry import codec_of
 from ...quant.feedback import Factor, quantize
 from ...rotate.rows import Rows
+from .uses import token_frequencies
 
-# Tokenizers number their frequent tokens first. That decides among tokens that were seldom seen.
-_PRIOR_SHARE, _PRIOR_OFFSET = 0.2, 1000
 _TRUST = 0.85  # other text has fewer of these tokens than the text that chose them
 _FRACTIONS = (128, 64, 32, 16)
 
 
-def _frequencies(token_counts: np.ndarray) -> np.ndarray:
-    prior = 1 / (np.arange(len(token_counts)) + _PRIOR_OFFSET)
-    seen = token_counts / token_counts.sum()
-    return (1 - _PRIOR_SHARE) * seen + _PRIOR_SHARE * prior / prior.sum()
-
-
 def remaining_errors(token_counts: np.ndarray) -> dict[int, float]:
     """For each number of hot rows worth trying, the share of the error that it leaves."""
-    covered = np.cumsum(np.sort(_frequencies(token_counts))[::-1])
+    covered = np.cumsum(np.sort(token_frequencies(token_counts))[::-1])
     counts = filter(None, (len(token_counts) // fraction for fraction in _FRACTIONS))
     return {count: 1 - _TRUST * float(covered[count - 1]) for count in counts}
 
@@ -55,7 +48,7 @@ def hot_tensors(
 ) -> Weights:
     """What `packed` lost of `weight`, in the rows of the `count` most frequent tokens."""
     assert packed.scheme is not None
-    order = np.argsort(-_frequencies(token_counts), kind="stable")
+    order = np.argsort(-token_frequencies(token_counts), kind="stable")
     rows = mx.array(np.sort(order[:count]), mx.int32)
     lost = weight[rows] - kernels.dequantize(packed.rows(rows), mx.float32)
     hot = quantize(lost, factor, Scheme(HOT_BITS, packed.scheme.group_size), dtype)

@@ -8,11 +8,14 @@ import mlx.nn as nn
 from ...kernels import Scheme
 from ...models.families import family_of
 from ...models.layers import EXPERTS, LINEARS, ROTATABLE
+from ...quant.codecs.protocol import Use
 from ...quant.codecs.registry import codec_of, scheme_of
 from ..calibrate.layerwise import Stage
+from ..calibrate.sensitivity import Sensitivity
+from ..job import Job
 from ..notes import Notes
-from ..recipe import Target
 from ..source.opening import Source
+from .uses import use_of
 
 _ROUTER_NAMES = {"gate", "router", "shared_expert_gate", "wg"}
 
@@ -29,6 +32,7 @@ class Plan:
     """By the path of each layer that is quantized."""
 
     schemes: dict[str, Scheme]
+    uses: dict[str, Use]
     inputs: dict[str, Scheme]  # of those that round their input
     hot: dict[str, int]  # the number of hot rows, of those that have some
 
@@ -55,20 +59,21 @@ def matrices(stage: Stage, notes: Notes) -> list[str]:
 
 
 def _schemes(
-    stage: Stage, asked: Scheme, allotted: dict[str, Allotment], notes: Notes
+    uses: dict[str, Use], asked: Scheme, allotted: dict[str, Allotment], notes: Notes
 ) -> dict[str, Scheme]:
     """Each layer's scheme: the allotted one, the one asked for, or the nearest that fits it."""
     chosen = {}
-    for path in matrices(stage, notes):
-        *_, width = shape = stage.weights[f"{path}.weight"].shape
-        if path in allotted:
-            chosen[path] = allotted[path].scheme
-        elif (scheme := codec_of(asked).fitted(shape)) is None:
+    for path, use in uses.items():
+        scheme = allotted[path].scheme if path in allotted else codec_of(asked).fitted(use)
+        width = use.shape[-1]
+        if scheme is None:
             notes.about(path, f"Left unquantized, because no group size divides the width {width}")
-        else:
-            chosen[path], size = scheme, scheme.group_size
-            if size != asked.group_size:
-                notes.about(path, f"Quantized in groups of {size}, because the width is {width}")
+            continue
+        chosen[path], size = scheme, scheme.group_size
+        if type(codec_of(scheme)) is not type(codec_of(asked)):
+            notes.about(path, "Quantized in MLX's affine format, because no trellis band fits them")
+        elif size != asked.group_size and path not in allotted:
+            notes.about(path, f"Quantized in groups of {size}, because the width is {width}")
     return chosen
 
 
@@ -81,11 +86,20 @@ def _input_schemes(stage: Stage, schemes: dict[str, Scheme], bits: int) -> dict[
     return chosen
 
 
-def plan_stage(stage: Stage, target: Target, allotted: dict[str, Allotment], notes: Notes) -> Plan:
-    schemes = _schemes(stage, target.scheme, allotted, notes) if target.scheme else {}
-    bits = target.act_bits if stage.path else None  # the head's input stays precise
-    hot = {path: each.hot_rows for path, each in allotted.items() if each.hot_rows}
-    return Plan(schemes, _input_schemes(stage, schemes, bits) if bits else {}, hot)
+def plan_stage(
+    stage: Stage, job: Job, sensitivity: Sensitivity, allotted: dict[str, Allotment], notes: Notes
+) -> Plan:
+    if (asked := job.target.scheme) is None:
+        return Plan(schemes={}, uses={}, inputs={}, hot={})
+    uses = {path: use_of(stage, path, job, sensitivity) for path in matrices(stage, notes)}
+    schemes = _schemes(uses, asked, allotted, notes)
+    bits = job.target.act_bits if stage.path else None  # the head's input stays precise
+    return Plan(
+        schemes=schemes,
+        uses=uses,
+        inputs=_input_schemes(stage, schemes, bits) if bits else {},
+        hot={path: each.hot_rows for path, each in allotted.items() if each.hot_rows},
+    )
 
 
 def last_linear(source: Source, stage: str) -> str | None:

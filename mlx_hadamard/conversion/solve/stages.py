@@ -8,6 +8,7 @@ import numpy as np
 
 from ...rotate.rows import rows_of
 from ..calibrate.layerwise import Bookmark, Stage, visit_stages
+from ..calibrate.sensitivity import Sensitivity
 from ..job import Job
 from ..journal import Journal
 from ..notes import Notes
@@ -28,11 +29,18 @@ def dense_entry(path: str) -> str:
     return f"dense-{path}"
 
 
-def _solve(stage: Stage, *, job: Job, allotted: dict[str, Allotment], journal: Journal) -> None:
+def _solve(
+    stage: Stage,
+    *,
+    job: Job,
+    sensitivity: Sensitivity,
+    allotted: dict[str, Allotment],
+    journal: Journal,
+) -> None:
     notes, records = Notes(silent=True), []
     if job.dtype == mx.float16:
         note_half_overflow(stage, notes)
-    plan = plan_stage(stage, job.target, allotted, notes)
+    plan = plan_stage(stage, job, sensitivity, allotted, notes)
     paths = list(plan.schemes) if job.target.scheme else matrices(stage, notes)
     refitted = last_linear(job.source, stage.path) if job.calibration.refines else None
     for rotated in rotate_stage(stage, paths, job):
@@ -57,7 +65,12 @@ def _solve(stage: Stage, *, job: Job, allotted: dict[str, Allotment], journal: J
 
 
 def solve_stages(
-    job: Job, windows: np.ndarray, allotted: dict[str, Allotment], journal: Journal
+    job: Job,
+    windows: np.ndarray,
+    journal: Journal,
+    *,
+    sensitivity: Sensitivity,
+    allotted: dict[str, Allotment],
 ) -> None:
     """Put every stage into the journal that is not there yet. `allotted` overrides the scheme."""
     source, layout = job.source, job.source.layout
@@ -69,7 +82,7 @@ def solve_stages(
     visit_stages(
         source,
         windows,
-        partial(_solve, job=job, allotted=allotted, journal=journal),
+        partial(_solve, job=job, sensitivity=sensitivity, allotted=allotted, journal=journal),
         progress=job.progress,
         ranks=job.ranks,
         finished=finished,

@@ -9,7 +9,7 @@ from huggingface_hub import ModelCardData
 from huggingface_hub.repocard import metadata_load
 
 from ...checkpoint.files import display_name, hub_name
-from ...quant.codecs.registry import describe
+from ...quant.codecs.registry import codec_name, describe
 from ...text.controls import escape_controls
 from ...version import __version__
 from ..job import Job
@@ -64,7 +64,9 @@ def write_card(folder: Path, job: Job, tokens: int, result: Verdict) -> None:
     packing = describe(target.scheme) if target.scheme else "unquantized"
     rows = {
         "Source": name,
-        "Weights": f"mixed, within {target.bpw:g} bits each" if target.bpw else packing,
+        "Weights": f"{codec_name(target.scheme)}, mixed, within {target.bpw:g} bits each"
+        if target.bpw and target.scheme
+        else packing,
         **({"Activations": f"{target.act_bits}-bit"} if target.act_bits else {}),
         "Rotation": target.rotation,
         "Effort and seed": f"{job.calibration.effort}, {target.seed}",

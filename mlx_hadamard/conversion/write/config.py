@@ -1,7 +1,6 @@
 """Writes config.json, the index of the shards, and the model file that a config may name."""
 
 import json
-from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from ...checkpoint.files import INDEX
 from ...kernels import Scheme
 from ...models.settings import Config
 from ...portable.model import CONFIG_KEY, MODEL_TYPE
+from ...quant.codecs.registry import config_entries
 from ...version import __version__
 from ..job import Job
 from .model_file import MODEL_FILE, model_file_source
@@ -45,17 +45,19 @@ def write_config(
     config = _restated(source, dtype)
     if "text_config" in config:
         config["text_config"] = _restated(config["text_config"], dtype)
-    if schemes:
-        usual = Counter(schemes.values()).most_common(1)[0][0]
-        others = {path: asdict(scheme) for path, scheme in schemes.items() if scheme != usual}
-        config["quantization"] = config["quantization_config"] = asdict(usual) | others
+    quantization, trellis = config_entries(schemes)
+    if quantization:
+        config["quantization"] = config["quantization_config"] = quantization
+    newer = inputs or any("hot" in record for record in manifest)
     config[CONFIG_KEY] = {
-        "format_version": 2 if inputs or any("hot" in record for record in manifest) else 1,
+        "format_version": 3 if trellis else 2 if newer else 1,
         "written_by": f"mlx-hadamard {__version__}",
         "base_model_type": source["model_type"],
         "rotation": job.target.rotation,
         "modules": manifest,
     }
+    if trellis:
+        config[CONFIG_KEY]["trellis"] = trellis
     if inputs:
         config[CONFIG_KEY]["activations"] = [
             asdict(scheme) | {"paths": [path for path in inputs if inputs[path] == scheme]}

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from ...checkpoint.building import Weights
 from ...kernels import Scheme
+from ...quant.codecs.registry import scheme_from
 from ..job import Job
 from ..journal import Journal
 from ..solve.stages import stage_entry
@@ -27,8 +28,8 @@ def write_model(job: Job, journal: Journal, folder: Path) -> None:
     inputs: dict[str, Scheme] = {}
     manifest = []
     for facts in map(journal.read, _entries(job)):
-        schemes |= {path: Scheme(**scheme) for path, scheme in facts["schemes"].items()}
-        inputs |= {path: Scheme(**scheme) for path, scheme in facts["inputs"].items()}
+        schemes |= {path: scheme_from(scheme) for path, scheme in facts["schemes"].items()}
+        inputs |= {path: scheme_from(scheme) for path, scheme in facts["inputs"].items()}
         manifest += facts["manifest"]
         job.notes.remarks += facts["remarks"]
     job.notes.summarize()

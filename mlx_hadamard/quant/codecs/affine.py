@@ -12,7 +12,7 @@ from ...errors import check_choice
 from ...kernels import Matrix, Scheme, affine_matrix
 from .grouped import Grouped
 from .packing import pack_bits
-from .protocol import Columns, Rounded, Store, Tensors
+from .protocol import Columns, Rounded, Store, Tensors, Use
 
 BITS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128)
@@ -50,8 +50,8 @@ def round_at_once(x: mx.array, scheme: Scheme, clip: float, dtype: mx.Dtype) -> 
 
 
 class Affine(Grouped):
-    parts: ClassVar[tuple[str, ...]] = ("scales", "biases")
-    trained: ClassVar[tuple[str, ...]] = parts
+    parts: tuple[str, ...] = ("scales", "biases")
+    trained: ClassVar[tuple[str, ...]] = ("scales", "biases")
 
     @staticmethod
     def asked(mode: str, bits: int | None, group_size: int | None) -> Scheme:
@@ -60,15 +60,15 @@ class Affine(Grouped):
         check_choice("In affine mode, the group size", group_size, GROUP_SIZES)
         return Scheme(int(bits), int(group_size))
 
-    def fitted(self, shape: Sequence[int]) -> Scheme | None:
-        sizes = [n for n in GROUP_SIZES if n <= self.scheme.group_size and shape[-1] % n == 0]
+    def fitted(self, use: Use) -> Scheme | None:
+        sizes = [n for n in GROUP_SIZES if n <= self.scheme.group_size and use.shape[-1] % n == 0]
         return replace(self.scheme, group_size=max(sizes)) if sizes else None
 
-    def alternatives(self, shape: Sequence[int]) -> dict[Scheme, dict[Scheme, float]]:
+    def alternatives(self, use: Use) -> dict[Scheme, dict[Scheme, float]]:
         return {
             Scheme(4, size): {Scheme(bits, size): _RELATIVE_ERROR[bits] for bits in BITS}
             for size in GROUP_SIZES
-            if shape[-1] % size == 0
+            if use.shape[-1] % size == 0
         }
 
     def stored_bytes(self, shape: Sequence[int], dtype: mx.Dtype) -> int:

@@ -6,17 +6,27 @@ chosen for the levels that a runtime will see.
 """
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import mlx.core as mx
 
 from ... import kernels
 from ...kernels import Scheme
-from .protocol import Columns, Rounded
+from ...rotate.rows import Tensor
+from .protocol import Arrangement, Columns, Rounded, Use
 
 
 @dataclass(frozen=True)
 class Grouped:
     scheme: Scheme
+    weighs_rows: ClassVar[bool] = False
+    refused_rotations: ClassVar[dict[str, str]] = {}
+
+    def arranged(self, weight: Tensor, use: Use) -> Arrangement:
+        def piece(rows: range) -> tuple[mx.array, Scheme]:
+            return weight[rows.start : rows.stop], self.scheme
+
+        return Arrangement([range(weight.shape[0])], 1, piece, lambda matrix: matrix)
 
     def input_scheme(self, bits: int, width: int) -> Scheme | None:
         return whole_steps(bits, width)

@@ -14,7 +14,7 @@ from ...kernels import Matrix, Scheme, nearest_minifloat
 from ...kernels.operands import E4M3, Minifloat
 from .grouped import Grouped
 from .packing import pack_bits
-from .protocol import Columns, Rounded, Store, Tensors
+from .protocol import Columns, Rounded, Store, Tensors, Use
 
 SCHEMES = {
     "mxfp4": Scheme(4, 32, "mxfp4"),
@@ -37,7 +37,7 @@ def _bit_patterns(levels: mx.array, kind: Minifloat, bits: int) -> mx.array:
 
 
 class Minifloats(Grouped):
-    parts: ClassVar[tuple[str, ...]] = ("scales",)
+    parts: tuple[str, ...] = ("scales",)
     trained: ClassVar[tuple[str, ...]] = ()
 
     @staticmethod
@@ -49,10 +49,10 @@ class Minifloats(Grouped):
             check_choice(f"In {mode} mode, the group size", group_size, [only.group_size])
         return only
 
-    def fitted(self, shape: Sequence[int]) -> Scheme | None:
-        return None if shape[-1] % self.scheme.group_size else self.scheme
+    def fitted(self, use: Use) -> Scheme | None:
+        return None if use.shape[-1] % self.scheme.group_size else self.scheme
 
-    def alternatives(self, shape: Sequence[int]) -> dict[Scheme, dict[Scheme, float]]:
+    def alternatives(self, use: Use) -> dict[Scheme, dict[Scheme, float]]:
         return {}
 
     def input_scheme(self, bits: int, width: int) -> Scheme | None:

@@ -1,15 +1,43 @@
 """What a weight format must provide. Reading one is a kernel's job: see `kernels.dequantize`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar, Protocol
 
 import mlx.core as mx
+import numpy as np
 
 from ...kernels import Matrix, Scheme
+from ...rotate.rows import Tensor
 
 Tensors = Mapping[str, mx.array]  # by the last part of their names
 Store = Callable[[str, mx.array], mx.array]  # rounds a named tensor to the dtype that holds it
+
+
+@dataclass(frozen=True, eq=False)
+class Use:
+    """What is known of a matrix and its place in the model. A codec takes what it needs."""
+
+    shape: tuple[int, ...]
+    _: KW_ONLY
+    effort: str = "default"
+    seed: int = 0
+    looked_up: bool = False  # single rows are read, as from an embedding
+    foreign: bool = False  # its module can run only MLX's own formats
+    # By row. Each is None where it is not known.
+    frequencies: np.ndarray | None = None  # of its token, if rows are tokens
+    gradients: np.ndarray | None = None  # the mean square of the loss's gradient at its output
+    energies: np.ndarray | None = None  # the mean square of its weights
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """A matrix as the rows that are really rounded, which a codec may scale, mix and reorder."""
+
+    runs: list[range]  # each has one rate, and is solved in pieces
+    unit: int  # a piece is a multiple of this many rows
+    piece: Callable[[range], tuple[mx.array, Scheme]]
+    finish: Callable[[Matrix], Matrix]  # given all the packed pieces, stacked
 
 
 @dataclass(frozen=True)
@@ -38,27 +66,35 @@ class Rounded:
 class Codec(Protocol):
     """A weight format at one scheme."""
 
-    parts: ClassVar[tuple[str, ...]]  # the tensors that a layer stores beside `weight`
-    trained: ClassVar[tuple[str, ...]]  # those of them that distillation may move
+    trained: ClassVar[tuple[str, ...]]  # those of its `parts` that distillation may move
+    # Rows get a rate and a scale by how much they matter. Layers of unequal rates still stack.
+    weighs_rows: ClassVar[bool]
+    refused_rotations: ClassVar[dict[str, str]]  # each with the reason
 
     def __init__(self, scheme: Scheme) -> None: ...
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """The tensors that a layer stores beside `weight`."""
 
     @staticmethod
     def asked(mode: str, bits: int | None, group_size: int | None) -> Scheme:
         """The scheme for a user's settings. None is the default, and a wrong value an error."""
 
-    def fitted(self, shape: Sequence[int]) -> Scheme | None:
-        """The nearest scheme that can hold a matrix of `shape`, if any can."""
+    def fitted(self, use: Use) -> Scheme | None:
+        """The nearest scheme that can hold the matrix, if any can. It may be another codec's."""
 
-    def alternatives(self, shape: Sequence[int]) -> dict[Scheme, dict[Scheme, float]]:
-        """What a budget may choose from: schemes to try out, each with those that it stands for,
-        and their squared errors over its own."""
+    def alternatives(self, use: Use) -> dict[Scheme, dict[Scheme, float]]:
+        """What a budget may choose from: schemes to try on a sample of 64 rows, each with those
+        that it stands for, and their squared errors over its own."""
 
     def input_scheme(self, bits: int, width: int) -> Scheme | None:
         """How a layer in this format rounds its input to `bits`, if it can."""
 
     def stored_bytes(self, shape: Sequence[int], dtype: mx.Dtype) -> int:
         """The size of all the tensors. `dtype` is that of the model's unquantized ones."""
+
+    def arranged(self, weight: Tensor, use: Use) -> Arrangement: ...
 
     def round(self, columns: Columns, dtype: mx.Dtype) -> Rounded: ...
 

@@ -1,6 +1,8 @@
 """Finds the codec for a name, a scheme, a layer or a checkpoint's tensors."""
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 import mlx.core as mx
@@ -8,13 +10,20 @@ import mlx.nn as nn
 from mlx_lm.utils import infer_quant_config
 
 from ...errors import InputError
-from ...kernels import Matrix, Scheme
+from ...kernels import MLX_MODES, Matrix, Scheme, TrellisScheme
+from ...portable.trellis import Run, TrellisLayout
+from ...portable.trellis_layers import TrellisCoded
 from . import minifloat
 from .affine import Affine
 from .minifloat import Minifloats
 from .protocol import Codec, Tensors
+from .trellis import Trellis
 
-CODECS: dict[str, type[Codec]] = {"affine": Affine, **dict.fromkeys(minifloat.SCHEMES, Minifloats)}
+CODECS: dict[str, type[Codec]] = {
+    "affine": Affine,
+    "trellis": Trellis,
+    **dict.fromkeys(minifloat.SCHEMES, Minifloats),
+}
 
 
 def _named(mode: Any) -> type[Codec]:
@@ -34,12 +43,37 @@ def asked_scheme(mode: str, bits: int | None, group_size: int | None) -> Scheme:
     return _named(mode).asked(mode, bits, group_size)
 
 
+def codec_name(scheme: Scheme) -> str:
+    return scheme.mode
+
+
 def describe(scheme: Scheme) -> str:
-    return f"{scheme.bits}-bit {scheme.mode}, groups of {scheme.group_size}"
+    groups = f", groups of {scheme.group_size}" * (scheme.mode in MLX_MODES)
+    return f"{scheme.bits}-bit {scheme.mode}{groups}"
+
+
+def scheme_from(fields: dict[str, Any]) -> Scheme:
+    """The scheme whose fields have been through JSON."""
+    if "layout" not in fields:
+        return Scheme(**fields)
+    layout = TrellisLayout(*fields["layout"])
+    return TrellisScheme.of(layout._replace(runs=tuple(Run(*run) for run in layout.runs)))
+
+
+def config_entries(schemes: dict[str, Scheme]) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """How a config names each layer's codec: MLX's `quantization`, and the trellis records."""
+    native = {path: scheme for path, scheme in schemes.items() if scheme.mode in MLX_MODES}
+    quantization = {}
+    for usual, _ in Counter(native.values()).most_common(1):
+        quantization = asdict(usual) | {path: asdict(s) for path, s in native.items() if s != usual}
+    layouts = {path: s.layout for path, s in schemes.items() if isinstance(s, TrellisScheme)}
+    return quantization, [{"path": path, **layout._asdict()} for path, layout in layouts.items()]
 
 
 def scheme_of(layer: nn.Module) -> Scheme | None:
     """None for a layer that is not packed."""
+    if isinstance(layer, TrellisCoded):
+        return TrellisScheme.of(layer.trellis)
     if "scales" not in layer or not hasattr(layer, "group_size"):
         return None
     return Scheme(layer.bits, layer.group_size, getattr(layer, "mode", "affine"))
@@ -58,13 +92,15 @@ def stored_scheme(
     if f"{path}.weight" not in weights:
         raise InputError(f"The checkpoint lacks the tensor {path}.weight.")
     own = quantization.get(path)
-    _named((own if isinstance(own, dict) else quantization).get("mode", "affine"))
+    mode = (own if isinstance(own, dict) else quantization).get("mode", "affine")
+    if _named(mode) and mode not in MLX_MODES:
+        raise InputError(f"{path} has the tensors of MLX's formats, but its mode is {mode}.")
     return Scheme(**infer_quant_config(path, layer, weights))
 
 
 def packed_matrix(scheme: Scheme, tensors: Tensors, **others: Any) -> Matrix:
     """`tensors` may be a layer. `others` are the matrix's remaining fields."""
-    parts = {name: tensors[name] for name in _named(scheme.mode).parts}
+    parts = {name: tensors[name] for name in codec_of(scheme).parts}
     return Matrix(tensors["weight"], scheme=scheme, parts=parts, **others)
 
 
