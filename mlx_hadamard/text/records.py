@@ -1,6 +1,7 @@
 """Turns one record of a data set into a document, whichever common layout it has."""
 
 import json
+import re
 import warnings
 from typing import Any
 
@@ -48,10 +49,11 @@ def _parts(content: list[Any]) -> list[dict[str, Any]]:
 
 def _message(turn: Any) -> Message:
     if is_turn(turn) and "role" not in turn:
-        speaker = str(turn["from"]).lower()
-        turn = {"role": _ROLES.get(speaker, speaker), "content": turn["value"]}
+        turn = {"role": turn["from"], "content": turn["value"]}
     if not isinstance(turn, dict) or not isinstance(turn.get("role"), str):
-        raise InputError('has a message without a "role".')
+        raise InputError('has a message without a "role", or without "from" and "value".')
+    speaker = turn["role"].strip().lower()
+    turn = turn | {"role": _ROLES.get(speaker, speaker)}
     content, calls = turn.get("content"), turn.get("tool_calls") or []
     if "content" not in turn and not calls:
         raise InputError('has a message with neither "content" nor "tool_calls".')
@@ -102,6 +104,17 @@ def _without_template(message: Message) -> str:
     return f"{message['role']}: " + "".join([*texts_of(message), *calls])
 
 
+def _warn_of_losses(messages: list[Message], text: str) -> None:
+    """Many templates skip a role that they do not know. Some cut an answer's start on purpose."""
+    for message in messages:
+        last_words = re.findall(r"\w+", " ".join(texts_of(message))[-40:])[-1:]
+        if any(word not in text for word in last_words):
+            role = message["role"]
+            warnings.warn(f"The chat template leaves out messages from {role!r}.", stacklevel=1)
+        if any(str(call.get("name", "")) not in text for call in functions_of(message)):
+            warnings.warn("The chat template leaves out tool calls.", stacklevel=1)
+
+
 def document(record: Any, tokenizer: TokenizerWrapper) -> str:
     """The message of an InputError goes on from the record's place in its file."""
     if isinstance(record, str | list):
@@ -118,6 +131,8 @@ def document(record: Any, tokenizer: TokenizerWrapper) -> str:
         return "\n".join(map(_without_template, messages))
     tools = _tools(fields)
     try:
-        return render(messages, tokenizer, tools=tools).text
+        text = render(messages, tokenizer, tools=tools).text
     except InputError as error:
         raise InputError(f"does not fit the model's chat template: {error}") from None
+    _warn_of_losses(messages, text)
+    return text

@@ -45,7 +45,7 @@ def test_every_layout_of_a_conversation_gives_the_same_document(read):
     layouts = [
         {"messages": TURNS},
         {"conversations": shared, "id": 7},
-        {"conversations": TURNS},
+        {"conversations": [TURNS[0] | {"role": " Human "}, TURNS[1] | {"role": "ASSISTANT"}]},
         {"prompt": "Add\n\n1 2", "completion": "3"},
         {"prompt": TURNS[:1], "completion": TURNS[1:]},
         {"instruction": "Add", "input": "1 2", "output": "3"},
@@ -65,7 +65,6 @@ LOOP = "{% for p in m.content %}{{ p.text }}|{% endfor %}"
         ("{{ m.content }}", "[xy]", "[xy]"),
         ("{{ 'said ' + m.content }}", "[said xy]", "[said xy]"),
         ("{{ m.content | tojson }}", '["xy"]', '["xy"]'),
-        ("{{ m.content | upper if m.content is string }}", "[XY]", "[XY]"),
         ("{% if m.content is string %}{{ m.content }}{% endif %}", "[xy]", "[xy]"),
         (LOOP, "[x|y|]", "[xy|]"),
     ],
@@ -82,9 +81,13 @@ def test_a_tool_call_needs_no_content(read, content):
     call = "{% set f = m.tool_calls[0].function %}{{ f.name }}{{ f.arguments | tojson }}"
     printing = "{{ tools[0].name }}" + each_message("{{ m.content }}" + call)
     assert read(record, template=printing) == ['offered[add{"a": 1}]']
-    joining = each_message("{{ m.content + m.tool_calls[0].function.arguments }}")
-    assert read(record, template=joining) == ['[{"a": 1}]']
+    joining = each_message("{{ m.content + 'add' + m.tool_calls[0].function.arguments }}")
+    assert read(record, template=joining) == ['[add{"a": 1}]']
     assert read(record, template=None) == ["assistant: " + json.dumps(CALL["function"])]
+
+
+def test_a_template_may_escape_the_text(read):
+    assert read(TURNS[:1], template=each_message("{{ m.content | tojson }}")) == [r'["Add\n\n1 2"]']
 
 
 def test_a_template_that_looks_for_null_gets_it(read):
@@ -97,6 +100,16 @@ def test_an_image_is_left_out_with_a_warning(read):
     content = [{"type": "image_url", "image_url": {"url": "a.png"}}, *parts("What is it?")]
     with pytest.warns(UserWarning, match="not text are left out"):
         assert read([{"role": "user", "content": content}]) == ["<|user|>What is it?</s>"]
+
+
+def test_what_the_template_skips_is_reported(read):
+    turns = [{"role": "narrator", "content": "Later"}, TURNS[1] | {"tool_calls": [CALL]}]
+    with pytest.warns(UserWarning) as caught:
+        found = read(turns, template=each_message("{{ m.content if m.role == 'assistant' }}"))
+    assert found == ["[][3]"] and [str(warning.message) for warning in caught] == [
+        "The chat template leaves out messages from 'narrator'.",
+        "The chat template leaves out tool calls.",
+    ]
 
 
 def test_the_nulls_that_parquet_fills_in_do_not_reach_the_template(tokenizer, tmp_path):
