@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_hadamard import InputError, load
+from mlx_hadamard import InputError, kernels, load
 from mlx_hadamard.kernels import mpsgraph, selfcheck
 from mlx_hadamard.kernels.cpu.buffers import address
 from support import fake_mpsgraph as fake
@@ -52,6 +52,8 @@ def test_a_long_array_runs_in_pieces(graphs, monkeypatch):
 
 @numpy_only
 def test_a_view_beyond_4_gib_is_read_in_place(graphs):
+    if min(kernels.largest_buffer() or 5e9, kernels.free_memory()) < 5e9:
+        pytest.skip("this machine has no room for one array of 4.3 GB")
     whole = mx.contiguous(mx.zeros((4100, 1 << 18)))
     mx.eval(whole)
     np.asarray(whole)[4098] = wanted = np.linspace(-4, 4, 1 << 18)

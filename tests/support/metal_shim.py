@@ -12,6 +12,8 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
+from support import address_spaces
+
 _metal_kernel = mx.fast.metal_kernel
 _SHIM = Path(__file__).with_suffix(".h")
 _GUARD = 256  # bytes of NaN on each side of every buffer
@@ -53,6 +55,9 @@ def _generated_source(kernel, inputs, call):
 
 @functools.cache
 def _build(source):
+    if address_spaces.clang():
+        errors = address_spaces.errors_in(source)
+        assert not errors, errors
     parameters = re.findall(r"(\w+) \[\[(buffer\(\d+\)|\w+)\]\]", source.split("[[kernel]]")[1])
     buffers = [name for name, attribute in parameters if attribute.startswith("buffer")]
     arguments = [f"Buffer{{{i}}}" for i in range(len(buffers))]
@@ -60,7 +65,7 @@ def _build(source):
     body, instance = re.match(
         r"(.*)template \[\[host_name.*decltype\((.*?)\)", source, re.S
     ).groups()
-    # A `constant` buffer cannot be passed where Metal expects a `device` pointer.
+    # Even without clang: a `constant` buffer cannot be passed where Metal expects a `device` one.
     assert not set(re.findall(r"constant \w+\* (\w+)", body)) & set(
         re.findall(r"load8<\w+>\((\w+)", body)
     )
