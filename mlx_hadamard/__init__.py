@@ -3,6 +3,7 @@
 The names in `__all__` are the whole public interface. Every submodule is private.
 """
 
+from . import macos  # noqa: F401
 from .checkpoint.loading import load
 from .conversion.api import convert
 from .errors import InputError

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 
 from ..errors import InputError
+from ..kernels import explain_failure
 from ..kernels.installation import unused_cuda
 from . import console
 from .arguments import parse
@@ -13,6 +14,7 @@ from .arguments import parse
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
+    resumes = " The same command goes on from here." * (arguments.command == "convert")
     with console.tidy():
         try:
             if arguments.command != "doctor" and (problem := unused_cuda()):
@@ -24,7 +26,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         except (InputError, OSError) as error:
             console.note(f"error: {error}", "red")
             return 1
+        except (RuntimeError, MemoryError) as error:
+            if (failure := explain_failure(error)) is None:
+                raise
+            console.note(f"error: {failure}{resumes}", "red")
+            return 1
         except KeyboardInterrupt:
-            resumes = " The same command goes on from here." * (arguments.command == "convert")
             console.note(f"Interrupted.{resumes}")
             return 130

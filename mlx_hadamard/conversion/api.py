@@ -116,7 +116,12 @@ def convert(
             ranks=ranks,
             progress=progress or silent,
         )
-        published = pipeline.run(job, work)
+        try:
+            published = pipeline.run(job, work)
+        except (RuntimeError, MemoryError) as error:
+            if failure := kernels.explain_failure(error):
+                error.add_note(f"{failure} The same call goes on from here.")
+            raise
     seconds, result = time.perf_counter() - began, None
     if published:
         result = asdict(published.verdict) | {"path": str(path), "seconds": seconds}

@@ -16,9 +16,10 @@ from ..kvcache.cache import packing_points
 from ..kvcache.installing import PackedCaches
 from ..progress import Progress
 from ..ranks import ONE_RANK, Ranks
+from .head import large_head
 
-# A longer window is read in pieces through a cache, which bounds the logits held at once.
-_PIECE = 2048
+_PIECE = 2048  # a longer window is read in pieces, through a cache
+_LOGITS_AT_ONCE = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,30 @@ def logits_of(model: nn.Module, inputs: np.ndarray) -> Iterator[mx.array]:
     for start in range(0, len(inputs), _PIECE):
         piece, logits = inputs[start : start + _PIECE], []
         for run in np.split(piece, packing_points(start, len(piece)) if packed else []):
-            logits.append(model(mx.array(run[None]), cache=cache)[0])
+            logits.append(model(mx.array(run[None]), cache=cache).squeeze(0))  # [0] would copy
             mx.async_eval(logits[-1])
         yield mx.concatenate(logits)
+
+
+def _logits_at_once() -> int:
+    return 16 * _LOGITS_AT_ONCE if kernels.on_cuda() else _LOGITS_AT_ONCE
+
+
+def _rows_within(values: int, vocabulary: int) -> int:
+    """A power of two, so that the slices of two models line up however each is run."""
+    return min(1 << max(values // vocabulary, 1).bit_length() - 1, _PIECE)
+
+
+def _logits_in_slices(model: nn.Module, inputs: np.ndarray) -> Iterator[mx.array]:
+    """The same logits as `logits_of`, in slices small enough to be copied several times."""
+    most, pieces = _logits_at_once(), logits_of(model, inputs)
+    if head := large_head(model, most // min(len(inputs), _PIECE) + 1):
+        x, rows = head.inputs_during(pieces), _rows_within(most, head.vocabulary)
+        pieces = (head.logits(x[:, at : at + rows]) for at in range(0, len(inputs), rows))
+    for logits in pieces:
+        step = _rows_within(most // 8, logits.shape[-1])
+        yield from (logits[at : at + step] for at in range(0, len(logits), step))
+        del logits  # before the next are made
 
 
 def _per_token(values: mx.array) -> np.ndarray:
@@ -59,6 +81,32 @@ def _perplexity(mean_loss: float) -> float:
     return math.exp(min(mean_loss, 709))
 
 
+def _window_sums(model: nn.Module, reference: nn.Module | None, window: np.ndarray) -> np.ndarray:
+    """The loss, its squares, the reference's loss, the KL, the agreements, and the seconds."""
+    sums, start = np.zeros(6), 1
+    slices = _logits_in_slices(model, window[:-1])
+    originals = None if reference is None else _logits_in_slices(reference, window[:-1])
+    while start < len(window):
+        # The reference goes first. If it is streamed, its larger weights then meet fewer logits.
+        original = None if originals is None else next(originals)
+        mx.eval(original)
+        began, logits = time.perf_counter(), next(slices)
+        targets = mx.array(window[start : start + len(logits)])
+        losses = _per_token(kernels.cross_entropy(logits, targets))
+        sums += losses.sum(), np.square(losses).sum(), 0, 0, 0, time.perf_counter() - began
+        if original is not None:
+            if original.shape != logits.shape:
+                raise InputError(
+                    f"The reference has a vocabulary of {original.shape[-1]} tokens, and the "
+                    f"model one of {logits.shape[-1]}. Give the model that it was made from."
+                )
+            values = kernels.cross_entropy(original, targets), *kernels.divergence(original, logits)
+            sums[2:5] += [_per_token(x).sum() for x in values]
+        start += len(logits)
+        del original, logits  # they are views, which keep all the logits around them
+    return sums
+
+
 def score(
     model: nn.Module,
     windows: np.ndarray,
@@ -67,33 +115,12 @@ def score(
     ranks: Ranks = ONE_RANK,
 ) -> Score:
     """Score every token of each window but the first."""
-    loss = squares = reference_loss = kl = agreed = seconds = 0.0
-    own = windows[ranks.share(len(windows))]
+    own, sums = windows[ranks.share(len(windows))], np.zeros((1, 6))
     progress("Scoring", 0, len(own))
     for done, window in enumerate(own, 1):
-        pieces = logits_of(model, window[:-1])
-        reference_pieces = None if reference is None else logits_of(reference, window[:-1])
-        for start in range(1, len(window), _PIECE):
-            targets = mx.array(window[start : start + _PIECE])
-            began = time.perf_counter()
-            logits = next(pieces)
-            losses = _per_token(kernels.cross_entropy(logits, targets))
-            seconds += time.perf_counter() - began
-            loss, squares = loss + losses.sum(), squares + np.square(losses).sum()
-            if reference_pieces is None:
-                continue
-            original = next(reference_pieces)
-            if original.shape != logits.shape:
-                raise InputError(
-                    f"The reference has a vocabulary of {original.shape[-1]} tokens, and the "
-                    f"model one of {logits.shape[-1]}. Give the model that it was made from."
-                )
-            reference_loss += _per_token(kernels.cross_entropy(original, targets)).sum()
-            divergences, agreements = kernels.divergence(original, logits)
-            kl, agreed = kl + _per_token(divergences).sum(), agreed + _per_token(agreements).sum()
+        sums += _window_sums(model, reference, window)
         progress("Scoring", done, len(own))
 
-    sums = np.array([[loss, squares, reference_loss, kl, agreed, seconds]])
     by_rank = np.array(ranks.joined(mx.array(sums.view(np.uint32)))).view(np.float64)
     loss, squares, reference_loss, kl, agreed, _ = by_rank.sum(axis=0).tolist()
     tokens, seconds = windows[:, 1:].size, float(by_rank[:, -1].max())

@@ -1,11 +1,20 @@
 """Internal. One signature for each operation, run by the best back end for the default device."""
 
+from .device import (
+    explain_failure,
+    free_memory,
+    gpu_memory,
+    lacks_gradient,
+    largest_buffer,
+    on_cpu,
+    on_cuda,
+    on_metal,
+    rows_per_dispatch,
+)
 from .dispatch import (
     backend,
     compute_dtype,
     differentiating,
-    on_cpu,
-    on_cuda,
     recycling_buffers,
     reference_only,
     return_memory,

@@ -14,22 +14,15 @@ import mlx.core as mx
 from .cpu import backend as cpu
 from .cpu import gradients as cpu_gradients
 from .cpu import library
+from .device import gpu_memory, on_cpu, on_cuda, on_metal
 from .gpu import backend as gpu
 from .gpu import gradients as gpu_gradients
+from .gpu.sinks import differentiable_sinks
 from .tracing import transforming, wanted_gradients
 
 Operation = TypeVar("Operation", bound=Callable[..., Any])
 
 _enabled = ContextVar("tuned", default=os.environ.get("MLX_HADAMARD_KERNELS") != "reference")
-_HAS_GPU = mx.is_available(mx.gpu)
-
-
-def on_cpu() -> bool:
-    return not _HAS_GPU or mx.default_device().type == mx.DeviceType.cpu
-
-
-def on_cuda() -> bool:
-    return not on_cpu() and mx.cuda.is_available()
 
 
 def compute_dtype(stored: mx.Dtype) -> mx.Dtype:
@@ -56,7 +49,8 @@ def differentiating(ranges: bool = False) -> Iterator[None]:
     """
     token = wanted_gradients.set("ranges" if ranges else "activations")
     try:
-        yield
+        with differentiable_sinks() if on_metal() else contextlib.nullcontext():
+            yield
     finally:
         wanted_gradients.reset(token)
 
@@ -85,8 +79,12 @@ def tuned(reference: Operation) -> Operation:
 
 @contextlib.contextmanager
 def recycling_buffers(limit: int) -> Iterator[None]:
-    """Let MLX keep large freed buffers on the CPU, where fresh pages are slow to get."""
-    before = mx.set_cache_limit(limit) if on_cpu() else None
+    """Let MLX keep about `limit` bytes of freed buffers, since fresh pages are slow to get.
+
+    By itself it keeps hardly any on a CPU, and on a Mac nearly all the memory that there is.
+    """
+    limit = max(limit, (gpu_memory() or 0) // 16)
+    before = None if on_cuda() else mx.set_cache_limit(limit)
     try:
         yield
     finally:
@@ -96,7 +94,7 @@ def recycling_buffers(limit: int) -> Iterator[None]:
 
 def return_memory() -> None:
     """Give freed memory back. glibc would keep it, and place larger arrays beside it."""
-    if on_cpu():
+    if not on_cuda():
         mx.clear_cache()
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)

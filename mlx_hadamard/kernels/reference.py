@@ -25,6 +25,7 @@ from .operands import (
 )
 
 _FUNCTIONS = {"silu": nn.silu, "gelu": nn.gelu, "gelu_tanh": nn.gelu_approx}
+_WIDENED_WHOLE, _WIDENED_AT_ONCE = 1 << 25, 1 << 20  # weights
 
 
 @functools.partial(mx.compile, shapeless=True)
@@ -87,6 +88,14 @@ def _dense(matrix: Matrix, dtype: mx.Dtype) -> mx.array:
     return matrix.weight if matrix.scheme is None else dequantize(matrix, dtype)
 
 
+def _product(x: mx.array, weight: mx.array) -> mx.array:
+    """`x @ weight.T`. MLX would first copy a narrower matrix whole into the dtype of `x`."""
+    if weight.dtype == x.dtype or weight.size <= _WIDENED_WHOLE:
+        return x @ weight.T
+    step = max(_WIDENED_AT_ONCE // weight.shape[1], 1)
+    return mx.concatenate([x @ weight[i : i + step].T for i in range(0, len(weight), step)], -1)
+
+
 def linear(
     x: mx.array,
     matrix: Matrix,
@@ -99,7 +108,7 @@ def linear(
     if matrix.mode in MLX_MODES:
         y = mx.quantized_matmul(x, matrix.weight, **_as_mlx_takes_it(matrix))
     else:
-        y = x @ _dense(matrix, x.dtype).T
+        y = _product(x, _dense(matrix, x.dtype))
     if matrix.bias is not None:
         y = y + matrix.bias
     return y if residual is None else y + residual

@@ -63,6 +63,7 @@ def factorize(hessian: mx.array, group_size: int, damping: float = DAMPING) -> F
     while damping < 1e3:
         mx.eval(hessian)
         lower = mx.linalg.cholesky(hessian, stream=stream)
+        mx.eval(lower)  # by itself: Metal ends GPU work that waits for the CPU for a few seconds
         # MLX returns finite nonsense for a matrix that is not positive definite.
         residual = mx.abs(mx.square(lower).sum(axis=1) / hessian[index, index] - 1).max()
         root = lower[index, index][::-1]
@@ -80,7 +81,9 @@ def factorize(hessian: mx.array, group_size: int, damping: float = DAMPING) -> F
 def _inverse(upper: mx.array) -> mx.array:
     """Of a triangular matrix, mostly by matmuls: MLX's own inverse runs only on the CPU."""
     if len(upper) <= 128:
-        return mx.linalg.tri_inv(upper, upper=True, stream=mx.cpu)
+        inverse = mx.linalg.tri_inv(upper, upper=True, stream=mx.cpu)
+        mx.eval(inverse)
+        return inverse
     half = len(upper) // 2
     first, second = _inverse(upper[:half, :half]), _inverse(upper[half:, half:])
     top = mx.concatenate([first, -first @ upper[:half, half:] @ second], axis=1)
@@ -154,6 +157,11 @@ def _quantize_rows(
     return matrix
 
 
+def rows_at_once(width: int) -> int:
+    times = 16 if kernels.on_cuda() else 4 if kernels.on_metal() else 1
+    return kernels.rows_per_dispatch(max(times * _SLICE // width, 1), max(width // 2, 1) ** 2)
+
+
 def quantize(
     weight: Tensor,
     factor: Factor | None,
@@ -168,7 +176,7 @@ def quantize(
     rows, width = weight.shape
     ranks = ranks if rows >= ranks.size else ONE_RANK
     own = ranks.share(rows)
-    step = max(_SLICE // width if kernels.on_cpu() else 16 * _SLICE // width, 1)
+    step = rows_at_once(width)
     parts = (weight[i : min(i + step, own.stop)] for i in range(own.start, own.stop, step))
     joined = stack([_quantize_rows(part, factor, scheme, dtype) for part in parts])
     assert joined is not None

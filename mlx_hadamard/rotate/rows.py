@@ -60,7 +60,8 @@ class Rows:
     def matrix(self, index: int, count: int) -> "Rows":
         """One of the `count` matrices that are stacked here, with two axes."""
         mx.eval(self.stored)
-        return replace(self, stored=self.stored.reshape(count, -1, self.shape[-1])[index])
+        stack = self.stored.reshape(count, -1, self.shape[-1])
+        return replace(self, stored=stack[index : index + 1].squeeze(0))  # [index] would copy
 
     def slices(self) -> list[slice]:
         """They cover the rows, and each is small enough to be held in float32."""

@@ -105,3 +105,9 @@ def test_sensitivity_predicts_the_kl_of_added_noise(source):
 def test_a_budget_that_cannot_be_met(source, tmp_path, settings, said):
     with pytest.raises(InputError, match=said):
         convert(source(), tmp_path / "out", effort="fast", calibration_tokens=16, **settings)
+
+
+def test_a_model_without_a_layer_to_quantize_has_no_budget(source, tmp_path):
+    odd = source(hidden_size=72, intermediate_size=100)
+    with pytest.raises(InputError, match="no layer of this model can be quantized"):
+        convert(odd, tmp_path / "out", effort="fast", calibration_tokens=16, bpw=32)

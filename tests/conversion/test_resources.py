@@ -1,3 +1,4 @@
+import gc
 import shutil
 from types import SimpleNamespace
 
@@ -17,6 +18,7 @@ def test_peak_memory_does_not_follow_the_depth(source, text, tmp_path, rotation)
     peaks = []
     for depth in 2, 16:
         folder = source(num_hidden_layers=depth, intermediate_size=512)
+        gc.collect()  # or what an earlier test left would count as the base
         mx.reset_peak_memory()
         before = mx.get_active_memory()
         convert(
@@ -83,11 +85,13 @@ def test_a_model_that_overflows_float16_gets_a_warning(source, text, tmp_path):
 
 
 def test_best_is_refused_where_only_the_default_fits(source, text, tmp_path, monkeypatch):
-    settings, opened = (
-        dict(calibration=text, calibration_tokens=1024),
-        open_source(source(), Notes()),
+    settings, steps = dict(calibration=text, calibration_tokens=1024), {}
+    estimate = resources.memory_by_step
+    monkeypatch.setattr(
+        resources, "memory_by_step", lambda job: steps.update(estimate(job)) or steps
     )
-    monkeypatch.setattr(resources, "free_memory", lambda: resources.memory_needed(opened, 1024))
+    monkeypatch.setattr(resources, "free_memory", lambda: steps["decoder layers"])
     with pytest.raises(InputError, match=r"--effort best needs.*Use --effort default"):
         convert(source(), tmp_path / "out", effort="best", progress=nothing_ran, **settings)
+    steps.clear()
     assert convert(source(), tmp_path / "out", **settings).kl < 0.05

@@ -12,6 +12,10 @@ from ..solve.plan import Allotment
 from .costs import Costs, Unit
 
 _DOUBT = 0.6  # the log of the largest factor by which a cost is tempered
+_NOTHING_TO_CHOOSE = (
+    "--bpw has no bits to choose, because no layer of this model can be quantized: no group size "
+    "divides their widths. Leave out --bpw, or use --no-quantize."
+)
 
 
 def _tempered(units: list[Unit]) -> list[list[tuple[int, float]]]:
@@ -40,8 +44,11 @@ def _refuse_below(job: Job, least_bytes: int) -> None:
 def check_budget(job: Job) -> None:
     """Refuse before any work a budget that the matrices alone would exceed."""
     assert job.target.scheme is not None
-    least = 0
-    for shape in job.source.layout.shapes.values():
+    layout, least = job.source.layout, 0
+    free = (shape for path, shape in layout.shapes.items() if path not in layout.read_directly)
+    if not any(map(codec_of(job.target.scheme).alternatives, free)):
+        raise InputError(_NOTHING_TO_CHOOSE)
+    for shape in layout.shapes.values():
         alternatives = codec_of(job.target.scheme).alternatives(shape).values()
         sizes = (codec_of(s).stored_bytes(shape, job.dtype) for each in alternatives for s in each)
         least += min(sizes, default=math.prod(shape) * job.dtype.size)
@@ -51,6 +58,8 @@ def check_budget(job: Job) -> None:
 def choose_allotments(costs: Costs, job: Job) -> dict[str, Allotment]:
     """For each layer that can be quantized."""
     assert job.target.bpw is not None
+    if not costs.units:
+        raise InputError(_NOTHING_TO_CHOOSE)
     options, fixed = _tempered(costs.units), costs.other_bytes
     _refuse_below(job, fixed + sum(min(item)[0] for item in options))
     chosen = choose(options, math.floor(job.target.bpw * job.source.parameters / 8) - fixed)

@@ -136,7 +136,9 @@ def _sensitivity(job: Job, windows: np.ndarray, notes: Notes) -> Sensitivity | N
     try:
         with recycling_activations():
             return measure_sensitivity(model, paths, windows, job.calibration.seed, job.progress)
-    except ValueError as error:
+    except (ValueError, RuntimeError) as error:
+        if not kernels.lacks_gradient(error):
+            raise
         notes.add(f"Bits are spread evenly: the model has no gradient. ({first_line(error)})")
         return None
 

@@ -16,14 +16,14 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx.utils import tree_map
+from mlx.utils import tree_flatten, tree_map
 
 from ... import kernels
 from ...checkpoint.building import dense_weights
 from ...checkpoint.streaming import release
 from ...models.acceleration import accelerate
 from ...models.hooks import Hook, hooked
-from ...models.layers import EMBEDDINGS, EXPERTS
+from ...models.layers import EMBEDDINGS, EXPERTS, LINEARS
 from ...progress import Progress
 from ...ranks import ONE_RANK, Ranks
 from ...rotate.rows import Tensor
@@ -65,6 +65,23 @@ class Bookmark:
         if time.monotonic() - self._saved_at >= _BOOKMARK_EVERY_SECONDS:
             self._journal.save(self._name, layer, {"x": hidden})
             self._saved_at = time.monotonic()
+
+
+def read_weights_of(*modules: nn.Module) -> None:
+    """Before they are used: Metal ends GPU work that waits for the disk for a few seconds."""
+    for module in modules:
+        for _, tensor in tree_flatten(module.parameters()):
+            mx.eval(tensor)  # singly, since stacking experts holds them twice
+
+
+def read_outer_weights(model: nn.Module, layout: Survey) -> None:
+    """Likewise all outside the decoder layers, but for a separate head, which is not computed."""
+    modules = dict(model.named_modules())
+    for name, tensor in tree_flatten(model.parameters()):
+        path = name.rpartition(".")[0]
+        head = isinstance(modules.get(path), LINEARS) and tensor.shape[:1] == (layout.vocabulary,)
+        if not head and not layout.stage_of(path):
+            mx.eval(tensor)
 
 
 def _in_slices(call: Hook, windows: int, step: int, args: Any, kwargs: Any) -> Any:
@@ -146,7 +163,9 @@ class _Pending:
 
 def windows_at_once(layout: Survey, length: int) -> int:
     tokens = min(_VALUES_AT_ONCE // layout.widest, 2048) if kernels.on_cpu() else 8192
-    return max(tokens // length, 1)
+    inside = (shape for path, shape in layout.shapes.items() if layout.stage_of(path))
+    largest = max((shape[-2] * shape[-1] for shape in inside), default=1)
+    return max(kernels.rows_per_dispatch(tokens, largest) // length, 1)
 
 
 def visit_stages(
@@ -194,6 +213,8 @@ def visit_stages(
             started = True
             mx.eval(args, kwargs)
             pending.forget_embeddings()
+            kernels.return_memory()
+        read_weights_of(pending.modules[path])
         result = _in_slices(call, len(own), step, args, kwargs)
         calls_left[path] -= 1  # a looped model runs each decoder layer several times
         if not calls_left[path]:
@@ -206,6 +227,7 @@ def visit_stages(
     gc.collect()  # a model that sampled the text may still be waiting for this
     kernels.return_memory()
     progress("Solving blocks", 0, len(wanted))
+    read_outer_weights(pending.model, layout)
     with hooked([*hooks, *pending.recorders()]):
         pending.model(mx.array(own))
     finish("")

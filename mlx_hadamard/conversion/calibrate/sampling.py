@@ -8,32 +8,38 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from ... import kernels
 from ...errors import InputError
+from ...kernels import free_memory
 from ...models.acceleration import accelerate
 from ...progress import Progress
 from ...quant.codecs.registry import scheme_of
 from ...ranks import Ranks
-from ..resources import free_memory
 from ..source.opening import Source
+from .layerwise import read_weights_of
 from .openings import FREE, open_windows
 
-_MOST_ROWS = 128
+_FEWEST_ROWS, _MOST_ROWS = 8, 128
 _ALWAYS_HELD_BYTES = 1 << 30
 _COPY_SCHEME = {"group_size": 64, "bits": 4}
 
 
 def held_whole(source: Source) -> bool:
-    """Where memory is the host's, a large source is never held: the peak would follow its depth.
+    """A GPU holds a source that fills half of it. A CPU only a small one, to keep the peak low.
 
     It must not depend on what is free just now, or a second run could sample other text.
     """
-    room = int(mx.device_info()["total_memory"]) // 2 if kernels.on_cuda() else _ALWAYS_HELD_BYTES
+    room = total // 2 if (total := kernels.gpu_memory()) else _ALWAYS_HELD_BYTES
     return source.parameters * source.dtype.size <= room
+
+
+def sampler_bytes(source: Source) -> int:
+    """Of the weights of the model that `sampler` makes."""
+    return int(source.parameters * (source.dtype.size if held_whole(source) else 4.5 / 8))
 
 
 def check_sampler(source: Source, cure: str) -> None:
     """Refuse at once if the model that would sample does not fit."""
     whole, free = held_whole(source), free_memory()
-    needed = source.parameters * (source.dtype.size if whole else 4.5 / 8)
+    needed = sampler_bytes(source)
     if needed > 0.9 * free:
         raise InputError(
             f"{'The' if whole else 'A 4-bit copy of the'} model takes {needed / 1e9:.1f} GB, "
@@ -48,9 +54,11 @@ def sampler(source: Source, *, merged: bool = True) -> nn.Module:
     for path, shape in () if held_whole(source) else source.layout.shapes.items():
         fits = shape[-1] % _COPY_SCHEME["group_size"] == 0 and not scheme_of(layers[path])
         if fits and path not in source.layout.read_directly:
+            read_weights_of(layers[path])
             packed = layers.pop(path).to_quantized(**_COPY_SCHEME)
             mx.eval(packed.parameters())
             model.update_modules(tree_unflatten([(path, packed)]))
+    read_weights_of(model)
     return accelerate(model, source.checkpoint.config, merged=merged)
 
 
@@ -62,12 +70,24 @@ def _fresh_cache(model: nn.Module, length: int) -> list[object]:
     return cache
 
 
-def _rows_at_once(source: Source, model: nn.Module, length: int) -> int:
+def cache_bytes(source: Source, length: int) -> int:
+    """Of the cache of one window. This is lazy, and reads no weights."""
+    model = accelerate(source.checkpoint.plain_model(), source.checkpoint.config, merged=False)
     cache = _fresh_cache(model, length)
-    model(mx.zeros((1, 1), mx.int32), cache=cache)
-    per_row = sum(layer.nbytes for layer in cache)  # type: ignore[attr-defined]
+    with kernels.reference_only():
+        model(mx.zeros((1, 1), mx.int32), cache=cache)
+    return sum(layer.nbytes for layer in cache)  # type: ignore[attr-defined]
+
+
+def rows_at_once(source: Source, per_row: int) -> int:
+    """How many windows are sampled side by side, if the cache of each takes `per_row` bytes."""
     size = source.parameters * source.dtype.size
-    room = max(2 << 30, size // 2) if held_whole(source) else size // 20
+    if total := kernels.gpu_memory():
+        room = (total - sampler_bytes(source)) // 3
+    elif held_whole(source):
+        room = 2 << 30
+    else:  # each step reads all the weights, however few rows there are
+        room = max(size // 20, min(_FEWEST_ROWS * per_row, 1 << 30))
     return int(np.clip(room // max(per_row, 1), 1, _MOST_ROWS))
 
 
@@ -82,7 +102,7 @@ def sample(
     model = sampler(source)
     mx.eval(model.parameters())
     kernels.return_memory()
-    needed = -(-len(windows) // _rows_at_once(source, model, length))
+    needed = -(-len(windows) // rows_at_once(source, cache_bytes(source, length)))
     batches = np.array_split(np.arange(len(windows)), needed) if needed else []
     for index, rows in enumerate(batches):
         cache = _fresh_cache(model, length)

@@ -1,5 +1,7 @@
 """What calibration learns about the input of a layer."""
 
+from functools import reduce
+
 import mlx.core as mx
 import numpy as np
 
@@ -19,6 +21,15 @@ def _shrunk(total: mx.array, tokens: int, energy: mx.array) -> mx.array:
     return (total / (tokens + prior)).at[index, index].add(energy * (prior / (tokens + prior)))
 
 
+def _plus_gram(total: mx.array, rows: mx.array) -> mx.array:
+    step = kernels.rows_per_dispatch(4096, rows.shape[1] ** 2)
+    for start in range(0, len(rows), step):
+        mx.eval(total)  # or a matrix for each step would be waiting to be added
+        total = total + kernels.gram(rows[start : start + step])
+        mx.async_eval(total)
+    return total
+
+
 def _overflows_half(x: mx.array) -> bool:
     return bool(mx.abs(x).max().astype(mx.float32) > _HALF_MAX)
 
@@ -35,9 +46,7 @@ class Moments:
 
     def add(self, x: mx.array, *_: object, **__: object) -> None:
         rows = x.reshape(-1, x.shape[-1])
-        for start in range(0, len(rows), 4096):
-            self._total = self._total + kernels.gram(rows[start : start + 4096])
-            mx.async_eval(self._total)
+        self._total = _plus_gram(self._total, rows)
         if self._tokens < self._kept:
             self._rows.append(rows[: self._kept - self._tokens] * 1)  # a copy, so the rest is freed
             mx.eval(self._rows)
@@ -94,14 +103,17 @@ class RoutedInputs:
     def energy(self) -> mx.array:
         """The mean square of each channel, over all experts."""
         if self._energy is None:
-            sums = [mx.square(rows.astype(mx.float32)).sum(axis=0) for rows in self._rows]
-            self._energy = mx.stack(sums).sum(axis=0) / sum(map(len, self._rows))
+            total = mx.array(0.0)
+            for rows in self._rows:
+                total = total + mx.square(rows.astype(mx.float32)).sum(axis=0)
+                mx.eval(total)
+            self._energy = total / sum(map(len, self._rows))
         return self._energy
 
     def hessian(self, expert: int | None = None) -> mx.array | None:
         """That of one expert, or None if the router never picked it. By default, of all."""
         if expert is None:
-            total = sum(map(kernels.gram, self._rows), mx.array(0.0))
+            total = reduce(_plus_gram, self._rows, mx.array(0.0))
             return _shrunk(total, sum(map(len, self._rows)), self.energy())
         chosen = [
             rows[mx.array(np.flatnonzero(experts == expert))]
@@ -111,7 +123,7 @@ class RoutedInputs:
         if not chosen:
             return None
         x = mx.concatenate(chosen)
-        return _shrunk(kernels.gram(x), len(x), self.energy())
+        return _shrunk(_plus_gram(mx.array(0.0), x), len(x), self.energy())
 
 
 Statistics = Moments | RoutedInputs

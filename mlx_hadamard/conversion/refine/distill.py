@@ -38,7 +38,7 @@ def distill(
 ) -> list[Weights]:
     """One step for each window. Returns candidates for the tensors, in their `stored` dtypes.
 
-    Raises ValueError if MLX cannot differentiate `model`.
+    If MLX cannot differentiate `model`, it raises an error that `kernels.lacks_gradient` knows.
     """
     trainable, steps = Trainable(model, stored.keys()), len(windows)
     rate = mlx.optimizers.linear_schedule(_REACH / max(steps, 36) ** 0.5, 0.0, steps)

@@ -24,7 +24,7 @@ from ...models.acceleration import accelerate
 from ...models.hooks import Hook, hooked
 from ...models.layers import matrix_of, rotation_of
 from ...quant.feedback import divided, factorize, quantize
-from ..calibrate.layerwise import windows_at_once
+from ..calibrate.layerwise import read_outer_weights, read_weights_of, windows_at_once
 from ..calibrate.statistics import Moments
 from ..job import Job
 from ..journal import Journal
@@ -123,10 +123,13 @@ def refit(job: Job, written: Checkpoint, windows: np.ndarray, journal: Journal) 
         return {}
     step = windows_at_once(layout, windows.shape[1])
     bounds = list(range(step, len(windows), step))
+    read_outer_weights(original, layout)
+    read_outer_weights(model, layout)
     wanted = [*mx.split(_first_hidden(original, windows), bounds)]
 
     def run_layer(stage: str, call: Hook, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
         job.progress("Refitting blocks", stages.index(stage), len(stages))
+        read_weights_of(theirs[stage], ours[stage])
         wanted[:] = (_evaluated(theirs[stage](part, *args, **kwargs)) for part in wanted)
         slices = mx.split(x, bounds)
 

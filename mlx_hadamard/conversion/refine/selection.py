@@ -4,9 +4,11 @@ import math
 from collections.abc import Iterable
 from pathlib import Path
 
+import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from ... import kernels
 from ...checkpoint.building import Weights
 from ...checkpoint.files import read_weights
 from ...checkpoint.loading import Checkpoint
@@ -25,6 +27,7 @@ from .refit import refit
 
 def _patched(written: Checkpoint, patch: Weights) -> nn.Module:
     model = written.plain_model()
+    mx.eval(model.parameters())
     model.load_weights(list(patch.items()), strict=False)
     return accelerate(model, written.config, merged=False)
 
@@ -68,7 +71,9 @@ def refine(job: Job, folder: Path, corpus: Corpus, journal: Journal) -> Weights:
             stored=stored,
             journal=journal,
         )
-    except ValueError as error:
+    except (ValueError, RuntimeError) as error:
+        if not kernels.lacks_gradient(error):
+            raise
         job.notes.add(f"Nothing is distilled: the model has no gradient. ({first_line(error)})")
     else:
         keep_closest("Distillation", trained)

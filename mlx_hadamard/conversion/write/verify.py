@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ... import kernels
 from ...checkpoint.files import weight_bytes
 from ...checkpoint.loading import Checkpoint
 from ...checkpoint.streaming import Streamed
@@ -22,6 +23,7 @@ class Verdict:
 
 
 def verify(job: Job, folder: Path, windows: np.ndarray) -> Verdict:
+    kernels.return_memory()
     pair = Checkpoint.open(folder), job.original.checkpoint
     written, original = (Streamed(each, job.source.layout.decoder_layers) for each in pair)
     check = score(written, windows, original, job.progress)

@@ -1,0 +1,205 @@
+"""The peak memory of each step of a conversion, worked out from shapes alone.
+
+Each figure adds up the large arrays that are alive at the step's worst moment. The factors count
+copies. `scripts/benchmark_memory.py` measures the same steps: run it after changing one.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+
+from .. import kernels
+from ..models.hooks import Hook, hooked
+from ..models.layers import EMBEDDINGS, EXPERTS
+from ..models.settings import context_limit
+from ..quant import feedback
+from .calibrate import sampling
+from .calibrate.layerwise import windows_at_once
+from .calibrate.statistics import SAMPLE_TOKENS
+from .job import Job
+from .recipe import EFFORTS
+
+_GRADIENT_WINDOW = 256  # tokens in each backward pass of a budget
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    """What the estimates are made of. All but the counts of tokens and weights are in bytes."""
+
+    job: Job
+    window: int
+    tokens: int  # of calibration text, on this rank
+    embeddings: list[str]
+    experts_per_token: dict[str, int]  # by the path of each stack of experts
+    stored: int  # one weight of the source
+    computed: int  # one activation
+    packed: float  # one weight of the result
+
+    def paths(self, stage: str) -> list[str]:
+        layout = self.job.source.layout
+        return [path for path in layout.shapes if layout.stage_of(path) == stage]
+
+    def shape(self, path: str) -> tuple[int, ...]:
+        return self.job.source.layout.shapes[path]
+
+    def weights(self, paths: list[str]) -> int:
+        return sum(math.prod(self.shape(path)) for path in paths)
+
+    def largest(self, paths: list[str]) -> int:
+        return max((math.prod(self.shape(path)) for path in paths), default=0)
+
+    def values(self, paths: list[str]) -> int:
+        """How many values these layers read and give for one token."""
+        layers = (path for path in paths if path not in self.embeddings)
+        return sum(sum(self.shape(p)[-2:]) * self.experts_per_token.get(p, 1) for p in layers)
+
+    @property
+    def logits(self) -> int:
+        """Those of one token."""
+        return self.job.source.layout.vocabulary * self.computed
+
+
+def _sizes(job: Job) -> _Sizes:
+    source, target, per_token = job.source, job.target, {}
+    model = source.checkpoint.plain_model()
+    modules = {path: m for path, m in model.named_modules() if path in source.layout.shapes}
+
+    def count(path: str, call: Hook, x: mx.array, indices: mx.array, *args: Any, **kw: Any) -> Any:
+        per_token[path] = indices.size // 2
+        return call(x, indices, *args, **kw)
+
+    with hooked((m, partial(count, p)) for p, m in modules.items() if isinstance(m, EXPERTS)):
+        model(mx.zeros((1, 2), mx.int32))  # lazily
+    window = EFFORTS[job.calibration.effort].window
+    bits = target.bpw or (target.scheme.bits + 0.5 if target.scheme else 8 * job.dtype.size)
+    return _Sizes(
+        job=job,
+        window=min(
+            window, job.calibration.tokens, context_limit(source.checkpoint.config) or window
+        ),
+        tokens=job.calibration.tokens // job.ranks.size,
+        embeddings=[path for path, module in modules.items() if isinstance(module, EMBEDDINGS)],
+        experts_per_token=per_token,
+        stored=source.dtype.size,
+        computed=kernels.compute_dtype(source.dtype).size,
+        packed=bits / 8,
+    )
+
+
+def _held(sizes: _Sizes, paths: list[str]) -> int:
+    """The peak of reading these layers. Experts are stacked by a copy, and fusing takes two."""
+    if sizes.job.target.rotation == "fused":
+        return 4 * sizes.weights(paths) + (4 + sizes.stored) * sizes.largest(paths)
+    stacks = [path for path in paths if path in sizes.experts_per_token]
+    return sizes.stored * (sizes.weights(paths) + sizes.largest(stacks))
+
+
+def _reading(sizes: _Sizes) -> float:
+    """Each tensor is checked by itself."""
+    shapes = sizes.job.source.layout.shapes
+    copies = {path: 1 + (path in sizes.experts_per_token) for path in shapes}
+    return sizes.stored * max((n * sizes.weights([path]) for path, n in copies.items()), default=0)
+
+
+def _making_sampler(sizes: _Sizes) -> float:
+    source = sizes.job.original
+    if sampling.held_whole(source):
+        return sampling.sampler_bytes(source)
+    done = peak = 0.0
+    share = sampling.sampler_bytes(source) / source.parameters
+    for path in source.layout.shapes:
+        done += share * sizes.weights([path])
+        peak = max(peak, done + sizes.stored * sizes.weights([path]))
+    return peak
+
+
+def _sampling(sizes: _Sizes) -> float:
+    source, effort = sizes.job.original, EFFORTS[sizes.job.calibration.effort]
+    per_row = sampling.cache_bytes(source, sizes.window)
+    windows = math.ceil(sizes.tokens / sizes.window) + effort.held_out
+    rows = math.ceil(windows / math.ceil(windows / sampling.rows_at_once(source, per_row)))
+    running = sampling.sampler_bytes(source) + rows * (per_row + 2 * sizes.logits)
+    return max(_making_sampler(sizes), running)
+
+
+def _solving(sizes: _Sizes, stage: str, tokens: int) -> float:
+    layout, paths = sizes.job.source.layout, sizes.paths(stage)
+    widest = max((sizes.shape(path)[-1] for path in paths), default=1)
+    hessian, hidden = 4 * widest**2, tokens * layout.width * sizes.computed
+    statistics = 0
+    for first in (group[0] for group in layout.groups if group[0] in paths):
+        width, routed = sizes.shape(first)[-1], sizes.experts_per_token.get(first)
+        statistics += tokens * routed * width * sizes.computed if routed else 4 * width**2
+    tallest = max((math.prod(sizes.shape(path)[-2:]) for path in paths), default=0)
+    rows = 4 * min(feedback.rows_at_once(widest) * widest, tallest)
+    results = sizes.packed * (sizes.weights(paths) + sizes.largest(paths))  # joined by a copy
+    solving = max(4 * hessian, hessian + 6 * rows + results)
+    weights = (4 if sizes.job.target.rotation == "fused" else sizes.stored) * sizes.weights(paths)
+    if not stage:
+        return max(_held(sizes, paths), weights + statistics + solving)
+    at_once = min(windows_at_once(layout, sizes.window) * sizes.window, tokens)
+    running = hidden + 2 * hessian + at_once * sizes.values(paths) * sizes.computed / 2
+    return max(
+        hidden + _held(sizes, paths), weights + statistics + 2 * hidden + max(running, solving)
+    )
+
+
+def _solving_layers(sizes: _Sizes, tokens: int) -> float:
+    looked_up = tokens * sum(sizes.shape(path)[-1] for path in sizes.embeddings)
+    start = _held(sizes, sizes.embeddings) + looked_up * (sizes.stored + sizes.computed)
+    layers = sizes.job.source.layout.decoder_layers
+    return max([start, *(_solving(sizes, stage, tokens) for stage in layers)])
+
+
+def _backward_pass(sizes: _Sizes, window: int) -> float:
+    layout = sizes.job.source.layout
+    inside = [path for path in layout.shapes if layout.stage_of(path)]
+    return window * (2 * sizes.computed * sizes.values(inside) + 4 * 4 * layout.vocabulary)
+
+
+def _measuring(sizes: _Sizes) -> float:
+    source, tokens = sizes.job.source, min(sizes.tokens, SAMPLE_TOKENS)
+    row_energies = 2 * 4 * sizes.largest(list(source.layout.shapes))  # a matrix and its squares
+    gradients = _backward_pass(sizes, min(sizes.window, _GRADIENT_WINDOW))
+    return max(
+        _making_sampler(sizes),
+        sampling.sampler_bytes(source) + max(row_energies, gradients),
+        _solving_layers(sizes, tokens),
+    )
+
+
+def _verifying(sizes: _Sizes) -> float:
+    """The original is streamed first, and the result beside the original's logits."""
+    layout, outer = sizes.job.source.layout, sizes.weights(sizes.paths(""))
+    layer = max((sizes.weights(sizes.paths(stage)) for stage in layout.decoder_layers), default=0)
+    logits = sizes.window * sizes.logits
+    original = sizes.stored * outer + max(sizes.stored * layer, logits)
+    return max(original, sizes.packed * outer + logits + max(sizes.packed * layer, logits))
+
+
+def _refining(sizes: _Sizes) -> float:
+    source, layout = sizes.job.original, sizes.job.source.layout
+    # For twice the calibration text, a wide layer's input and three residual streams.
+    streams = 2 * sizes.job.calibration.tokens * (layout.widest + 3 * layout.width) * sizes.computed
+    refitting = streams + _solving_layers(sizes, 0)
+    original = sampling.sampler_bytes(source) if sampling.held_whole(source) else 0
+    training = source.parameters * sizes.packed + _backward_pass(sizes, sizes.window)
+    return max(refitting, original + training, source.parameters * sizes.packed + _verifying(sizes))
+
+
+def memory_by_step(job: Job) -> dict[str, int]:
+    """Bytes above those of an idle process, for each step that the job has, in their order."""
+    sizes = _sizes(job)
+    steps = {
+        "reading": _reading(sizes),
+        "sampling": _sampling(sizes) if job.calibration.text is None else None,
+        "measuring": _measuring(sizes) if job.target.bpw else None,
+        "decoder layers": _solving_layers(sizes, sizes.tokens),
+        "embeddings": _solving(sizes, "", sizes.tokens),
+        "refining": _refining(sizes) if job.calibration.refines else None,
+        "verifying": _verifying(sizes),
+    }
+    return {name: int(size) for name, size in steps.items() if size is not None}

@@ -1,0 +1,93 @@
+"""What the default device is, how much it holds, and what its errors mean."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+import mlx.core as mx
+
+from ..errors import first_line
+
+_HAS_GPU = mx.is_available(mx.gpu)
+_WORKING_SET = "max_recommended_working_set_size"
+_DISPATCH_OPERATIONS = 1 << 38  # about a tenth of a second on the smallest Apple GPU
+_FAILURE = re.compile(r"\[(metal\b|METAL\]|malloc\]|Event::)|cu(da|blas|dnn|[A-Z])\w*.* failed")
+_NO_MEMORY = re.compile(r"malloc|memory|alloc_failed", re.IGNORECASE)
+_STOPPED = re.compile(r"timeout|interactivity", re.IGNORECASE)
+
+
+def on_cpu() -> bool:
+    return not _HAS_GPU or mx.default_device().type == mx.DeviceType.cpu
+
+
+def on_cuda() -> bool:
+    return not on_cpu() and mx.cuda.is_available()
+
+
+def on_metal() -> bool:
+    return not on_cuda() and _WORKING_SET in mx.device_info()
+
+
+def gpu_memory() -> int | None:
+    """What a GPU can hold, whatever is in use now. A Mac's gets only a part of the memory."""
+    if on_metal():
+        return int(mx.device_info()[_WORKING_SET])
+    return int(mx.device_info()["total_memory"]) if on_cuda() else None
+
+
+def largest_buffer() -> int | None:
+    """The bytes of the largest single array, where there is such a limit."""
+    return int(mx.device_info()["max_buffer_length"]) if on_metal() else None
+
+
+def _container_room() -> int:
+    folder = Path("/sys/fs/cgroup")
+    held = re.search(r"^anon (\d+)", (folder / "memory.stat").read_text(), re.MULTILINE)
+    return int((folder / "memory.max").read_text()) - int(held[1] if held else 0)
+
+
+def free_memory() -> int:
+    """Bytes that the default device could still give."""
+    if on_cuda():
+        return int(mx.device_info()["free_memory"]) + mx.get_cache_memory()
+    if (total := gpu_memory()) is not None:
+        return max(total - mx.get_active_memory(), 0)
+    rooms = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    with contextlib.suppress(OSError):
+        free = re.findall(r"(?:MemAvailable|SwapFree): +(\d+)", Path("/proc/meminfo").read_text())
+        rooms = [1024 * sum(map(int, free))] if free else rooms
+    with contextlib.suppress(OSError, ValueError):  # no container, or one without a limit
+        rooms.append(_container_room())
+    return min(rooms)
+
+
+def rows_per_dispatch(wanted: int, weights: int) -> int:
+    """How many of `wanted` rows to multiply at once by a matrix of so many `weights`.
+
+    A Mac's GPU also draws the screen, and macOS ends a dispatch that holds it for long.
+    """
+    return max(min(wanted, _DISPATCH_OPERATIONS // (2 * weights)), 1) if on_metal() else wanted
+
+
+def lacks_gradient(error: Exception) -> bool:
+    """Whether an error inside `mx.grad` means that an operation has no derivative.
+
+    MLX raises ValueError as it builds such a graph, but Metal a RuntimeError as it runs one.
+    """
+    return isinstance(error, ValueError) or bool(re.search(r"NYI|[Nn]ot (yet )?impl", str(error)))
+
+
+def explain_failure(error: BaseException) -> str | None:
+    """The cause and the cure, if `error` is the device's failure and not this package's."""
+    text = first_line(error)
+    if not isinstance(error, MemoryError) and not _FAILURE.match(text):
+        return None
+    if isinstance(error, MemoryError) or _NO_MEMORY.search(text):
+        return f"Memory ran out ({text}). Close other programs, or use a larger machine."
+    if _STOPPED.search(text):
+        return (
+            f"The system stopped the GPU's work ({text}). Close other programs that use the GPU, "
+            "and keep the model on a fast disk."
+        )
+    return f"The GPU failed ({text}). Run `mlx-hadamard doctor`."

@@ -1,0 +1,172 @@
+"""The peak memory of each step of a conversion beside its estimate, and that of scoring.
+
+The models are seeded, and have few decoder layers, since the peak does not follow the depth.
+On a CPU, which must run Linux, it counts the resident size. On a GPU it counts MLX's arrays.
+"""
+
+import argparse
+import json
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import mlx.core as mx
+import numpy as np
+
+import seeded
+import shapes
+from measuring import Row, report
+from mlx_hadamard import convert, kernels, perplexity
+from mlx_hadamard.checkpoint.files import weight_bytes
+from mlx_hadamard.conversion import pipeline
+from mlx_hadamard.conversion.memory import memory_by_step
+from mlx_hadamard.conversion.rotation.stage import rotate_stage
+from mlx_hadamard.conversion.solve import stages
+
+_ONE_LAYER = shapes.LLAMA_3_8B | dict(num_hidden_layers=1, head_dim=64, num_attention_heads=8)
+SHAPES = {
+    "vocabulary": _ONE_LAYER | dict(
+        vocab_size=262144, hidden_size=2560, intermediate_size=1024, tie_word_embeddings=True
+    ),
+    "experts": _ONE_LAYER | dict(
+        model_type="qwen3_moe", vocab_size=2048, hidden_size=2048, moe_intermediate_size=768,
+        num_experts=128, num_experts_per_tok=8, decoder_sparse_step=1, mlp_only_layers=[],
+        norm_topk_prob=True,
+    ),
+    "dense": _ONE_LAYER | dict(vocab_size=2048, hidden_size=2560, intermediate_size=10240),
+}  # fmt: skip
+_WIDTHS = ("hidden_size", "intermediate_size", "moe_intermediate_size")
+_STEPS = {
+    "prepare": "reading",
+    "recall_corpus": "sampling",
+    "recall_costs": "measuring",
+    "solve_stages": "embeddings",
+    "refine": "refining",
+    "verify": "verifying",
+}
+
+
+class Meter:
+    """Peaks above the memory that was in use when it was made."""
+
+    def __init__(self) -> None:
+        kernels.backend()  # its libraries belong to the base
+        self._base = self._status("VmRSS") if kernels.on_cpu() else mx.get_active_memory()
+        self.take()
+
+    @staticmethod
+    def _status(field: str) -> int:
+        status = Path("/proc/self/status").read_text()
+        return 1024 * int(re.findall(rf"{field}:\s+(\d+)", status)[0])
+
+    def take(self) -> int:
+        """The peak since the last call."""
+        if kernels.on_cpu():
+            peak = self._status("VmHWM")
+            Path("/proc/self/clear_refs").write_text("5")
+        else:
+            peak = mx.get_peak_memory()
+            mx.reset_peak_memory()
+        return peak - self._base
+
+
+def _write(folder: Path, config: shapes.Config) -> None:
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    seeded.write_tokenizer(folder)
+    weights = {}
+    for name, tensor in shapes.dense_weights(config).items():
+        mx.eval(tensor)
+        if ".switch_mlp." in name:  # as they are published
+            weights |= {name.replace("switch_mlp", f"experts.{i}"): x for i, x in enumerate(tensor)}
+        else:
+            weights[name] = tensor
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
+
+
+def _converting(source: Path, output: Path, settings: dict[str, Any]) -> list[Row]:
+    meter, peaks, jobs = Meter(), {}, []
+
+    def measured(step: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def run(job: Any, *args: Any) -> Any:
+            jobs.append(job)
+            result = function(job, *args)
+            peaks[step] = meter.take()
+            return result
+
+        return run
+
+    def rotating(stage: Any, *args: Any) -> Any:
+        if not stage.path:
+            peaks["decoder layers"] = meter.take()
+        return rotate_stage(stage, *args)
+
+    steps = {name: measured(step, getattr(pipeline, name)) for name, step in _STEPS.items()}
+    with (
+        mock.patch.multiple(pipeline, **steps),
+        mock.patch.object(stages, "rotate_stage", rotating),
+    ):
+        convert(source, output, **settings)
+    estimates = memory_by_step(jobs[0])
+    peaks["all"], estimates["all"] = max(peaks.values()), max(estimates.values())
+    return [
+        {
+            "step": step,
+            "peak_mb": round(peaks[step] / 1e6),
+            "estimate_mb": round(estimate / 1e6),
+            "ratio": peaks[step] / estimate,
+            "bytes_per_weight": peaks[step] / jobs[0].source.parameters,
+        }
+        for step, estimate in estimates.items()
+    ]
+
+
+def _scoring(source: Path, text: Path, model: Path) -> list[Row]:
+    meter = Meter()
+    with kernels.reference_only():
+        perplexity(model, text, reference=source, context=2048, windows=1)
+    beyond = meter.take() - weight_bytes(model) - weight_bytes(source)
+    return [{"step": "scoring", "beyond_models_mb": round(beyond / 1e6)}]
+
+
+def _in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _rows(name: str, scratch: Path, args: argparse.Namespace) -> list[Row]:
+    config = {k: v // args.narrower if k in _WIDTHS else v for k, v in SHAPES[name].items()}
+    source, output, text = scratch / "source", scratch / "output", scratch / "text.txt"
+    text.write_bytes(bytes(np.random.default_rng(0).integers(32, 127, 1 << 17).tolist()))
+    _in_new_process(_write, source, config)
+    if args.scoring:
+        return _in_new_process(_scoring, source, text, source)
+    settings = json.loads(args.settings) | ({} if args.sample else {"calibration": text})
+    return _in_new_process(_converting, source, output, settings)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--narrower", type=int, default=1, help="divide the widths by this")
+    parser.add_argument("--settings", default="{}", help="keywords of `convert`, as JSON")
+    parser.add_argument("--sample", action="store_true", help="let the model sample its text")
+    parser.add_argument("--scoring", action="store_true", help="measure `perplexity` instead")
+    parser.add_argument("--json", action="store_true")
+    args = parser.parse_args()
+
+    def rows() -> Iterator[Row]:
+        for name in args.only:
+            with tempfile.TemporaryDirectory() as scratch:
+                yield from ({"shape": name} | row for row in _rows(name, Path(scratch), args))
+
+    report(rows(), args.json)
+
+
+if __name__ == "__main__":
+    main()
