@@ -13,7 +13,8 @@ import mlx.nn as nn
 from ..errors import InputError
 from ..portable.trellis import BAND, Run, TrellisLayout
 from . import mpsgraph, reference, selfcheck
-from .dispatch import backend, on_cpu
+from .device import on_cpu
+from .dispatch import backend
 from .operands import (
     Activation,
     CachedTokens,

@@ -8,7 +8,8 @@ from importlib import metadata
 import mlx.core as mx
 
 from .cpu import library
-from .dispatch import backend, on_cpu
+from .device import on_cpu
+from .dispatch import backend
 from .gpu.jit import is_cuda
 
 _CUDA_PACKAGES = ("mlx-cuda-13", "mlx-cuda-12")

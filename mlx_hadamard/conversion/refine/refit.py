@@ -25,7 +25,7 @@ from ...models.hooks import Hook, hooked
 from ...models.layers import matrix_of, rotation_of
 from ...quant.codecs.protocol import Use
 from ...quant.feedback import divided, factorize, quantize
-from ..calibrate.layerwise import windows_at_once
+from ..calibrate.layerwise import read_outer_weights, read_weights_of, windows_at_once
 from ..calibrate.sensitivity import Sensitivity
 from ..calibrate.statistics import Moments
 from ..job import Job
@@ -135,10 +135,13 @@ def refit(
         return {}
     step = windows_at_once(layout, windows.shape[1])
     bounds = list(range(step, len(windows), step))
+    read_outer_weights(original, layout)
+    read_outer_weights(model, layout)
     wanted = [*mx.split(_first_hidden(original, windows), bounds)]
 
     def run_layer(stage: str, call: Hook, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
         job.progress("Refitting blocks", stages.index(stage), len(stages))
+        read_weights_of(theirs[stage], ours[stage])
         wanted[:] = (_evaluated(theirs[stage](part, *args, **kwargs)) for part in wanted)
         slices = mx.split(x, bounds)
 
