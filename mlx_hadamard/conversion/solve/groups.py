@@ -79,7 +79,7 @@ def quantize_group(stage: Stage, group: Group, plan: Plan, job: Job, notes: Note
         for name in parts[path][0].tensors:
             stacked = mx.stack([part.tensors[name] for part in parts[path]])
             leading = weights[path].shape[:-2]  # experts, or the heads of latent attention
-            tensors[f"{path}.{name}"] = stacked.reshape(*leading, -1, stacked.shape[-1])
+            tensors[f"{path}.{name}"] = stacked.reshape(*leading, -1, *stacked.shape[2:])
     return tensors
 
 
