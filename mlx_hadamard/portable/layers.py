@@ -17,6 +17,8 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.utils import tree_flatten
+from mlx_lm.tuner.dora import DoRAEmbedding, DoRALinear
 from mlx_lm.tuner.lora import LoRALinear, LoRASwitchLinear
 
 from .transform import rotate, round_activations, scaled
@@ -159,3 +161,42 @@ class _RotatedAdapter(nn.Module):
             RoundsInput.attach(fused, **base.rounding.keywords)
         self.lora_a = trained
         return base._rotated_like_self(fused)
+
+
+def _is_unpacked(new: nn.Module, old: nn.Module) -> bool:
+    """Whether `new` holds just the weights of the packed layer `old`."""
+    if "scales" not in old or "scales" in new or "weight" not in new:
+        return False
+    packed = old.weight, old.scales, old.get("biases")
+    return bool(
+        mx.array_equal(new.weight, mx.dequantize(*packed, old.group_size, old.bits, old.mode))
+    )
+
+
+class KeepsTransforms(nn.Module):
+    """Mixin for a model and its decoder layers, whose layers mlx-lm's tools swap for others.
+
+    Those tools take a layer's stored weights for its real ones, and know of no transform.
+    """
+
+    @classmethod
+    def attach(cls, model: nn.Module) -> None:
+        for module in model, *model.layers:
+            if isinstance(module, nn.Module):
+                extend(module, cls)
+
+    def update_modules(self, modules: dict[str, Any], *args: Any, **kwargs: Any) -> nn.Module:
+        current = dict(self.named_modules())
+        for path, new in tree_flatten(modules, is_leaf=nn.Module.is_module):
+            if not isinstance(old := current.get(path), Rotated) or isinstance(new, Rotated):
+                continue
+            if isinstance(new, DoRALinear | DoRAEmbedding):
+                raise ValueError(
+                    f"DoRA cannot adapt {path}, whose weights are stored rotated. Use LoRA, or a "
+                    "model that was converted with --rotation fused or none."
+                )
+            if _is_unpacked(new, old):
+                if isinstance(old, RoundsInput):
+                    RoundsInput.attach(new, **old.rounding.keywords)
+                old._rotated_like_self(new)
+        return super().update_modules(modules, *args, **kwargs)

@@ -11,6 +11,7 @@ from .layers import (
     HOT_BITS,
     HOT_TENSORS,
     SHARED_TENSORS,
+    KeepsTransforms,
     Rotated,
     RotatedEmbedding,
     RoundsInput,
@@ -113,6 +114,7 @@ def Model(args: ModelArgs) -> nn.Module:
             raise ValueError(f"{path}: block {block} is not a power of two that divides {width}.")
         kind = RotatedEmbedding if isinstance(module, nn.Embedding) else Rotated
         kind.attach(module, block, **_blank_tensors(record, width))
+    KeepsTransforms.attach(model)
     extend(model, _Checkpoint)
     model._manifest = lambda: args.modules  # a plain list would count as a parameter tree
     return model

@@ -3,10 +3,13 @@
 import copy
 import json
 import shutil
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
+import mlx.nn as nn
+import mlx_lm.fuse
 import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers, load_adapters
@@ -14,7 +17,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers, load_adapters
 import seeded
 from mlx_hadamard import InputError, load
 from mlx_hadamard.checkpoint.loading import Checkpoint
-from support.models import TOKENS, cached_logits
+from support.models import TOKENS, cached_logits, stock
 from support.oracle import assert_close, distance, normal
 
 YARN = dict(rope_type="yarn", factor=4.0, rope_theta=500.0, original_max_position_embeddings=32)
@@ -94,3 +97,36 @@ def test_the_sources_adapter_fits_the_layers_that_online_does_not_turn(source, c
     model = load(converted(source(), quantize=False))[0]
     assert distance(model(TOKENS), wanted) > 0.01
     assert_close(load_adapters(model, tmp_path / "a")(TOKENS), wanted, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("llama", {"act_bits": 8}), ("qwen2", {"bpw": 5.5}), ("mixtral", {}), ("gpt2", {})],
+)
+def test_mlx_lm_fuse_dequantizes_into_a_folder_that_loads(
+    source, converted, tmp_path, monkeypatch, kind, settings
+):
+    folder, output = converted(source(kind), **settings), tmp_path / "out"
+    wanted = write_adapter(tmp_path / "a", folder)
+    flags = "--model", folder, "--adapter-path", tmp_path / "a", "--save-path", output
+    monkeypatch.setattr(
+        sys, "argv", ["fuse", *map(str, flags), "--dequantize", "--trust-remote-code"]
+    )
+    mlx_lm.fuse.main()
+    for model in stock(output), load(output)[0]:
+        assert not any("scales" in module for module in model.modules())
+        assert distance(model(TOKENS), wanted) < (0.03 if "act_bits" in settings else 1e-3)
+
+
+def test_a_users_own_layer_gets_no_transform(source, converted):
+    layer = load(converted(source()))[0].layers[0]
+    layer.update_modules({"mlp": {"up_proj": nn.Linear(128, 192, bias=False)}})
+    assert type(layer.mlp.up_proj) is nn.Linear
+
+
+@pytest.mark.parametrize("loader", [stock, lambda folder: load(folder)[0]], ids=["stock", "ours"])
+@pytest.mark.parametrize("keys", [None, ["model.embed_tokens"]])
+def test_dora_is_refused_on_a_rotated_layer(source, converted, loader, keys):
+    settings = {"rank": 4, "scale": 2.0, "dropout": 0.0, "keys": keys}
+    with pytest.raises(ValueError, match="DoRA cannot adapt"):
+        linear_to_lora_layers(loader(converted(source())), 1, settings, use_dora=True)
