@@ -12,6 +12,7 @@ from .layers import (
     HOT_BITS,
     HOT_TENSORS,
     SHARED_TENSORS,
+    KeepsTransforms,
     Rotated,
     RotatedEmbedding,
     RoundsInput,
@@ -122,6 +123,7 @@ def rotated_model(args: ModelArgs) -> nn.Module:
             raise ValueError(f"{path}: block {block} is not a power of two that divides {width}.")
         kind = RotatedEmbedding if isinstance(module, nn.Embedding) else Rotated
         kind.attach(module, block, **_blank_tensors(record, width))
+    KeepsTransforms.attach(model)
     extend(model, _Checkpoint)
     model._manifest = lambda: args.modules  # a plain list would count as a parameter tree
     return model
