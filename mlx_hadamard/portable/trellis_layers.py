@@ -119,6 +119,16 @@ class _Unfusable(nn.Module):
         )
 
 
+class _StandIn(nn.Module):
+    """Mixin for an unpacked layer. Saved, it would not match the config, which names codes."""
+
+    def to_lora(self, **settings: Any) -> nn.Module:
+        kind = LoRASwitchLinear if self.weight.ndim == 3 else LoRALinear
+        adapter = kind.from_base(self, **settings)
+        extend(adapter, _Unfusable)
+        return adapter
+
+
 def _in_8_bits(layer: nn.Module) -> nn.Module:
     layout, (*experts, _, width) = layer.trellis, layer.weight.shape
     step, pieces = max(_UNPACKED_AT_ONCE // math.prod([*experts, width, BAND]), 1) * BAND, []
@@ -135,6 +145,7 @@ def _in_8_bits(layer: nn.Module) -> nn.Module:
         packed = nn.QuantizedLinear(32, 1, False, 32, 8)
     tensors = (mx.concatenate(list(parts), axis=-2) for parts in zip(*pieces, strict=True))
     packed.weight, packed.scales, packed.biases = tensors
+    extend(packed, _StandIn)
     if "bias" in layer:
         packed.bias = layer.bias
     if isinstance(layer, RoundsInput):

@@ -75,7 +75,8 @@ class _Taps:
 
     zero: mx.array = field(default_factory=lambda: mx.array(0.0))
     seen: dict[tuple[str, bool], list[mx.array]] = field(default_factory=lambda: defaultdict(list))
-    channels: dict[str, mx.array] = field(default_factory=dict)
+    # In NumPy: an array that is computed inside `mx.grad` keeps its whole graph alive.
+    channels: dict[str, np.ndarray] = field(default_factory=dict)
 
     def tap(
         self, key: tuple[str, bool], shares: mx.array, call: Hook, *args: Any, **kwargs: Any
@@ -83,9 +84,10 @@ class _Taps:
         def backward(_inputs: Any, dy: mx.array, _y: Any) -> tuple[mx.array, mx.array]:
             squares = mx.square(dy.astype(mx.float32)).reshape(-1, dy.shape[-1])
             self.seen[key].append(squares @ shares)
+            sums = _channel_sums(squares)
+            mx.eval(self.seen[key][-1], sums)
             if not key[1]:
-                self.channels[key[0]] = self.channels.get(key[0], 0) + _channel_sums(squares)
-            mx.eval(self.seen[key][-1], self.channels.get(key[0], ()))
+                self.channels[key[0]] = self.channels.get(key[0], 0) + np.array(sums)
             return dy, mx.array(0.0)
 
         identity: Any = mx.custom_function(lambda y, _zero: y)
@@ -119,14 +121,14 @@ def _through_windows(
         windows.shape[1],
     )
 
-    predicted: list[mx.array] = []
+    predicted: list[np.ndarray] = []
 
     def log_likelihood(zero: mx.array, tokens: mx.array, uniform: mx.array) -> mx.array:
         taps.zero = zero
         logits = model(tokens)[0].astype(mx.float32)
         drawn = kernels.sample(mx.stop_gradient(logits), uniform)
-        predicted.append(mx.softmax(mx.stop_gradient(logits)[::4], axis=-1).mean(axis=0))
-        mx.eval(predicted[-1])
+        mx.eval(mean := mx.softmax(mx.stop_gradient(logits)[::4], axis=-1).mean(axis=0))
+        predicted.append(np.array(mean))
         return kernels.cross_entropy(logits, mx.stop_gradient(drawn)).sum()
 
     found: dict[tuple[str, bool], np.ndarray] = defaultdict(lambda: np.zeros(windows.shape))
@@ -145,8 +147,8 @@ def _through_windows(
     return Sensitivity(
         outputs={path: x.ravel() for (path, lookup), x in found.items() if not lookup},
         lookups={path: x.ravel() for (path, lookup), x in found.items() if lookup},
-        channels={path: np.array(x) / windows.size for path, x in taps.channels.items()},
-        predictions={"": np.array(mx.stack(predicted).mean(axis=0))},
+        channels={path: x / windows.size for path, x in taps.channels.items()},
+        predictions={"": np.mean(predicted, axis=0)},
     )
 
 

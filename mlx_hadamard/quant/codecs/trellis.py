@@ -37,7 +37,8 @@ _LEAST_DEPTH = 7
 # The codebook's spread over the weights', by bits. At high rates the tails must be covered.
 _GAINS = {1: 0.88, 2: 1.0, 3: 1.08, 4: 1.12, 6: 1.22, 8: 1.28}
 _CODEBOOK_RMS = math.sqrt(2 * 37 / 3) / 4  # each half is uniform within 0-1, 1-2, 2-4 or 4-8
-_TRIED_WORDS = 8
+# Costs are tried out in a format that needs no search. Its error is this share of the energy.
+_TRIED, _TRIED_ERROR = Scheme(4, _CELL_WIDTH), 0.0052
 _GRADIENT_FLOOR = 0.1  # of the median, added to each row's
 _SCALE_LIMIT = 2.0**10
 
@@ -137,8 +138,7 @@ class Trellis:
         if other := self._fallback(use):
             return other.alternatives(use)
         bands = -(-use.shape[-2] // BAND)
-        sample = Use((BAND, use.shape[-1]), effort="fast", looked_up=use.looked_up)
-        tried, shares = _scheme(sample, [_TRIED_WORDS]), np.full(bands, _saving(use) / bands)
+        shares = np.full(bands, _saving(use) / bands)
         rates = [np.full(bands, words) for words in (4, *range(LEAST_WORDS, MOST_WORDS + 1))]
         if use.frequencies is not None:  # a band's best rate rises by a word as its share doubles
             shares = _by_band(np.sort(use.frequencies)[::-1])
@@ -150,8 +150,8 @@ class Trellis:
             errors = np.repeat(
                 [*map(_error, scheme.layout.runs)], [r.bands for r in scheme.layout.runs]
             )
-            options[scheme] = float(shares @ errors) / _error(tried.layout.runs[0])
-        return {tried: options}
+            options[scheme] = float(shares @ errors) / _TRIED_ERROR
+        return {_TRIED: options}
 
     def input_scheme(self, bits: int, width: int) -> Scheme | None:
         return whole_steps(bits, width)
