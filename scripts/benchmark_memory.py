@@ -8,6 +8,7 @@ import argparse
 import json
 import re
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -43,6 +44,7 @@ SHAPES = {
 _WIDTHS = ("hidden_size", "intermediate_size", "moe_intermediate_size")
 _STEPS = {
     "prepare": "reading",
+    "check_reading": "reading",
     "recall_corpus": "sampling",
     "recall_costs": "measuring",
     "solve_stages": "embeddings",
@@ -90,13 +92,14 @@ def _write(folder: Path, config: shapes.Config) -> None:
 
 
 def _converting(source: Path, output: Path, settings: dict[str, Any]) -> list[Row]:
+    warnings.simplefilter("ignore")  # a seeded model looks damaged
     meter, peaks, jobs = Meter(), {}, []
 
     def measured(step: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def run(job: Any, *args: Any) -> Any:
             jobs.append(job)
             result = function(job, *args)
-            peaks[step] = meter.take()
+            peaks[step] = max(peaks.get(step, 0), meter.take())
             return result
 
         return run
@@ -120,7 +123,6 @@ def _converting(source: Path, output: Path, settings: dict[str, Any]) -> list[Ro
             "peak_mb": round(peaks[step] / 1e6),
             "estimate_mb": round(estimate / 1e6),
             "ratio": peaks[step] / estimate,
-            "bytes_per_weight": peaks[step] / jobs[0].source.parameters,
         }
         for step, estimate in estimates.items()
     ]

@@ -13,6 +13,7 @@ from ..progress import Progress, silent
 from ..ranks import Ranks
 from . import pipeline
 from .job import Job
+from .memory import RECYCLED_BYTES
 from .notes import Notes
 from .recipe import make_calibration, make_target
 from .rotation.fusing import fuse_residual
@@ -34,7 +35,7 @@ class Conversion:
     notes: tuple[str, ...]
 
 
-@kernels.recycling_buffers(128 << 20)
+@kernels.recycling_buffers(RECYCLED_BYTES)
 def convert(
     model: PathLike,
     output: PathLike,

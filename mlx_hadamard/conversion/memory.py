@@ -22,6 +22,7 @@ from .calibrate.statistics import SAMPLE_TOKENS
 from .job import Job
 from .recipe import EFFORTS
 
+RECYCLED_BYTES = 128 << 20  # of freed buffers, that MLX may keep
 _GRADIENT_WINDOW = 256  # tokens in each backward pass of a budget
 
 
@@ -50,6 +51,9 @@ class _Sizes:
 
     def largest(self, paths: list[str]) -> int:
         return max((math.prod(self.shape(path)) for path in paths), default=0)
+
+    def largest_stack(self, paths: list[str]) -> int:
+        return self.largest([path for path in paths if path in self.experts_per_token])
 
     def values(self, paths: list[str]) -> int:
         """How many values these layers read and give for one token."""
@@ -93,15 +97,14 @@ def _held(sizes: _Sizes, paths: list[str]) -> int:
     """The peak of reading these layers. Experts are stacked by a copy, and fusing takes two."""
     if sizes.job.target.rotation == "fused":
         return 4 * sizes.weights(paths) + (4 + sizes.stored) * sizes.largest(paths)
-    stacks = [path for path in paths if path in sizes.experts_per_token]
-    return sizes.stored * (sizes.weights(paths) + sizes.largest(stacks))
+    return sizes.stored * (sizes.weights(paths) + sizes.largest_stack(paths))
 
 
 def _reading(sizes: _Sizes) -> float:
-    """Each tensor is checked by itself."""
-    shapes = sizes.job.source.layout.shapes
-    copies = {path: 1 + (path in sizes.experts_per_token) for path in shapes}
-    return sizes.stored * max((n * sizes.weights([path]) for path, n in copies.items()), default=0)
+    """The source scores a short text, with one decoder layer in memory at a time."""
+    layers = map(sizes.paths, sizes.job.source.layout.decoder_layers)
+    layer = max((sizes.weights(paths) + sizes.largest_stack(paths) for paths in layers), default=0)
+    return sizes.stored * (sizes.weights(sizes.paths("")) + layer)
 
 
 def _making_sampler(sizes: _Sizes) -> float:
@@ -135,7 +138,7 @@ def _solving(sizes: _Sizes, stage: str, tokens: int) -> float:
         statistics += tokens * routed * width * sizes.computed if routed else 4 * width**2
     tallest = max((math.prod(sizes.shape(path)[-2:]) for path in paths), default=0)
     rows = 4 * min(feedback.rows_at_once(widest) * widest, tallest)
-    results = sizes.packed * (sizes.weights(paths) + sizes.largest(paths))  # joined by a copy
+    results = sizes.packed * sizes.weights(paths)
     solving = max(4 * hessian, hessian + 6 * rows + results)
     weights = (4 if sizes.job.target.rotation == "fused" else sizes.stored) * sizes.weights(paths)
     if not stage:
@@ -202,4 +205,5 @@ def memory_by_step(job: Job) -> dict[str, int]:
         "refining": _refining(sizes) if job.calibration.refines else None,
         "verifying": _verifying(sizes),
     }
-    return {name: int(size) for name, size in steps.items() if size is not None}
+    needed = {name: size for name, size in steps.items() if size is not None}
+    return {name: int(size + min(size / 4, RECYCLED_BYTES)) for name, size in needed.items()}

@@ -29,11 +29,17 @@ class Source:
     layout: Survey
 
 
+def _finite(tensor: mx.array) -> bool:
+    """By its extremes: asking each value would take three more bytes for each."""
+    mx.eval(tensor)  # before the GPU, which must not wait for the disk
+    return not tensor.size or bool(mx.isfinite(mx.maximum(tensor.max(), -tensor.min())))
+
+
 def refuse_non_finite(source: Source) -> None:
     weights = dense_weights(source.checkpoint.plain_model(), source.dtype)
     while weights:
         name, tensor = weights.popitem()  # so that each is freed once it has been read
-        if mx.issubdtype(tensor.dtype, mx.floating) and not mx.isfinite(tensor).all():
+        if mx.issubdtype(tensor.dtype, mx.floating) and not _finite(tensor):
             raise InputError(f"The tensor {name} holds NaN or infinity. The source is damaged.")
 
 
