@@ -1,0 +1,192 @@
+"""Compares this package with transformers, on every type that both transformers and mlx-lm know.
+
+transformers builds and saves a small model of each type, and then one for each setting moved off
+its default. A case must match, in prefill and cached decode and on the plain and the fast path, or
+be refused, or warn with the setting's name. Building the cases needs PyTorch.
+
+The cases and the results stay in the work folder, so a run goes on where the last one stopped.
+"""
+
+import argparse
+import contextlib
+import json
+import shutil
+import sys
+import time
+import warnings
+import zlib
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import transformers
+from mlx_lm.models.cache import make_prompt_cache
+from transformers.models.auto import modeling_auto
+
+from measuring import Row
+from mlx_hadamard.checkpoint.loading import Checkpoint
+from mlx_hadamard.errors import InputError, first_line
+from mlx_hadamard.portable.model import architecture
+from sweep_cases import LENGTH, VOCABULARY, Config, moved_settings, small_settings, whole_config
+
+TOKENS = np.random.default_rng(0).integers(4, VOCABULARY, (1, LENGTH))
+MOST_ERROR = 1e-4  # of the logits, relative to their size
+MOST_PARAMETERS = 5_000_000
+RESULTS = ("matches", "warns", "refused", "SILENT")
+# Types that this package reads as another one.
+_ALIASED = ("ministral", "qwen3_5_text", "qwen3_5_moe_text")
+_CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+_WRAPPERS = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+
+def shared_types() -> list[str]:
+    found = list(_ALIASED)
+    for kind in {*_CAUSAL, *_WRAPPERS}:
+        with contextlib.suppress(ValueError, AttributeError, SystemExit):
+            architecture({"model_type": kind})
+            found.append(kind)
+    return sorted(found)
+
+
+def _seeded_model(kind: str, settings: Config) -> Any:
+    import torch
+
+    config = whole_config(kind, settings)
+    wrapped = kind in _WRAPPERS
+    auto = transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
+    with torch.device("meta"):
+        if auto.from_config(config).num_parameters() > MOST_PARAMETERS:
+            raise ValueError("the generic sizes leave it large")
+    torch.manual_seed(0)
+    model = auto.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
+    for name, x in model.named_parameters():
+        noise = torch.randn(x.shape, generator=torch.manual_seed(zlib.crc32(name.encode())))
+        x.data = noise * x.shape[-1] ** -0.5 if x.ndim > 1 else x.data + 0.2 * noise
+    return model
+
+
+def _without_defaults(settings: Config) -> Config:
+    default = transformers.CONFIG_MAPPING[settings["model_type"]]().to_dict()
+    return {
+        key: _without_defaults(value) if key == "text_config" else value
+        for key, value in settings.items()
+        if key in ("model_type", "text_config") or key not in default or default[key] != value
+    }
+
+
+def _save_case(kind: str, name: str, changes: Config, folder: Path) -> None:
+    import torch
+
+    model = _seeded_model(kind, small_settings(kind) | changes)
+    with torch.no_grad():
+        logits = model(input_ids=torch.tensor(TOKENS), use_cache=False).logits.float().numpy()
+    if not np.isfinite(logits).all():
+        raise ValueError("its logits are not finite")
+    model.save_pretrained(folder, save_original_format=name != "names as in memory")
+    np.save(folder / "logits.npy", logits)
+    if name == "defaults left out":
+        path = folder / "config.json"
+        path.write_text(json.dumps(_without_defaults(json.loads(path.read_text()))))
+
+
+def build_cases(kind: str, folder: Path) -> dict[str, str]:
+    """Each case's name by its folder. A case that transformers itself cannot run is left out."""
+    names = {}
+    try:
+        _save_case(kind, "as built", {}, folder / "0")
+        cases = [("defaults left out", {}), ("names as in memory", {}), *moved_settings(kind)]
+    except Exception as error:
+        print(f"{kind} was not built: {first_line(error)[:150]}", file=sys.stderr)
+        return {}
+    for number, (name, changes) in enumerate(cases, 1):
+        with contextlib.suppress(Exception):
+            _save_case(kind, name, changes, folder / str(number))
+            names[str(number)] = name
+    return {"0": "as built"} | names
+
+
+def _error(model: nn.Module, wanted: np.ndarray, prompt: int) -> float:
+    tokens, cache = mx.array(TOKENS), make_prompt_cache(model)
+    pieces = [tokens[:, :prompt], *(tokens[:, i : i + 1] for i in range(prompt, LENGTH))]
+    cached = mx.concatenate([model(piece, cache=cache) for piece in pieces], axis=1)
+    errors = [np.linalg.norm(np.array(x) - wanted) for x in (model(tokens), cached)]
+    return float(np.max(errors) / np.linalg.norm(wanted))
+
+
+def judge(name: str, folder: Path) -> Row:
+    wanted = np.load(folder / "logits.npy")
+    # Dynamic RoPE depends on the length so far, so pieces differ from the whole in transformers too.
+    prompt = LENGTH if name.endswith("dynamic") else LENGTH - 3
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            checkpoint = Checkpoint.open(folder)
+            models = checkpoint.plain_model(), checkpoint.model()
+            error = float(np.max([_error(model, wanted, prompt) for model in models]))
+        except InputError as refusal:
+            return {"result": "refused", "said": str(refusal)}
+        except Exception as crash:
+            return {"result": "SILENT", "said": f"{type(crash).__name__}: {first_line(crash)}"}
+    said = " ".join(str(each.message) for each in caught if each.category is UserWarning)
+    named = name.partition(" = ")[0] in said or "this type" in said or " = " not in name
+    result = "matches" if error < MOST_ERROR else "warns" if said and named else "SILENT"
+    return {"result": result, "error": error, "said": said}
+
+
+def sweep_type(kind: str, work: Path, again: bool) -> list[Row]:
+    folder = work / kind
+    index, results = folder / "cases.json", folder / "results.json"
+    if not index.exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        index.write_text(json.dumps(build_cases(kind, folder)))
+    if again or not results.exists():
+        cases = json.loads(index.read_text()).items()
+        rows = [{"case": name} | judge(name, folder / number) for number, name in cases]
+        results.write_text(json.dumps(rows, indent=2))
+    return json.loads(results.read_text())
+
+
+def summary(kind: str, rows: list[Row]) -> str:
+    counts = Counter(row["result"] for row in rows)
+    parts = [f"{counts['matches']} of {len(rows)} match"]
+    for result in RESULTS[1:]:
+        keys = dict.fromkeys(r["case"].partition(" = ")[0] for r in rows if r["result"] == result)
+        if keys:
+            parts.append(f"{result}: {'as built' if 'as built' in keys else ', '.join(keys)}")
+    return f"{kind}: {'; '.join(parts) if rows else 'not built'}"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", type=Path, help="a folder for the cases and their results")
+    parser.add_argument("types", nargs="*", help="by default, all")
+    parser.add_argument("--again", action="store_true", help="judge the kept cases afresh")
+    parser.add_argument("--seconds", type=float, help="start no further type after this long")
+    parser.add_argument("--json", action="store_true")
+    args, began = parser.parse_args(), time.monotonic()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    warnings.simplefilter("ignore")
+    mx.disable_compile()  # compiling for the CPU would take longer than all the rest
+    rows: list[Row] = []
+    with contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
+        for kind in args.types or shared_types():
+            if args.seconds and time.monotonic() - began > args.seconds:
+                print(f"Stopped before {kind}. Run again to go on.")
+                return 2
+            found = sweep_type(kind, args.work, args.again)
+            print(summary(kind, found), flush=True)
+            rows += [{"type": kind} | row for row in found]
+        counts = Counter(row["result"] for row in rows)
+        print(", ".join(f"{result}: {counts[result]}" for result in RESULTS))
+    if args.json:
+        print(json.dumps(rows, indent=2))
+    return 1 if counts["SILENT"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
