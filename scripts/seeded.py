@@ -52,9 +52,18 @@ _QWEN3_5 = dict(
         rope_type="default", rope_theta=500.0, partial_rotary_factor=0.25, mrope_section=[3, 3, 2]
     ),
 )  # fmt: skip
+_MINISTRAL3 = dict(
+    head_dim=32,
+    rope_parameters=dict(
+        rope_type="yarn", rope_theta=500.0, factor=16.0, original_max_position_embeddings=16,
+        mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.3,
+    ),
+)  # fmt: skip
 FAMILIES: dict[str, Config] = {
     "llama": _TIED,
     "mistral": dict(head_dim=64, sliding_window=None),
+    "ministral3": _MINISTRAL3,
+    "mistral3": _MINISTRAL3 | _TIED,
     "qwen2": {},
     "qwen3": dict(head_dim=64) | _TIED,
     "qwen3_moe": _EXPERTS | dict(
@@ -97,6 +106,8 @@ FAMILIES: dict[str, Config] = {
         routed_scaling_factor=1.0, norm_topk_prob=True,
     ),
 }  # fmt: skip
+
+_WRAPPERS = dict(qwen3_5="qwen3_5_text", qwen3_5_moe="qwen3_5_moe_text", mistral3="ministral3")
 
 # From mlx-lm's names back to those that transformers saves.
 _RENAMES = {
@@ -185,9 +196,10 @@ def _as_published(weights: Weights, kind: str) -> Weights:
 
 def family_config(kind: str, **changes: Any) -> Config:
     config = COMMON | FAMILIES.get(kind, {}) | changes
-    config = {key: value for key, value in config.items() if value is not None or "pad" in key}
-    if kind.startswith("qwen3_5"):
-        inner = config | {"model_type": f"{kind}_text"}
+    meant = ("pad_token_id", "sliding_window", "attn_logit_softcapping", "final_logit_softcapping")
+    config = {key: value for key, value in config.items() if value is not None or key in meant}
+    if kind in _WRAPPERS:
+        inner = {"model_type": _WRAPPERS[kind]} | config
         config = {"text_config": inner, "tie_word_embeddings": inner["tie_word_embeddings"]}
     if kind == "gpt_oss":
         config["quantization_config"] = {"quant_method": "mxfp4"}

@@ -1,4 +1,5 @@
 """The cases of `sweep_transformers.py`: small configs, and each setting moved off its default."""
+# ruff: noqa: SIM905  (lists of names are shorter as strings)
 
 import copy
 import dataclasses
@@ -37,13 +38,15 @@ _SMALL = {name: value for value, names in _NAMES.items() for name in names.split
 _ALTERNATING = ["sliding_attention", "full_attention"] * 2
 _LATENT = dict(num_key_value_heads=4, head_dim=8)
 _CONV = dict(layer_types=["conv", "full_attention"] * 2)
-_GEMMA4 = dict(layer_types=_ALTERNATING, global_head_dim=32)
+_GEMMA4 = dict(layer_types=_ALTERNATING, global_head_dim=32, pad_token_id=0)
 _MROPE = dict(rope_parameters=dict(rope_type="default", rope_theta=1e4, mrope_section=[4, 2, 2]))
 # What the generic values do not cover, by the type of the language model.
 _CHANGES: dict[str, Config] = {
     **dict.fromkeys(
+        (
         "deepseek_v2 deepseek_v3 deepseek_v32 glm4_moe_lite glm_moe_dsa longcat_flash minicpm3 "
-        "youtu kimi_linear bailing_hybrid".split(), _LATENT
+        "youtu kimi_linear bailing_hybrid"
+).split(), _LATENT
     ),
     **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"), _MROPE),
     **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), _GEMMA4),
@@ -62,11 +65,14 @@ _CHANGES: dict[str, Config] = {
     "mamba": dict(intermediate_size=128),
     "falcon_mamba": dict(intermediate_size=128),
     "mamba2": dict(num_heads=8),
+    "minimax_m3_vl_text": dict(rotary_dim=16),
+    "phimoe": dict(attention_bias=True, lm_head_bias=True),
     "mistral4": dict(num_key_value_heads=4, head_dim=24),
     "recurrent_gemma": dict(num_key_value_heads=1),
 }  # fmt: skip
 _TOWER = dict(
     hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2, depth=1,
+    vision_output_dim=32, projector_input_dim=32, projector_output_dim=32,
     num_heads=2, embed_dim=32, out_hidden_size=64, head_dim=16, num_key_value_heads=2,
 )  # fmt: skip
 
@@ -163,8 +169,8 @@ def _rope_cases(config: transformers.PreTrainedConfig) -> Iterator[tuple[str, Co
         if "llama_4_scaling_beta" in new:
             new["original_max_position_embeddings"] = 32 if name == "longrope" else 8
         if name == "longrope":
-            size = getattr(config, "qk_rope_head_dim", None) or _SMALL["head_dim"]
-            pairs = int(size * new.get("partial_rotary_factor", 1)) // 2
+            size = _SMALL["head_dim"] * new.get("partial_rotary_factor", 1)
+            pairs = int(getattr(config, "qk_rope_head_dim", None) or size) // 2
             new["short_factor"] = [1 + 0.2 * i for i in range(pairs)]
             new["long_factor"] = [2.0 + i for i in range(pairs)]
         limit = dict(max_position_embeddings=16) if name == "dynamic" else {}

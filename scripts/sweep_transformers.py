@@ -24,12 +24,15 @@ import mlx.nn as nn
 import numpy as np
 import transformers
 from mlx_lm.models.cache import make_prompt_cache
-from transformers.models.auto import modeling_auto
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as WRAPPERS,
+)
 
 from measuring import Row
 from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.errors import InputError, first_line
-from mlx_hadamard.portable.model import architecture
+from mlx_hadamard.portable.corrections import architecture
 from sweep_cases import LENGTH, VOCABULARY, Config, moved_settings, small_settings, whole_config
 
 TOKENS = np.random.default_rng(0).integers(4, VOCABULARY, (1, LENGTH))
@@ -38,13 +41,11 @@ MOST_PARAMETERS = 5_000_000
 RESULTS = ("matches", "warns", "refused", "SILENT")
 # Types that this package reads as another one.
 _ALIASED = ("ministral", "qwen3_5_text", "qwen3_5_moe_text")
-_CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-_WRAPPERS = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 
 def shared_types() -> list[str]:
     found = list(_ALIASED)
-    for kind in {*_CAUSAL, *_WRAPPERS}:
+    for kind in {*CAUSAL, *WRAPPERS}:
         with contextlib.suppress(ValueError, AttributeError, SystemExit):
             architecture({"model_type": kind})
             found.append(kind)
@@ -55,8 +56,10 @@ def _seeded_model(kind: str, settings: Config) -> Any:
     import torch
 
     config = whole_config(kind, settings)
-    wrapped = kind in _WRAPPERS
-    auto = transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
+    wrapped = kind in WRAPPERS
+    auto = (
+        transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
+    )
     with torch.device("meta"):
         if auto.from_config(config).num_parameters() > MOST_PARAMETERS:
             raise ValueError("the generic sizes leave it large")
@@ -118,7 +121,7 @@ def _error(model: nn.Module, wanted: np.ndarray, prompt: int) -> float:
 
 def judge(name: str, folder: Path) -> Row:
     wanted = np.load(folder / "logits.npy")
-    # Dynamic RoPE depends on the length so far, so pieces differ from the whole in transformers too.
+    # Dynamic RoPE depends on the length so far, so in transformers too pieces would differ.
     prompt = LENGTH if name.endswith("dynamic") else LENGTH - 3
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -167,7 +170,7 @@ def main() -> int:
     parser.add_argument("--again", action="store_true", help="judge the kept cases afresh")
     parser.add_argument("--seconds", type=float, help="start no further type after this long")
     parser.add_argument("--json", action="store_true")
-    args, began = parser.parse_args(), time.monotonic()
+    args, began = parser.parse_intermixed_args(), time.monotonic()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore")

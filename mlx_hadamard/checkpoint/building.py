@@ -11,32 +11,29 @@ from .. import kernels
 from ..errors import InputError, first_line, some
 from ..models.families import family_of
 from ..models.layers import matrix_of
-from ..models.settings import Config, base_config, text_config
+from ..models.settings import Config, base_config
+from ..portable.corrections import architecture, corrected_model
 from ..portable.layers import TRANSFORM_TENSORS
-from ..portable.model import MODEL_TYPE, Model, ModelArgs, architecture
+from ..portable.model import MODEL_TYPE, Model, ModelArgs
 from ..quant.codecs.registry import scheme_of, stored_scheme
 from . import packs
+from .huggingface.tensors import for_model
 
 Weights = dict[str, mx.array]
-
-# Formats that mlx-lm keeps packed, and one that some architectures unpack as they load.
-_READABLE_METHODS = ("mxfp4", "mxfp8", "fp8")
 
 
 def empty_model(config: Config) -> nn.Module:
     kind = config["model_type"]
-    if kind == MODEL_TYPE:
-        model_class, args_class = Model, ModelArgs
-    else:
+    if kind != MODEL_TYPE:
         try:
-            model_class, args_class = architecture(config)
+            architecture(config)
         except (ValueError, AttributeError):
             raise InputError(
                 f"mlx-lm has no model of type {kind!r}. Give a decoder-only language model, "
                 "such as Llama, Qwen or Gemma, or upgrade mlx-lm."
             ) from None
     try:
-        return model_class(args_class.from_dict(config))
+        return Model(ModelArgs(config)) if kind == MODEL_TYPE else corrected_model(config)[0]
     except (
         ValueError,
         TypeError,
@@ -50,21 +47,7 @@ def empty_model(config: Config) -> nn.Module:
         ) from None
 
 
-def _as_mlx_lm_names(weights: Weights, config: Config) -> Weights:
-    if config["model_type"] != "gpt2":
-        return weights
-    # Fine-tunes carry transformers' prefix, and may repeat the tied head and old mask buffers.
-    tied = config.get("tie_word_embeddings", True)
-    spare = ("attn.masked_bias", "lm_head.weight") if tied else ("attn.masked_bias",)
-    return {k.removeprefix("transformer."): v for k, v in weights.items() if not k.endswith(spare)}
-
-
 def _quantize_like(model: nn.Module, weights: Weights, config: Config) -> None:
-    foreign = config.get("quantization_config") or text_config(config).get("quantization_config")
-    method = (foreign or {}).get("quant_method")
-    if method not in (None, *_READABLE_METHODS) and "quantization" not in config:
-        raise InputError(f"The model is quantized with {method}. Give the unquantized original.")
-
     def settings(path: str, module: nn.Module) -> dict[str, Any] | bool:
         scheme = stored_scheme(path, module, weights, config.get("quantization") or {})
         return asdict(scheme) if scheme else False
@@ -108,10 +91,8 @@ def _try_out(model: nn.Module, config: Config) -> None:
 def build(config: Config, weights: Weights) -> nn.Module:
     """The model in plain mlx-lm modules, with its weights still lazy."""
     model = empty_model(config)
-    weights = _as_mlx_lm_names(dict(weights), config)
     try:
-        if hasattr(model, "sanitize"):
-            weights = model.sanitize(weights)
+        weights = for_model(model, config, weights)
         _quantize_like(model, weights, config)
     except KeyError as error:
         raise InputError(f"The checkpoint lacks the tensor {error}.") from None

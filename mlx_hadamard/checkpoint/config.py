@@ -8,7 +8,9 @@ from typing import Any
 from mlx_lm.utils import _decode_tagged_floats
 
 from ..errors import InputError
-from ..models.settings import CONTEXT_KEYS, Config
+from ..models.settings import CONTEXT_KEYS, Config, text_config
+from .huggingface.rope_keys import older_rope_keys
+from .huggingface.settings import for_mlx_lm
 from .limits import MAX_JSON_BYTES, check_sizes
 
 _ROPE_BASES = ("rope_theta", "rotary_emb_base", "rope_local_base_freq")
@@ -18,7 +20,8 @@ _KINDS: dict[str, Any] = {
     **dict.fromkeys(
         ("quantization", "quantization_config", "rope_parameters", "text_config"), dict
     ),
-    **dict.fromkeys(("model_file", "hidden_act", "activation_function"), str),
+    **dict.fromkeys(("model_file", "hidden_act", "hidden_activation", "activation_function"), str),
+    "sliding_window": int | list,
     "eos_token_id": int | list,
 }
 
@@ -44,40 +47,15 @@ def read_json(path: Path) -> Config:
     return value
 
 
-def _older_rope_keys(settings: Config) -> Config:
-    """transformers 5 saves RoPE only under `rope_parameters`, which most of mlx-lm ignores."""
-    rope, older = settings.get("rope_parameters"), {}
-    if not isinstance(rope, dict):
-        return {}
-    if "full_attention" in rope:
-        if local := (rope.get("sliding_attention") or {}).get("rope_theta"):
-            older["rope_local_base_freq"] = local
-        rope = rope["full_attention"] or {}
-    neox = settings.get("model_type") == "gpt_neox"
-    if "rope_theta" in rope:
-        older["rotary_emb_base" if neox else "rope_theta"] = rope["rope_theta"]
-    if "partial_rotary_factor" in rope:
-        older["rotary_pct" if neox else "partial_rotary_factor"] = rope["partial_rotary_factor"]
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind != "default":  # transformers reads `rope_scaling` first, so it must be whole
-        older["rope_scaling"] = rope | {"type": kind, "rope_type": kind}
-    return older
-
-
-def _with_older_keys(settings: Config, path: Path) -> Config:
+def _check(settings: Config, path: Path) -> None:
     check_sizes(settings, path)
     for key, kind in _KINDS.items():
         if settings.get(key) is not None and not isinstance(settings[key], kind):
             raise InputError(f"{path}: {key} cannot be {settings[key]!r}.")
-    settings = settings | _older_rope_keys(settings)
+    settings = settings | older_rope_keys(settings)
     for key in _ROPE_BASES:
         if isinstance(settings.get(key), float) and not math.isfinite(settings[key]):
             raise InputError(f"{path}: {key} cannot be {settings[key]}.")
-    if settings.get("model_type") == "gpt2" and "n_positions" in settings:
-        settings.setdefault("n_ctx", settings["n_positions"])
-    if "_sliding_window_pattern" in settings:
-        settings.setdefault("sliding_window_pattern", settings["_sliding_window_pattern"])
-    return settings
 
 
 def read_config(folder: Path) -> Config:
@@ -94,11 +72,11 @@ def read_config(folder: Path) -> Config:
     if not isinstance(config.get("model_type"), str):
         raise InputError(f"{path} names no model_type.")
     try:
-        config = _with_older_keys(config, path)
-        if config.get("text_config") is not None:
-            config["text_config"] = _with_older_keys(config["text_config"], path)
-    except (TypeError, AttributeError) as error:
-        raise InputError(f"{path} has malformed RoPE settings: {error}.") from None
+        _check(config, path)
+        _check(text_config(config), path)
+        config = for_mlx_lm(config)
+    except (TypeError, AttributeError, LookupError) as error:
+        raise InputError(f"{path} has a malformed or missing setting: {error}.") from None
     generation = folder / "generation_config.json"
     if generation.is_file() and (stops := read_json(generation).get("eos_token_id")) is not None:
         config["eos_token_id"] = stops

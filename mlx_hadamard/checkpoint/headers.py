@@ -1,8 +1,20 @@
 """The header of a safetensors file."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+_COMPARED_AT_ONCE = 1 << 22
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    dtype: str  # as safetensors names it
+    shape: list[int]
+    file: Path
+    start: int
+    size: int
 
 
 def read_header(path: Path) -> tuple[dict[str, Any], int]:
@@ -10,6 +22,31 @@ def read_header(path: Path) -> tuple[dict[str, Any], int]:
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         return json.loads(file.read(length)), 8 + length
+
+
+def stored_tensors(files: list[Path]) -> dict[str, StoredTensor]:
+    """Where each tensor lies, in files that are known to be sound."""
+    tensors = {}
+    for path in files:
+        header, data = read_header(path)
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            begin, end = entry["data_offsets"]
+            tensors[name] = StoredTensor(
+                entry["dtype"], entry["shape"], path, data + begin, end - begin
+            )
+    return tensors
+
+
+def same_tensor(a: StoredTensor, b: StoredTensor) -> bool:
+    """Compares their bytes in pieces, because MLX would read both whole."""
+    if (a.dtype, a.shape) != (b.dtype, b.shape):
+        return False
+    with a.file.open("rb") as first, b.file.open("rb") as second:
+        first.seek(a.start)
+        second.seek(b.start)
+        sizes = (min(_COMPARED_AT_ONCE, a.size - at) for at in range(0, a.size, _COMPARED_AT_ONCE))
+        return all(first.read(size) == second.read(size) for size in sizes)
 
 
 def header_bytes_at_most(name: str) -> int:

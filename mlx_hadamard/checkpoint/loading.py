@@ -1,6 +1,7 @@
 """Opens a rotated, an ordinary MLX or a Hugging Face model, and puts it on the tuned path."""
 
 import os
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import mlx_lm.utils
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
-from ..errors import InputError, first_line
+from ..errors import InputError, first_line, some
 from ..kernels import mpsgraph
 from ..kvcache.installing import CacheBits, cache_bits, pack_caches
 from ..models.acceleration import accelerate
@@ -18,15 +19,29 @@ from ..models.settings import Config
 from ..portable.model import MODEL_TYPE
 from .building import build
 from .config import read_config
-from .files import locate, read_weights, readable_by_transformers
+from .files import locate, read_weights, readable_by_transformers, weight_files
+from .headers import stored_tensors
+from .huggingface import fp8
+from .huggingface.doubts import doubts_about, ignored_keys
+from .huggingface.ties import with_true_tie
 
 PathLike = str | os.PathLike[str]
 GELUS = ("mlx", "mpsgraph")
 
 
+def _check_weights(folder: Path) -> None:
+    try:
+        read_weights(folder)
+    except RuntimeError as error:  # a dtype that MLX lacks, such as F8_E5M2
+        raise InputError(
+            f"MLX cannot read the weights in {folder}: {first_line(error)}. "
+            "Give the unquantized original."
+        ) from None
+
+
 @dataclass(frozen=True)
 class Checkpoint:
-    """A model's folder and config. Opening one reads no weights."""
+    """A model's folder and config. Opening one loads no weights."""
 
     folder: Path
     config: Config
@@ -50,16 +65,32 @@ class Checkpoint:
             mpsgraph.runner()
         folder = locate(model, revision, with_code=trust_remote_code)
         config = read_config(folder)
-        if "tie_word_embeddings" not in config and "lm_head.weight" in read_weights(folder):
-            # mlx-lm assumes a tied head where transformers does not, and would drop this one.
-            config["tie_word_embeddings"] = config["model_type"] == "gpt2"
+        if config.get("model_file") is None or config["model_type"] == MODEL_TYPE:
+            _check_weights(folder)
+            config = with_true_tie(config, weight_files(folder))
         return cls(folder, config, trust_remote_code, gelu, cache_bits)
+
+    def fp8_names(self) -> set[str]:
+        """The tensors that are stored as FP8, and unpacked when they are read."""
+        stored = stored_tensors(weight_files(self.folder))
+        coded = [name for name, tensor in stored.items() if tensor.dtype == "F8_E4M3"]
+        return fp8.unpacked_names(self.config, read_weights(self.folder), coded)
+
+    def _built(self) -> nn.Module:
+        fp8.check_method(self.config)
+        weights = fp8.unpack(self.config, read_weights(self.folder), self.fp8_names())
+        try:
+            return build(self.config, weights)
+        except InputError as error:
+            if keys := ignored_keys(self.config):
+                raise InputError(f"{error} This package cannot compute {some(keys, 8)}.") from None
+            raise
 
     def plain_model(self) -> nn.Module:
         """mlx-lm's own modules, with lazy weights."""
         code = self.config.get("model_file")
         if code is None or self.config["model_type"] == MODEL_TYPE:
-            return build(self.config, read_weights(self.folder))
+            return self._built()
         if not self.trust_remote_code:
             raise InputError(
                 f"{self.folder} needs its own code, {code}, to run. If you trust it, "
@@ -69,6 +100,8 @@ class Checkpoint:
 
     def model(self) -> nn.Module:
         model = accelerate(self.plain_model(), self.config, gelu=self.gelu)
+        for doubt in doubts_about(self.config):
+            warnings.warn(doubt, stacklevel=1)
         mx.eval(model.parameters())
         if self.cache_bits is not None:
             pack_caches(model, self.cache_bits)

@@ -57,8 +57,11 @@ class Steps:
             return _add(h, self.mlp_in, mlp_input, self.mlp_post_norm)
         return _add(h, self.mlp_out, self.mlp_in(mlp_input, None), self.mlp_post_norm)
 
-    def __call__(self, x: mx.array, mask: Mask, cache: Any) -> mx.array:
+    def __call__(
+        self, x: mx.array, mask: Mask, cache: Any, query_scale: mx.array | None = None
+    ) -> mx.array:
         q, k, v = self.before_cache(x, 0 if cache is None else cache.offset)
+        q = q if query_scale is None else q * query_scale
         return self.after_cache(x, self.attend(q, k, v, mask, cache))
 
 

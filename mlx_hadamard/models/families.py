@@ -49,10 +49,12 @@ class Family:
     head_count: str = "n_heads"  # an attribute of the attention module
     interleaved_heads: bool = False
     unit_offset_norms: bool = False  # the gain is 1 + weight
+    scaled_queries: bool = False  # the decoder layer also takes a factor for each position's query
     # The last parts of paths outside the decoder layers. A tied head is the first embedding.
     embeddings: tuple[str, ...] = ("embed_tokens",)
     final_norm: str = "norm"
-    head: str | None = "lm_head"
+    head: str = "lm_head"
+    can_untie: bool = True  # False if stock mlx-lm always ties the head
 
     def sublayers(self, layer: nn.Module) -> list[Sublayer]:
         return [each for each in (self.attention, self.mlp, *self.others) if each.found_in(layer)]
@@ -96,6 +98,8 @@ QWEN3_5 = Family(
 FAMILIES = {
     "llama": LLAMA,
     "mistral": LLAMA,
+    "ministral3": replace(LLAMA, scaled_queries=True),
+    "mistral3": LLAMA,  # a wrapper: `family_of` looks at what it holds
     "qwen2": LLAMA,
     "qwen3": LLAMA,
     "qwen3_moe": Family(_QKV, _GLU, _experts("mlp", "gate")),
@@ -122,7 +126,7 @@ FAMILIES = {
         head_count="n_head",
         embeddings=("wte", "wpe"),
         final_norm="ln_f",
-        head=None,
+        can_untie=False,
     ),
     "gpt_neox": Family(
         Sublayer("input_layernorm", "attention", ("query_key_value",), "dense"),
@@ -139,4 +143,7 @@ FAMILIES = {
 
 def family_of(config: dict[str, Any]) -> Family | None:
     """The description for a config whose `model_type` is the architecture's own."""
-    return None if config.get("model_file") else FAMILIES.get(config["model_type"])
+    kind = config["model_type"]
+    if kind == "mistral3":
+        kind = config["text_config"].get("model_type", "mistral")
+    return None if config.get("model_file") else FAMILIES.get(kind)

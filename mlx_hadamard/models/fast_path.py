@@ -11,6 +11,7 @@ import mlx.nn as nn
 
 from ..errors import InputError
 from ..kernels import Activation, Mask, Norm
+from ..portable.attention import Windowed
 from ..portable.layers import extend
 from .decoder_layer import Forward, Steps, fastest
 from .families import Family, family_of
@@ -68,12 +69,33 @@ class FastDecoderLayer(nn.Module):
     """Mixin for a described family's decoder layer."""
 
     _merged: Forward | None
+    _steps: Steps | None
     _snapshot: Any
 
-    def __call__(self, x: mx.array, mask: Mask = None, cache: Any = None) -> mx.array:
+    def _run(self, x: mx.array, mask: Mask, cache: Any, query_scale: mx.array | None) -> mx.array:
         if self._merged is not None and not self._snapshot.matches(self):
-            self._merged = self._snapshot = None
-        return (self._merged or _plan(self, self._layout, Separate))(x, mask, cache)
+            self._merged = self._steps = self._snapshot = None
+        attention = self[self._layout.family.attention.module]
+        if isinstance(attention, Windowed):
+            mask = attention.windowed(x, mask, cache)
+        if self._merged is not None and query_scale is None:
+            return self._merged(x, mask, cache)
+        return (self._steps or _plan(self, self._layout, Separate))(x, mask, cache, query_scale)
+
+    def __call__(self, x: mx.array, mask: Mask = None, cache: Any = None) -> mx.array:
+        return self._run(x, mask, cache, None)
+
+
+class _ScaledQueries(FastDecoderLayer):
+    """Mixin for Ministral 3, whose queries grow beyond the context that it was first trained on."""
+
+    def __call__(  # type: ignore[override]
+        self, x: mx.array, scale: mx.array, mask: Mask = None, cache: Any = None
+    ) -> mx.array:
+        offset = 0 if cache is None else cache.offset
+        longest = (offset if isinstance(offset, int) else cache.size()) + x.shape[1]
+        all_one = longest <= self.self_attn.original_max_position_embeddings
+        return self._run(x, mask, cache, None if all_one else scale)
 
 
 def install_fast_path(model: nn.Module, config: dict[str, Any], merged: bool, gelu: str) -> None:
@@ -98,7 +120,8 @@ def install_fast_path(model: nn.Module, config: dict[str, Any], merged: bool, ge
                 speed_up(layer, sublayer, activated)
             continue
         heads = head_counts(layer[family.attention.module], family)
-        extend(layer, FastDecoderLayer)
+        extend(layer, _ScaledQueries if family.scaled_queries else FastDecoderLayer)
         layer._layout = _Layout(family, activated, heads)
-        layer._merged = fastest(_plan(layer, layer._layout, merge)) if merged else None
+        layer._steps = _plan(layer, layer._layout, merge) if merged else None
+        layer._merged = fastest(layer._steps) if merged else None
         layer._snapshot = Snapshot(layer) if merged else None

@@ -1,5 +1,6 @@
 """Reads the layout of a decoder layer's attention heads from its modules."""
 
+import math
 from typing import Any
 
 import mlx.core as mx
@@ -7,6 +8,7 @@ import mlx.nn as nn
 from mlx_lm.models import rope_utils
 
 from ..kernels import Heads, Norm
+from ..portable.rope import ExactRope
 from .families import Family
 from .layers import matrix_of
 
@@ -21,6 +23,8 @@ def _describe_rope(rope: Any) -> tuple[mx.array | None, float]:
     """Radians per position and the magnitude, for the kinds of RoPE that are no more than that."""
     if getattr(rope, "traditional", False):
         return None, 1.0
+    if isinstance(rope, ExactRope) and rope.steady_up_to == math.inf:
+        return mx.array(rope.frequencies(1)), rope.magnitude()
     match type(rope):
         case nn.RoPE:
             exponents = mx.arange(0, rope.dims, 2, dtype=mx.float32) / rope.dims
@@ -45,7 +49,7 @@ def heads_of(attention: nn.Module, family: Family, queries: int, keys: int, size
         norm_of(attention[name], family) if name in attention else None
         for name in ("q_norm", "k_norm")
     )
-    rope = attention.get("rope")
+    rope = getattr(attention, "rope", None)
     frequencies, magnitude = _describe_rope(rope)
     return Heads(
         queries,

@@ -1,12 +1,11 @@
 """What mlx-lm takes from a model file: `ModelArgs`, and a `Model` made of them."""
 
-import importlib
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-import mlx_lm.utils
 
+from .corrections import corrected_model
 from .layers import (
     HOT_BITS,
     HOT_TENSORS,
@@ -74,24 +73,9 @@ class ModelArgs:
         return cls(config)
 
 
-def architecture(config: dict[str, Any]) -> tuple[Any, Any]:
-    """mlx-lm's `Model` and `ModelArgs` for a config. Some types run as another one there."""
-    kind, named = config["model_type"], config.get("architectures") or []
-    by_class = getattr(mlx_lm.utils, "MODEL_ARCHITECTURE_REMAPPING", {})
-    by_type = getattr(mlx_lm.utils, "MODEL_REMAPPING", {})
-    found = [other for (owner, name), other in by_class.items() if owner == kind and name in named]
-    module = f"mlx_lm.models.{found[0] if found else by_type.get(kind, kind)}"
-    try:
-        classes = importlib.import_module(module)
-    except ImportError as error:
-        raise ValueError(f"This mlx-lm has no model of type {kind}. Upgrade it.") from error
-    return classes.Model, classes.ModelArgs
-
-
 def Model(args: ModelArgs) -> nn.Module:
-    """mlx-lm's own model for the architecture, with the listed modules rotated."""
-    model_class, args_class = architecture(args.base_config)
-    model = model_class(args_class.from_dict(args.base_config))
+    """mlx-lm's own model for the architecture, corrected, with the listed modules rotated."""
+    model = corrected_model(args.base_config)[0]
     modules = dict(model.named_modules())
 
     def layer(path: str) -> tuple[nn.Module, int]:

@@ -71,7 +71,7 @@ def _wiring(model: nn.Module, family: Family) -> _Wiring:
         writers=writers,
         embeddings=embeddings,
         final_norm=outer[family.final_norm],
-        head=outer.get(family.head) if family.head else None,
+        head=outer.get(family.head),
     )
 
 
@@ -152,7 +152,7 @@ def fuse_residual(source: Source, target: Target, notes: Notes) -> Source:
     norm = dict(model.named_modules())[wiring.final_norm]
     gain = np.array(norm.weight.astype(mx.float32))
     groups, kept_gain = even_groups(np.arange(len(gain))), None
-    if wiring.head is None and target.scheme is None and family.head is not None:
+    if wiring.head is None and target.scheme is None and family.can_untie:
         config = _untied(config)
         extra = dense_weights(model, source.dtype)[f"{wiring.embeddings[0]}.weight"].size
         notes.add(

@@ -8,6 +8,8 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from ...checkpoint.building import Weights, dense_weights, parameter_count
 from ...checkpoint.files import read_weights
+from ...checkpoint.huggingface import fp8
+from ...checkpoint.huggingface.doubts import doubts_about
 from ...checkpoint.loading import Checkpoint, PathLike
 from ...errors import InputError, some
 from ...models.acceleration import main_dtype
@@ -51,12 +53,15 @@ def open_source(
     if checkpoint.config.get("model_file"):
         raise InputError(f"{model} needs its own code to run. Give an architecture of mlx-lm.")
     plain = checkpoint.plain_model()
-    dtype = main_dtype(plain)
+    stored, from_fp8 = read_weights(checkpoint.folder), bool(checkpoint.fp8_names())
+    dtype = fp8.dense_dtype(stored) if from_fp8 else main_dtype(plain)
     weights = dense_weights(plain, dtype)
-    if any(map(scheme_of, plain.modules())):
+    if from_fp8 or any(map(scheme_of, plain.modules())):
         notes.add("The source is quantized already, so its error adds to this conversion's.")
-    if dropped := _other_parts(read_weights(checkpoint.folder)) - _other_parts(weights):
+    if dropped := _other_parts(stored) - _other_parts(weights):
         notes.add(f"Only the language model is converted. Dropped: {some(dropped, 8)}.")
+    for doubt in doubts_about(checkpoint.config):
+        notes.add(doubt)
     parameters = parameter_count(plain)
     precise = frozenset(name for name, tensor in weights.items() if tensor.itemsize > dtype.size)
     return Source(

@@ -12,6 +12,7 @@ from mlx_lm.utils import _encode_tagged_floats
 from ...checkpoint.files import INDEX
 from ...kernels import Scheme
 from ...models.settings import Config
+from ...portable.corrections import corrected_model
 from ...portable.model import CONFIG_KEY, MODEL_TYPE
 from ...version import __version__
 from ..job import Job
@@ -64,5 +65,11 @@ def write_config(
     if manifest or inputs:
         config |= {"model_type": MODEL_TYPE, "model_file": MODEL_FILE}
         (folder / MODEL_FILE).write_text(model_file_source(), encoding="utf-8")
+    elif keys := corrected_model(source)[1]:
+        job.notes.add(
+            f"Stock mlx-lm does not compute {', '.join(keys)} as this model states, so it will "
+            "give other results than this package, or refuse the model. "
+            "With --rotation online, the model brings the code that computes it."
+        )
     write_json(folder / INDEX, index)
     write_json(folder / "config.json", config)

@@ -1,0 +1,36 @@
+"""Where mlx-lm reads a key but computes it unlike transformers, as the sweep has found."""
+
+from collections.abc import Callable
+
+from ...models.settings import Config
+from ...portable.rope import rope_of_layer
+from .respelling import full_attention_interval
+
+# Types that differ whatever their settings, and how.
+DIFFERENT_TYPES = {"ernie4_5_moe": "it drops the bias with which the routers choose experts"}
+
+
+def _irregular(settings: Config) -> bool:
+    layer_types = settings.get("layer_types") or []
+    return len(set(layer_types)) > 1 and not full_attention_interval(layer_types)
+
+
+def _other_rotary_dim(settings: Config) -> bool:
+    share = rope_of_layer(settings, 0).get("partial_rotary_factor", 1.0)
+    return settings.get("rotary_dim") not in (None, int(settings.get("head_dim", 0) * share))
+
+
+_DIFFERS: dict[str, dict[str, Callable[[Config], bool]]] = {
+    "cohere2": {"layer_types": _irregular},
+    "qwen3_next": {"layer_types": _irregular},
+    # transformers keeps 1e-6 in the norms of the latents, and no more than that is at stake.
+    "glm4_moe_lite": {"rms_norm_eps": lambda settings: settings.get("rms_norm_eps", 0) > 1e-5},
+    "minimax_m3_vl": {"rotary_dim and rope_parameters": _other_rotary_dim},
+    "nemotron": {"hidden_act": lambda settings: settings.get("hidden_act", "relu2") != "relu2"},
+    # In a long text transformers keeps the short factors here, and this package does not.
+    "phimoe": {"rope_parameters": lambda settings: "long_factor" in rope_of_layer(settings, 0)},
+}
+
+
+def differing_keys(kind: str, settings: Config) -> set[str]:
+    return {key for key, differs in _DIFFERS.get(kind, {}).items() if differs(settings)}

@@ -1,0 +1,117 @@
+"""Names the settings of a config that neither mlx-lm nor the corrections compute."""
+
+import dataclasses
+import inspect
+import re
+import sys
+from typing import Any
+
+from ...models.settings import Config, base_config, text_config
+from ...portable import attention
+from ...portable.corrections import ALWAYS_TIED, architecture, language_kind
+from ...portable.feed_forward import ACTIVATION_FUNCTIONS, activation_key
+from ...portable.rope import ROPE_TYPES, WITH_ROPE_INTERLEAVE, rope_of_layer
+from .classes import default_config, language_class, own_fields
+from .differences import DIFFERENT_TYPES, differing_keys
+from .ties import FLAG
+
+# Keys that cannot change the logits, or that only repeat what others say.
+_HARMLESS = re.compile(
+    r"token_id|token_index|drop|init|use_cache|_loss|output_router|jitter|^summary_|pretraining_tp"
+    r"|max_(position_embeddings|seq_len)$|model_max_length|logits_to_keep|nextn|mtp_|chunk_size$"
+    r"|_in_fp32$|upcast|^use_(mamba_kernels|mambapy|associative_scan)$|^time_step_(?!rank|limit)"
+    r"|^rescale_prenorm|cache_dtype|_overlap$|^(is_decoder|add_cross_attention|qk_head_dim)$"
+    r"|^(use_sliding_window|max_window_layers|use_bidirectional_attention|tie_word_embeddings)$"
+    r"|expand$|^head_dim$|^(num_key_value_heads|no_rope_layer_interval)$"
+)
+_CORRECTED = {
+    "sliding_window": (*attention.WINDOW_EVERYWHERE, *attention.WINDOW_BY_LAYER),
+    "attention_bias": attention.WITH_ATTENTION_BIAS,
+    "final_logit_softcapping": ("gemma3",),
+    "attn_logit_softcapping": ("gemma3",),  # which transformers does not apply either
+    "scale_attn_weights": ("gpt2", "gpt_bigcode"),
+    "scale_attn_by_inverse_layer_idx": ("gpt2",),
+    "n_inner": ("gpt2", "gptj"),
+    "intermediate_size": ("gpt_neox",),
+    "rope_interleave": WITH_ROPE_INTERLEAVE,
+    "lru_width": ("recurrent_gemma",),  # the tensors' shapes show it
+    "norm_topk_prob": ("deepseek_v2",),  # which transformers does not apply either
+    **dict.fromkeys(("swiglu_alpha", "swiglu_limit", "hidden_act"), ("gpt_oss",)),
+}
+
+
+def _read_by_mlx_lm(config: Config) -> set[str]:
+    """The fields of the dataclasses in the architecture's module, and in those that it imports."""
+    home = sys.modules[architecture(config)[0].__module__]
+    modules = {home, *map(inspect.getmodule, vars(home).values())}
+    return {
+        field.name
+        for module in modules
+        if module and module.__name__.startswith("mlx_lm.models.")
+        for member in vars(module).values()
+        if dataclasses.is_dataclass(member)
+        for field in dataclasses.fields(member)
+    }
+
+
+def _unread_keys(config: Config, config_class: Any) -> set[str]:
+    """The keys that are off transformers' default, and that nothing reads."""
+    kind, settings, read = language_kind(config), text_config(config), _read_by_mlx_lm(config)
+    read |= {key for alias, key in config_class.attribute_map.items() if alias in read}
+    read |= {key for key, kinds in _CORRECTED.items() if kind in kinds}
+    if (key := activation_key(kind)) and settings.get(key) in ACTIVATION_FUNCTIONS:
+        read.add(key)
+    defaults = default_config(config_class.model_type).to_dict()
+    return {
+        key
+        for key in own_fields(config_class)
+        if key not in read and not _HARMLESS.search(key)
+        if isinstance(settings.get(key), int | float | str) and settings[key] != defaults.get(key)
+    }
+
+
+def ignored_keys(config: Config) -> list[str]:
+    """The keys that transformers computes, and this package does not."""
+    config = base_config(config)
+    config_class, kind, settings = (
+        language_class(config),
+        language_kind(config),
+        text_config(config),
+    )
+    if config_class is None:
+        return []
+    try:
+        keys = _unread_keys(config, config_class) | differing_keys(kind, settings)
+        read = _read_by_mlx_lm(config)
+    except (ValueError, AttributeError):  # mlx-lm lacks the type, which building will say
+        return []
+    if settings.get("use_bidirectional_attention") in (True, "all"):
+        keys.add("use_bidirectional_attention")
+    if settings.get("is_causal") is False:
+        keys.add("is_causal")
+    if settings.get("per_layer_config") and not kind.startswith("gemma4"):
+        keys.add("per_layer_config")
+    usually_tied = default_config(config_class.model_type).to_dict().get(FLAG)
+    can_untie = FLAG in read or kind in (*ALWAYS_TIED, "gemma3")
+    if usually_tied and settings.get(FLAG) is False and not can_untie:
+        keys.add(FLAG)
+    layers = range(len(settings.get("layer_types") or [0]))
+    if any(rope_of_layer(settings, index)["rope_type"] not in ROPE_TYPES for index in layers):
+        keys.add("rope_parameters")
+    return sorted(keys)
+
+
+def doubts_about(config: Config) -> list[str]:
+    """A sentence for each reason why the logits may not be those of transformers."""
+    keys, kind = ignored_keys(config), language_kind(base_config(config))
+    found = []
+    if keys:
+        found.append(
+            f"This package cannot compute {', '.join(keys)} as config.json states, so the results "
+            "differ from transformers'."
+        )
+    if kind in DIFFERENT_TYPES:
+        found.append(
+            f"mlx-lm computes this type, {kind}, unlike transformers: {DIFFERENT_TYPES[kind]}."
+        )
+    return found

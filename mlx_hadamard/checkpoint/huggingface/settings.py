@@ -1,0 +1,81 @@
+"""Restates a config for mlx-lm: its type, its defaults, and its keys under mlx-lm's names."""
+
+import dataclasses
+import re
+import warnings
+from typing import Any
+
+from ...errors import first_line
+from ...models.settings import Config, base_config, text_config
+from ...portable.corrections import architecture, language_kind
+from ...portable.model import MODEL_TYPE
+from .classes import as_transformers_reads, language_class, own_fields
+from .respelling import respelled
+from .rope_keys import completed_rope, older_rope_keys, without_repeated_scaling
+
+_TYPE_ALIASES = {"qwen3_5_text": "qwen3_5", "qwen3_5_moe_text": "qwen3_5_moe"}
+# The tokenizer decides the first, and the tensors the second. The rest is for training.
+_NEVER_FILLED = re.compile(r"token_id|^tie_word|drop|initializer|use_cache|_loss|^summary_")
+# Here None means "without", and mlx-lm's default is to have one.
+_MEANT_AS_NONE = ("final_logit_softcapping", "attn_logit_softcapping", "q_lora_rank")
+
+
+def _required_by_mlx_lm(config: Config) -> set[str]:
+    for kind in text_config(config).get("model_type"), language_kind(config):
+        try:
+            fields = dataclasses.fields(architecture({"model_type": kind})[1])
+        except (ValueError, AttributeError, TypeError, SystemExit):
+            continue
+        return {f.name for f in fields if f.default is f.default_factory is dataclasses.MISSING}
+    return set()
+
+
+def _with_defaults(settings: Config, config_class: Any, required: set[str]) -> Config:
+    read = as_transformers_reads(config_class, without_repeated_scaling(settings))
+    filled = {"model_type": config_class.model_type} | settings
+    for key in {*own_fields(config_class), *config_class.attribute_map, *required} & read.keys():
+        meant = read[key] is not None or key in required or key in _MEANT_AS_NONE
+        if filled.get(key) is None and meant and not _NEVER_FILLED.search(key):
+            filled[key] = read[key]
+    if rope := read.get("rope_parameters"):
+        filled["rope_parameters"] = completed_rope(rope, read.get("max_position_embeddings"))
+        if "rope_scaling" in filled or "rope_scaling" in required:
+            filled["rope_scaling"] = None
+    if "head_dim" in required and not filled.get("head_dim"):
+        filled["head_dim"] = read["hidden_size"] // read["num_attention_heads"]
+    return dict(sorted(filled.items()))
+
+
+def _renamed(settings: Config) -> Config:
+    kind = settings.get("model_type")
+    if kind == "ministral":  # Mistral with a window in some of its layers
+        return settings | {"model_type": "mistral"}
+    return settings
+
+
+def for_mlx_lm(stated: Config) -> Config:
+    """A config with which mlx-lm builds the model that transformers would. Stable if repeated."""
+    config = base_config(stated)
+    settings, config_class = text_config(config), language_class(config)
+    if config_class is not None:
+        try:
+            settings = _with_defaults(settings, config_class, _required_by_mlx_lm(config))
+        except Exception as error:  # its validators raise a kind of their own
+            warnings.warn(
+                f"transformers rejects config.json, so any key that it leaves out has mlx-lm's "
+                f"default, which may differ: {first_line(error.__cause__ or error)}",
+                stacklevel=1,
+            )
+    settings = _renamed(settings | older_rope_keys(settings))
+    if config_class is not None:
+        settings = respelled(settings)
+    if config.get("text_config"):
+        config = config | {"text_config": settings}
+        if config["model_type"] in ("gemma3", "gemma4", "gemma4_unified"):  # read only out here
+            config["vocab_size"] = settings.get("vocab_size", config.get("vocab_size"))
+    else:
+        kind = settings["model_type"]
+        config = settings | {"model_type": _TYPE_ALIASES.get(kind, kind)}
+    if stated["model_type"] == MODEL_TYPE:
+        return config | {"model_type": MODEL_TYPE, "model_file": stated.get("model_file")}
+    return config

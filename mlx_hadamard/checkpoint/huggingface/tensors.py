@@ -1,0 +1,62 @@
+"""Gives a checkpoint's tensors the names and the layout of mlx-lm's model."""
+
+import re
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+
+from ...models.settings import Config, base_config, text_config
+from .experts import gpt_oss_as_packed, inputs_first, single_experts, stacked_experts
+from .ties import FLAG, head_and_embedding
+
+Weights = dict[str, mx.array]
+
+# Pairs of a pattern and its replacement. None drops the tensor.
+_WRAPPED = [
+    (r"^model\.language_model\.(?!model\.)", "language_model.model."),
+    (r"^lm_head\.", "language_model.lm_head."),
+    (r"^model\.(?=vision_tower|multi_modal_projector|visual)", ""),
+]
+_RENAMES: dict[str, list[tuple[str, str | None]]] = {
+    **dict.fromkeys(("gemma3", "gemma4", "gemma4_unified", "qwen2_vl", "qwen2_5_vl"), _WRAPPED),
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), _WRAPPED),
+    "granitemoe": [(r"router\.weight$", "router.layer.weight")],
+    "granitemoehybrid": [(r"router\.weight$", "router.layer.weight")],
+    "laguna": [(r"\.shared_experts\.", ".shared_expert.")],
+    "nemotron_h": [(r"^model\.", "backbone.")],
+    "gpt2": [(r"^transformer\.", ""), (r"attn\.masked_bias$|\.(ln_)?cross_?att", None)],
+    "gpt_neox": [(r"^lm_head\.", "embed_out.")],
+}
+
+
+def _renamed(weights: Weights, config: Config) -> Weights:
+    kind = config["model_type"]
+    if "embed_tokens.weight" in weights:  # saved from the model without its head
+        weights = {f"model.{name}": x for name, x in weights.items()}
+    for pattern, new in _RENAMES.get(kind, ()):
+        kept = (name for name in weights if new is not None or not re.search(pattern, name))
+        weights = {re.sub(pattern, new or "", name): weights[name] for name in kept}
+    if kind == "qwen3_vl_moe":
+        return inputs_first(weights, text_config(config)["hidden_size"])
+    if kind == "qwen3_next":  # only by these does mlx-lm tell that it has not converted it before
+        return single_experts(weights)
+    return gpt_oss_as_packed(weights) if kind == "gpt_oss" else weights
+
+
+def for_model(model: nn.Module, config: Config, weights: Weights) -> Weights:
+    """The tensors under the names of `model`'s parameters, still lazy."""
+    weights, tied = _renamed(dict(weights), base_config(config)), config.get(FLAG)
+    head, embedding = head_and_embedding(weights)
+    table = weights.pop(head) if tied and head else None
+    if hasattr(model, "sanitize"):
+        weights = model.sanitize(weights)
+    expected = dict(tree_flatten(model.parameters()))
+    if tied:  # some of mlx-lm's architectures always have a head of their own
+        head, embedding = head_and_embedding(expected)
+        if embedding and table is not None:
+            weights.setdefault(embedding, table)
+        if head and embedding and head not in weights:
+            old, new = embedding.removesuffix("weight"), head.removesuffix("weight")
+            weights |= {k.replace(old, new): x for k, x in weights.items() if k.startswith(old)}
+    return stacked_experts(weights, expected)
