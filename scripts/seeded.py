@@ -201,6 +201,14 @@ def family_config(kind: str, **changes: Any) -> Config:
     if kind in _WRAPPERS:
         inner = {"model_type": _WRAPPERS[kind]} | config
         config = {"text_config": inner, "tie_word_embeddings": inner["tie_word_embeddings"]}
+    if kind == "mistral3":  # without this, transformers would build a tower of full size
+        config["vision_config"] = dict(
+            model_type="pixtral",
+            hidden_size=32,
+            intermediate_size=32,
+            num_hidden_layers=1,
+            num_attention_heads=2,
+        )
     if kind == "gpt_oss":
         config["quantization_config"] = {"quant_method": "mxfp4"}
     return {"model_type": kind} | config

@@ -51,7 +51,7 @@ _CHANGES: dict[str, Config] = {
     **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"), _MROPE),
     **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), _GEMMA4),
     **dict.fromkeys(("lfm2", "lfm2_moe"), _CONV),
-    "qwen3_vl_moe_text": _MROPE,
+    "qwen3_vl_moe_text": _MROPE | dict(tie_word_embeddings=False),
     "dbrx": dict(
         attn_config=dict(kv_n_heads=2, rope_theta=1e4, clip_qkv=8.0),
         ffn_config=dict(hidden_size=64, ffn_hidden_size=48, moe_num_experts=4, moe_top_k=2),

@@ -17,6 +17,7 @@ from ..portable.layers import TRANSFORM_TENSORS
 from ..portable.model import MODEL_TYPE, Model, ModelArgs
 from ..quant.codecs.registry import scheme_of, stored_scheme
 from . import packs
+from .huggingface.doubts import ignored_keys
 from .huggingface.tensors import for_model
 
 Weights = dict[str, mx.array]
@@ -77,8 +78,8 @@ def _check_agreement(model: nn.Module, weights: Weights) -> None:
 
 def _try_out(model: nn.Module, config: Config) -> None:
     """Some wrong settings show only in a forward pass. This one is lazy, and computes nothing."""
-    if family_of(base_config(config)) is None:  # others may compute as they go
-        return
+    if family_of(base_config(config)) is None and not ignored_keys(config):
+        return  # such a model may compute as it goes
     try:
         with kernels.reference_only():
             model(mx.zeros((1, 2), mx.int32))

@@ -18,7 +18,7 @@ _ROPE_BASES = ("rope_theta", "rotary_emb_base", "rope_local_base_freq")
 _KINDS: dict[str, Any] = {
     **dict.fromkeys(CONTEXT_KEYS, int),
     **dict.fromkeys(
-        ("quantization", "quantization_config", "rope_parameters", "text_config"), dict
+        ("quantization", "quantization_config", "rope_parameters", "text_config", "hadamard"), dict
     ),
     **dict.fromkeys(("model_file", "hidden_act", "hidden_activation", "activation_function"), str),
     "sliding_window": int | list,

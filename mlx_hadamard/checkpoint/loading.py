@@ -16,7 +16,7 @@ from ..kernels import mpsgraph
 from ..kvcache.installing import CacheBits, cache_bits, pack_caches
 from ..models.acceleration import accelerate
 from ..models.settings import Config
-from ..portable.model import MODEL_TYPE
+from ..portable.model import CONFIG_KEY, MODEL_TYPE
 from .building import build
 from .config import read_config
 from .files import locate, read_weights, readable_by_transformers, weight_files
@@ -109,8 +109,10 @@ class Checkpoint:
 
     def tokenizer(self) -> TokenizerWrapper:
         settings: dict[str, object] = {"trust_remote_code": self.trust_remote_code}
-        if self.config["model_type"] not in CONFIG_MAPPING:
-            settings["config"] = PreTrainedConfig()  # transformers warns about types it lacks
+        # transformers warns about types that it lacks, and may pick the tokenizer by the type.
+        renamed = "source_model_type" in (self.config.get(CONFIG_KEY) or {})
+        if renamed or self.config["model_type"] not in CONFIG_MAPPING:
+            settings["config"] = PreTrainedConfig()
         try:
             with readable_by_transformers(self.folder) as folder:
                 stops = self.config.get("eos_token_id")

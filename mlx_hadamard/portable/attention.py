@@ -122,6 +122,9 @@ def correct_attention(
     if kind in ("gpt2", "gpt_bigcode") and not settings.get("scale_attn_weights", True):
         attention.scale = 1.0
         keys.add("scale_attn_weights")
+    if kind == "falcon_h1" and settings.get("key_multiplier", 1) != 1:
+        attention.scale *= settings["key_multiplier"]
+        keys.add("key_multiplier")
     if kind == "gpt2" and settings.get("scale_attn_by_inverse_layer_idx"):
         attention.scale /= index + 1
         keys.add("scale_attn_by_inverse_layer_idx")

@@ -23,7 +23,8 @@ from .rope import ROPE_TYPES, correct_rope, rope_of_layer
 # Beside those with a corrected activation, the types whose RoPE is that of transformers.
 _USUAL_ROPE = (
     "apertus bitnet dbrx exaone exaone_moe falcon_h1 gemma3n gpt_oss "
-    "granitemoehybrid lfm2 lfm2_moe llama4 longcat_flash nanochat nemotron olmo_hybrid "
+    "granitemoehybrid lfm2 lfm2_moe llama4 longcat_flash minimax_m3_vl "
+    "nanochat nemotron olmo_hybrid "
     "qwen3_next recurrent_gemma"
 ).split()
 _NO_SCALING = {"deepseek_v2": {"factor": 1}, "minicpm3": {}}  # these two take no None
@@ -64,10 +65,30 @@ class _StatedHead(nn.Module):
         return self.cap * mx.tanh(logits / self.cap) if self.cap else logits
 
 
+class _ScaledTiedHead(nn.Module):
+    """Mixin for MiniCPM3. mlx-lm scales its logits only if the head has weights of its own."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> mx.array:
+        return super().__call__(*args, **kwargs) * self.args.dim_model_base / self.args.hidden_size
+
+
+class _ExactEmbeddingScale(nn.Module):
+    """Mixin for the body of Gemma 3. mlx-lm rounds its scale to bfloat16 in every dtype."""
+
+    def __call__(
+        self, inputs: mx.array, cache: Any = None, input_embeddings: Any = None
+    ) -> mx.array:
+        x = self.embed_tokens(inputs) if input_embeddings is None else input_embeddings
+        return super().__call__(inputs, cache, x if x.dtype == mx.bfloat16 else x * self.lost)
+
+
 def _correct_head(model: nn.Module, kind: str, config: dict[str, Any]) -> set[str]:
     keys, cap = set(), config.get("final_logit_softcapping") if kind in ("gemma2", "gemma3") else 0
     if "language_model" in model:  # transformers' wrapper of Gemma 3 applies no cap
         return set()
+    if kind == "minicpm3" and model.args.tie_word_embeddings:
+        extend(model, _ScaledTiedHead)
+        return {"dim_model_base"}
     if kind in ALWAYS_TIED and config.get("tie_word_embeddings") is False:
         owner = model.model if kind == "gpt2" else model  # its `sanitize` puts every name there
         rows, width = model.model["wte" if kind == "gpt2" else "embed_tokens"].weight.shape
@@ -126,6 +147,11 @@ def corrected_model(config: dict[str, Any]) -> tuple[nn.Module, list[str]]:
     keys = _correct_head(model, kind, config)
     if kind in ("qwen3_5", "qwen3_5_moe") and settings.get("layer_types"):
         keys |= {"layer_types"} if _correct_hybrid_layers(model, settings["layer_types"]) else set()
+    if kind == "gemma3":
+        body = model.get("language_model", model).model
+        extend(body, _ExactEmbeddingScale)
+        scale = body.args.hidden_size**0.5
+        body.lost = scale / mx.array(scale, mx.bfloat16).item()
     if kind == "jamba":
         keys |= correct_jamba_routers(model.layers)
     if not is_corrected(kind):

@@ -41,12 +41,12 @@ _FIXED_ACTIVATIONS = {
     "gpt_bigcode": ("activation_function", "gelu"),
     **dict.fromkeys(
         (
-            "afmoe cohere cohere2 deepseek_v2 deepseek_v3 deepseek_v32 dots1 ernie4_5 ernie4_5_moe "
-            "exaone4 glm glm4 glm4_moe glm4_moe_lite glm_moe_dsa granite granitemoe helium "
-            "hunyuan_v1_dense internlm3 iquestcoder laguna llama mellum minicpm3 minimax_m2 "
-            "ministral3 mistral mistral4 mixtral olmo2 olmo3 olmoe phi3 phimoe qwen2 qwen2_moe "
-            "qwen2_vl qwen2_5_vl qwen3 qwen3_moe qwen3_vl qwen3_vl_moe qwen3_5 qwen3_5_moe seed_oss "
-            "smollm3 solar_open stablelm youtu"
+            "afmoe cohere cohere2 deepseek_v2 deepseek_v3 deepseek_v32 dots1 ernie4_5 "
+            "ernie4_5_moe exaone4 glm glm4 glm4_moe glm4_moe_lite glm_moe_dsa granite granitemoe "
+            "helium hunyuan_v1_dense internlm3 iquestcoder laguna llama mellum minicpm3 "
+            "minimax_m2 ministral3 mistral mistral4 mixtral olmo2 olmo3 olmoe phi3 phimoe qwen2 "
+            "qwen2_moe qwen2_vl qwen2_5_vl qwen3 qwen3_moe qwen3_vl qwen3_vl_moe qwen3_5 "
+            "qwen3_5_moe seed_oss smollm3 solar_open stablelm youtu"
         ).split(),
         ("hidden_act", "silu"),
     ),
@@ -62,18 +62,25 @@ _MLP_FORMS = (
 )
 
 
-class _ActivatedMLP(nn.Module):
+class _Activated(nn.Module):
+    function_name: str  # MLX's compiled functions cannot be copied, so a model holds none
+
+    def function(self, x: mx.array) -> mx.array:
+        return ACTIVATION_FUNCTIONS[self.function_name](x)
+
+
+class _ActivatedMLP(_Activated):
     def __call__(self, x: mx.array) -> mx.array:
         parts = [self[name](x) for name in self.form[:-1]]
         gate, *up = mx.split(parts[0], 2, axis=-1) if "gate_up_proj" in self else parts
         return self[self.form[-1]](self.function(gate) * up[0] if up else self.function(gate))
 
 
-def _gated_by(function: Callable[[mx.array], mx.array], up: mx.array, gate: mx.array) -> mx.array:
-    return function(gate) * up
+def _gated_by(name: str, up: mx.array, gate: mx.array) -> mx.array:
+    return ACTIVATION_FUNCTIONS[name](gate) * up
 
 
-class _ActivatedLayerInput(nn.Module):
+class _ActivatedLayerInput(_Activated):
     """Mixin for Gemma 4's decoder layer, which also activates the gate of its own embedding."""
 
     def __call__(
@@ -92,7 +99,7 @@ class _ActivatedLayerInput(nn.Module):
         return h, *rest
 
 
-class _ActivatedDeltaNet(nn.Module):
+class _ActivatedDeltaNet(_Activated):
     """Mixin for Qwen3.5's linear attention, which also activates its convolution."""
 
     def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
@@ -125,10 +132,10 @@ def activation_key(kind: str) -> str | None:
     return _FIXED_ACTIVATIONS[kind][0] if kind in _FIXED_ACTIVATIONS else None
 
 
-def _activate(module: nn.Module, function: Callable[[mx.array], mx.array]) -> None:
+def _activate(module: nn.Module, name: str) -> None:
     form = next((form for form in _MLP_FORMS if set(form) == module.keys()), None)
     if isinstance(module, SwitchGLU):
-        module.activation = functools.partial(_gated_by, function)
+        module.activation = functools.partial(_gated_by, name)
         return
     if "per_layer_input_gate" in module:
         extend(module, _ActivatedLayerInput)
@@ -138,7 +145,7 @@ def _activate(module: nn.Module, function: Callable[[mx.array], mx.array]) -> No
         extend(module, _ActivatedMLP)
     else:
         return
-    vars(module).update(form=form, function=function)
+    vars(module).update(form=form, function_name=name)
 
 
 def correct_feed_forward(layer: nn.Module, kind: str, settings: dict[str, Any]) -> set[str]:
@@ -155,7 +162,7 @@ def correct_feed_forward(layer: nn.Module, kind: str, settings: dict[str, Any]) 
     function = ACTIVATION_FUNCTIONS.get(settings.get(key) or fixed)
     if function not in (None, ACTIVATION_FUNCTIONS[fixed]):
         for module in layer.modules():
-            _activate(module, function)
+            _activate(module, settings[key])
         keys.add(key)
     if kind == "gpt_oss":
         usual = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}

@@ -56,9 +56,9 @@ class RereadsText(nn.Module):
 
     long_rope: ExactRope
 
-    def __call__(self, inputs: mx.array, cache: Any = None, *args: Any, **kwargs: Any) -> mx.array:
+    def __call__(self, inputs: mx.array, cache: Any = None, **kwargs: Any) -> mx.array:
         if not cache or not hasattr(cache[0], "offset"):
-            return super().__call__(inputs, cache, *args, **kwargs)
+            return super().__call__(inputs, cache=cache, **kwargs)
         offset, count, limit = cache[0].offset, inputs.shape[1], self.long_rope.trained
         if isinstance(offset, int) and offset == 0:
             cache[0].text_so_far = _TextSoFar()
@@ -71,5 +71,5 @@ class RereadsText(nn.Module):
             if offset and was_long != text.long:
                 for each in cache:
                     each.trim(offset)
-                return super().__call__(text.first(text.count), cache, *args, **kwargs)[:, offset:]
-        return super().__call__(inputs, cache, *args, **kwargs)
+                return super().__call__(text.first(text.count), cache=cache, **kwargs)[:, offset:]
+        return super().__call__(inputs, cache=cache, **kwargs)

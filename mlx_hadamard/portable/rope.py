@@ -11,7 +11,7 @@ import mlx.nn as nn
 from mlx_lm.models import rope_utils
 
 ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
-WITH_ROPE_INTERLEAVE = ("deepseek_v3", "glm4_moe_lite", "mistral4", "youtu")
+WITH_ROPE_INTERLEAVE = ("deepseek_v3", "glm4_moe_lite", "glm_moe_dsa", "mistral4", "youtu")
 
 
 def rope_of_layer(settings: dict[str, Any], index: int) -> dict[str, Any]:
@@ -23,7 +23,7 @@ def rope_of_layer(settings: dict[str, Any], index: int) -> dict[str, Any]:
         rope = (rope.get(layer_type) or {}) | (scaling if layer_type == "full_attention" else {})
         rope.pop("truncate", None)  # transformers does not look for it in a layer type's settings
     elif scaling:
-        rope = {"rope_theta": rope.get("rope_theta")} | scaling
+        rope = {"rope_theta": rope.get("rope_theta", settings.get("rope_theta"))} | scaling
     return rope | {"rope_type": rope.get("rope_type", rope.get("type", "default"))}
 
 

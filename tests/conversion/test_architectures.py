@@ -59,7 +59,8 @@ def test_fused_rotation_leaves_the_logits_unchanged_in_stock_mlx_lm(source, conv
     folder = converted(source(kind), quantize=False, rotation="fused")
     assert_unchanged(source(kind), folder)
     assert config_of(folder)["model_type"] == kind and "model_file" not in config_of(folder)
-    assert_close(stock(folder)(TOKENS), original(source(kind))(TOKENS), 1e-4)
+    tolerance = 2e-3 if kind == "gpt_neox" else 1e-4  # stock mlx-lm gives it the other GELU
+    assert_close(stock(folder)(TOKENS), original(source(kind))(TOKENS), tolerance)
 
 
 @pytest.mark.parametrize("kind", seeded.FAMILIES)

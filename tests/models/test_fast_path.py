@@ -21,12 +21,7 @@ from support.oracle import assert_close, distance
 def test_fast_and_plain_logits_agree_in_prefill_and_decode(source, converted, kind):
     folder = converted(source(kind))
     model, plain = load(folder)[0], stock(folder)
-    if kind == "gpt_neox":  # mlx-lm always takes the tanh form, whatever the config names
-        with kernels.reference_only():
-            wanted = model(TOKENS)
-        assert distance(wanted, plain(TOKENS)) < 2e-3
-    else:
-        wanted = plain(TOKENS)
+    wanted = plain(TOKENS)
     assert_close(model(TOKENS), wanted, 1e-4)
     assert_close(cached_logits(model), wanted, 1e-4)
     assert isinstance(model.layers[0], FastDecoderLayer) == (

@@ -1,5 +1,6 @@
 """Where mlx-lm reads a key but computes it unlike transformers, as the sweep has found."""
 
+import math
 from collections.abc import Callable
 
 from ...models.settings import Config
@@ -8,6 +9,10 @@ from .respelling import full_attention_interval
 
 # Types that differ whatever their settings, and how.
 DIFFERENT_TYPES = {"ernie4_5_moe": "it drops the bias with which the routers choose experts"}
+
+
+def _other_than(key: str, computed: object) -> Callable[[Config], bool]:
+    return lambda settings: settings.get(key, computed) != computed
 
 
 def _irregular(settings: Config) -> bool:
@@ -22,13 +27,25 @@ def _other_rotary_dim(settings: Config) -> bool:
 
 _DIFFERS: dict[str, dict[str, Callable[[Config], bool]]] = {
     "cohere2": {"layer_types": _irregular},
+    "falcon_h1": {
+        "attention_in_multiplier": _other_than("attention_in_multiplier", 1),
+        "time_step_limit": _other_than("time_step_limit", [0, math.inf]),
+    },
+    "gpt_bigcode": {"multi_query": _other_than("multi_query", True)},
+    "mamba2": {
+        "layer_norm_epsilon": _other_than("layer_norm_epsilon", 1e-5),
+        "n_groups": _other_than("n_groups", 1),
+    },
     "qwen3_next": {"layer_types": _irregular},
     # transformers keeps 1e-6 in the norms of the latents, and no more than that is at stake.
     "glm4_moe_lite": {"rms_norm_eps": lambda settings: settings.get("rms_norm_eps", 0) > 1e-5},
-    "minimax_m3_vl": {"rotary_dim and rope_parameters": _other_rotary_dim},
-    "nemotron": {"hidden_act": lambda settings: settings.get("hidden_act", "relu2") != "relu2"},
+    "minimax_m3_vl": {"rotary_dim beside head_dim and rope_parameters": _other_rotary_dim},
+    "nemotron": {"hidden_act": _other_than("hidden_act", "relu2")},
     # In a long text transformers keeps the short factors here, and this package does not.
-    "phimoe": {"rope_parameters": lambda settings: "long_factor" in rope_of_layer(settings, 0)},
+    "phimoe": {
+        "rope_parameters": lambda settings: "long_factor" in rope_of_layer(settings, 0),
+        "num_experts_per_tok": _other_than("num_experts_per_tok", 2),
+    },
 }
 
 

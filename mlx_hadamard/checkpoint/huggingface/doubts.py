@@ -21,9 +21,12 @@ _HARMLESS = re.compile(
     r"|max_(position_embeddings|seq_len)$|model_max_length|logits_to_keep|nextn|mtp_|chunk_size$"
     r"|_in_fp32$|upcast|^use_(mamba_kernels|mambapy|associative_scan)$|^time_step_(?!rank|limit)"
     r"|^rescale_prenorm|cache_dtype|_overlap$|^(is_decoder|add_cross_attention|qk_head_dim)$"
-    r"|^(use_sliding_window|max_window_layers|use_bidirectional_attention|tie_word_embeddings)$"
+    r"|^(use_sliding_window|max_window_layers|sliding_window_pattern|"
+    r"use_bidirectional_attention|tie_word_embeddings)$"
     r"|expand$|^head_dim$|^(num_key_value_heads|no_rope_layer_interval)$"
 )
+# If one of these mattered, the tensors would not fit the model. So they only explain a refusal.
+_SHOWN_BY_TENSORS = re.compile(r"bias$|intermediate_size|lru_width|v_head_dim|first_k_dense")
 _CORRECTED = {
     "sliding_window": (*attention.WINDOW_EVERYWHERE, *attention.WINDOW_BY_LAYER),
     "attention_bias": attention.WITH_ATTENTION_BIAS,
@@ -34,7 +37,6 @@ _CORRECTED = {
     "n_inner": ("gpt2", "gptj"),
     "intermediate_size": ("gpt_neox",),
     "rope_interleave": WITH_ROPE_INTERLEAVE,
-    "lru_width": ("recurrent_gemma",),  # the tensors' shapes show it
     "norm_topk_prob": ("deepseek_v2",),  # which transformers does not apply either
     **dict.fromkeys(("swiglu_alpha", "swiglu_limit", "hidden_act"), ("gpt_oss",)),
 }
@@ -103,7 +105,8 @@ def ignored_keys(config: Config) -> list[str]:
 
 def doubts_about(config: Config) -> list[str]:
     """A sentence for each reason why the logits may not be those of transformers."""
-    keys, kind = ignored_keys(config), language_kind(base_config(config))
+    keys = [key for key in ignored_keys(config) if not _SHOWN_BY_TENSORS.search(key)]
+    kind = language_kind(base_config(config))
     found = []
     if keys:
         found.append(

@@ -67,7 +67,7 @@ def unpacked_names(config: Config, weights: Weights, stored_as_fp8: Collection[s
         return set()
     if scaled := _scale_names(weights).keys():
         return set(scaled) if quantization else scaled & set(stored_as_fp8)
-    if quantization or any(name.endswith((".scale", ".scales")) for name in weights):
+    if quantization or any("scale" in name for name in weights):  # a form that mlx-lm may know
         return set()
     return set(stored_as_fp8)
 

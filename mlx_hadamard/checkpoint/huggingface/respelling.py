@@ -52,6 +52,8 @@ def _exaone4(settings: Config) -> Config:
     letters = "".join("G" if x == "full_attention" else "L" for x in settings["layer_types"])
     if isinstance(settings.get("sliding_window_pattern"), str):
         return {}
+    if "G" not in letters:
+        raise InputError("mlx-lm runs exaone4 only if layer_types has a layer with full attention.")
     return {"sliding_window_pattern": letters if "L" in letters else None}
 
 
@@ -106,6 +108,9 @@ _IMPLIED: dict[str, Callable[[Config], Config]] = {
     "glm_moe_dsa": lambda s: dict(topk_method="noaux_tc", scoring_func="sigmoid", moe_layer_freq=1),
     "gpt2": lambda s: {"n_ctx": s["n_positions"]},
     "gpt_bigcode": lambda s: {"n_inner": 4 * s["n_embd"]},
+    "gemma4_unified": lambda s: {"hidden_size_per_layer_input": 0},
+    "granitemoehybrid": lambda s: {"position_embedding_type": "nope"},
+    "llama4": lambda s: {"rope_scaling": None},
     "lfm2": lambda s: {"block_dim": s["hidden_size"]},
     "mamba2": lambda s: {"intermediate_size": s["num_heads"] * s["head_dim"]},
     "minimax_m2": lambda s: {
@@ -126,4 +131,7 @@ def respelled(settings: Config) -> Config:
     kind = settings.get("model_type", "").removesuffix("_text")
     implied = _IMPLIED[kind](settings) if kind in _IMPLIED else {}
     settings = settings | {key: x for key, x in implied.items() if settings.get(key) is None}
-    return settings | _RESPELLINGS[kind](settings) if kind in _RESPELLINGS else settings
+    settings |= _RESPELLINGS[kind](settings) if kind in _RESPELLINGS else {}
+    if settings.get("layer_types", ()) is None:  # transformers goes by whether the key is there
+        del settings["layer_types"]
+    return settings

@@ -46,13 +46,6 @@ def _with_defaults(settings: Config, config_class: Any, required: set[str]) -> C
     return dict(sorted(filled.items()))
 
 
-def _renamed(settings: Config) -> Config:
-    kind = settings.get("model_type")
-    if kind == "ministral":  # Mistral with a window in some of its layers
-        return settings | {"model_type": "mistral"}
-    return settings
-
-
 def for_mlx_lm(stated: Config) -> Config:
     """A config with which mlx-lm builds the model that transformers would. Stable if repeated."""
     config = base_config(stated)
@@ -66,7 +59,9 @@ def for_mlx_lm(stated: Config) -> Config:
                 f"default, which may differ: {first_line(error.__cause__ or error)}",
                 stacklevel=1,
             )
-    settings = _renamed(settings | older_rope_keys(settings))
+    settings = settings | older_rope_keys(settings)
+    if settings.get("model_type") == "ministral":  # Mistral with a window in some of its layers
+        settings["model_type"] = "mistral"
     if config_class is not None:
         settings = respelled(settings)
     if config.get("text_config"):

@@ -8,7 +8,9 @@ from typing import Any
 
 import mlx.core as mx
 from mlx_lm.utils import _encode_tagged_floats
+from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
+from ...checkpoint.config import read_json
 from ...checkpoint.files import INDEX
 from ...kernels import Scheme
 from ...models.settings import Config
@@ -31,6 +33,23 @@ def _restated(settings: Config, dtype: mx.Dtype) -> Config:
     name = str(dtype).rpartition(".")[2]
     kept = {key: value for key, value in settings.items() if key not in _STALE_KEYS}
     return kept | {key: name for key in ("dtype", "torch_dtype") if key in kept}
+
+
+def _note_stock_differences(job: Job, stated_type: str) -> None:
+    """For a model without a model file, which runs on mlx-lm's code alone."""
+    config = job.source.checkpoint.config
+    if keys := corrected_model(config)[1]:
+        job.notes.add(
+            f"Stock mlx-lm does not compute {', '.join(keys)} as this model states, so it will "
+            "give other results than this package, or refuse the model. "
+            "With --rotation online, the model brings the code that computes it."
+        )
+    kind, used = config["model_type"], type(job.source.tokenizer._tokenizer).__name__
+    if kind != stated_type and TOKENIZER_MAPPING_NAMES.get(kind) != used:
+        job.notes.add(
+            f"mlx-lm knows {stated_type} only as {kind}. For that type, other runtimes may pick "
+            f"another tokenizer than {used}, and cut a text differently."
+        )
 
 
 def write_config(
@@ -57,6 +76,9 @@ def write_config(
         "rotation": job.target.rotation,
         "modules": manifest,
     }
+    stated_type = read_json(job.original.checkpoint.folder / "config.json")["model_type"]
+    if stated_type != source["model_type"]:
+        config[CONFIG_KEY]["source_model_type"] = stated_type
     if inputs:
         config[CONFIG_KEY]["activations"] = [
             asdict(scheme) | {"paths": [path for path in inputs if inputs[path] == scheme]}
@@ -65,11 +87,7 @@ def write_config(
     if manifest or inputs:
         config |= {"model_type": MODEL_TYPE, "model_file": MODEL_FILE}
         (folder / MODEL_FILE).write_text(model_file_source(), encoding="utf-8")
-    elif keys := corrected_model(source)[1]:
-        job.notes.add(
-            f"Stock mlx-lm does not compute {', '.join(keys)} as this model states, so it will "
-            "give other results than this package, or refuse the model. "
-            "With --rotation online, the model brings the code that computes it."
-        )
+    else:
+        _note_stock_differences(job, stated_type)
     write_json(folder / INDEX, index)
     write_json(folder / "config.json", config)
