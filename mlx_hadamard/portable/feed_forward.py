@@ -153,7 +153,7 @@ def correct_feed_forward(layer: nn.Module, kind: str, settings: dict[str, Any]) 
     keys = set()
     key = {"gpt2": "n_inner", "gptj": "n_inner", "gpt_neox": "intermediate_size"}.get(kind, "")
     if inner := settings.get(key):
-        first, second = next(form for form in _MLP_FORMS if form[0] in layer.mlp)
+        first, *_, second = next(form for form in _MLP_FORMS if form[0] in layer.mlp)
         if len(layer.mlp[first].weight) != inner:
             width = layer.mlp[first].weight.shape[1]
             layer.mlp[first], layer.mlp[second] = nn.Linear(width, inner), nn.Linear(inner, width)

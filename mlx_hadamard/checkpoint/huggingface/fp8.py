@@ -113,9 +113,9 @@ def unpack(config: Config, weights: Weights, names: Collection[str]) -> Weights:
     quantization, scales, dtype = _quantization(config), _scale_names(weights), dense_dtype(weights)
     if dtype == mx.bfloat16 and kernels.compute_dtype(dtype) == mx.float32:
         dtype = mx.float16  # as small, and it loses an eighth as much of a code times its scale
-    blocks = [quantization.get("weight_block_size")]
-    blocks += [each.get("block_structure") for each in _weight_schemes(quantization)]
-    blocks = [block for block in blocks if isinstance(block, list)]
+    stated = [quantization.get("weight_block_size")]
+    stated += [each.get("block_structure") for each in _weight_schemes(quantization)]
+    blocks = [block for block in stated if isinstance(block, list)]
     result = {name: x for name, x in weights.items() if not _RUNTIME_SCALES.search(name)}
     for name in names:
         values = mx.from_fp8(weights[name], mx.float32)

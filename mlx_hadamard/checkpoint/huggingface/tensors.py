@@ -13,12 +13,13 @@ from .ties import FLAG, head_and_embedding
 Weights = dict[str, mx.array]
 
 # Pairs of a pattern and its replacement. None drops the tensor.
-_WRAPPED = [
+_Renames = list[tuple[str, str | None]]
+_WRAPPED: _Renames = [
     (r"^model\.language_model\.(?!model\.)", "language_model.model."),
     (r"^lm_head\.", "language_model.lm_head."),
     (r"^model\.(?=vision_tower|multi_modal_projector|visual)", ""),
 ]
-_RENAMES: dict[str, list[tuple[str, str | None]]] = {
+_RENAMES: dict[str, _Renames] = {
     **dict.fromkeys(("gemma3", "gemma4", "gemma4_unified", "qwen2_vl", "qwen2_5_vl"), _WRAPPED),
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), _WRAPPED),
     "granitemoe": [(r"router\.weight$", "router.layer.weight")],
