@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_hadamard import InputError, convert, load
+from mlx_hadamard import InputError, convert, kernels, load
 from mlx_hadamard.checkpoint.headers import read_header
 from mlx_hadamard.checkpoint.loading import Checkpoint
 from support.models import TOKENS, cached_logits, config_of, edited, stock, weights_of
@@ -95,6 +95,13 @@ def test_a_conversion_keeps_the_dtype_of_the_rest_and_says_what_it_read(source, 
     written = stock(tmp_path / "out")
     written.set_dtype(mx.float32)
     assert_close(written(TOKENS), load(twin)[0](TOKENS).astype(mx.float32), 3e-2)
+
+
+@pytest.mark.skipif(not kernels.on_cpu(), reason="a GPU computes in the dtype of the rest")
+def test_unpacking_loses_nothing_beside_bfloat16(source, converted, tmp_path):
+    fp8, twin = as_fp8(source("llama", "bfloat16"), tmp_path, "tensor")
+    rotated = converted(fp8, quantize=False, dtype="float32")
+    assert_close(load(rotated)[0](TOKENS), load(twin)[0](TOKENS), 1e-5)
 
 
 def test_nothing_is_unpacked_before_it_is_used(source, tmp_path):

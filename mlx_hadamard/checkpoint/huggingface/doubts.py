@@ -59,7 +59,7 @@ def _read_by_mlx_lm(config: Config) -> set[str]:
 def _unread_keys(config: Config, config_class: Any) -> set[str]:
     """The keys that are off transformers' default, and that nothing reads."""
     kind, settings, read = language_kind(config), text_config(config), _read_by_mlx_lm(config)
-    read |= {key for alias, key in config_class.attribute_map.items() if alias in read}
+    read |= {key for pair in config_class.attribute_map.items() if read & set(pair) for key in pair}
     read |= {key for key, kinds in _CORRECTED.items() if kind in kinds}
     if (key := activation_key(kind)) and settings.get(key) in ACTIVATION_FUNCTIONS:
         read.add(key)
@@ -94,7 +94,7 @@ def ignored_keys(config: Config) -> list[str]:
     if settings.get("per_layer_config") and not kind.startswith("gemma4"):
         keys.add("per_layer_config")
     usually_tied = default_config(config_class.model_type).to_dict().get(FLAG)
-    can_untie = FLAG in read or kind in (*ALWAYS_TIED, "gemma3")
+    can_untie = FLAG in read or kind in (*ALWAYS_TIED, "gemma3", "recurrent_gemma")
     if usually_tied and settings.get(FLAG) is False and not can_untie:
         keys.add(FLAG)
     layers = range(len(settings.get("layer_types") or [0]))

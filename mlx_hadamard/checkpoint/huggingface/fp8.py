@@ -110,9 +110,8 @@ def unpack(config: Config, weights: Weights, names: Collection[str]) -> Weights:
     """`weights` with those in `names` as floats, and without the tensors that only FP8 needs."""
     if not names:
         return weights
-    quantization, scales, dtype = _quantization(config), _scale_names(weights), dense_dtype(weights)
-    if dtype == mx.bfloat16 and kernels.compute_dtype(dtype) == mx.float32:
-        dtype = mx.float16  # as small, and it loses an eighth as much of a code times its scale
+    quantization, scales = _quantization(config), _scale_names(weights)
+    dtype = kernels.compute_dtype(dense_dtype(weights))  # a code times its scale needs 12 bits
     stated = [quantization.get("weight_block_size")]
     stated += [each.get("block_structure") for each in _weight_schemes(quantization)]
     blocks = [block for block in stated if isinstance(block, list)]

@@ -67,7 +67,7 @@ def for_mlx_lm(stated: Config) -> Config:
     if config.get("text_config"):
         config = config | {"text_config": settings}
         if config["model_type"] in ("gemma3", "gemma4", "gemma4_unified"):  # read only out here
-            config["vocab_size"] = settings.get("vocab_size", config.get("vocab_size"))
+            config.setdefault("vocab_size", settings.get("vocab_size"))
     else:
         kind = settings["model_type"]
         config = settings | {"model_type": _TYPE_ALIASES.get(kind, kind)}

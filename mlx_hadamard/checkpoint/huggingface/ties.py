@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ...models.settings import Config, base_config, text_config
+from ...portable.corrections import ALWAYS_TIED, language_kind
 from ..headers import same_tensor, stored_tensors
 from .classes import default_config, language_class
 
@@ -40,6 +41,8 @@ def with_true_tie(config: Config, files: list[Path]) -> Config:
         tied = tied and alone and same_tensor(stored[head], stored[embedding])
     elif head:  # a tied pair may be stored under the head's name
         tied = tied and language_class(base_config(config)) is not None
+    elif language_kind(base_config(config)) in ALWAYS_TIED:
+        tied = True
     elif not tied:
         return config
     inner = (

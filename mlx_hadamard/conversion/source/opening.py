@@ -63,7 +63,9 @@ def open_source(
     for doubt in doubts_about(checkpoint.config):
         notes.add(doubt)
     parameters = parameter_count(plain)
-    precise = frozenset(name for name, tensor in weights.items() if tensor.itemsize > dtype.size)
+    wider = {name: tensor for name, tensor in weights.items() if tensor.itemsize > dtype.size}
+    # On a CPU, FP8 unpacks to float32, which is no reason to store it so.
+    precise = frozenset(name for name, x in wider.items() if not from_fp8 or x.ndim < 2)
     return Source(
         name=str(model),
         checkpoint=checkpoint,
