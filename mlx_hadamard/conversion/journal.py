@@ -48,7 +48,7 @@ class Journal:
     """Only rank 0 has a folder. On the others, saving does nothing."""
 
     def __init__(self, folder: Path | None, job: str, ranks: Ranks) -> None:
-        self._folder, self._team = folder, ranks
+        self._folder, self._ranks = folder, ranks
         if folder is not None and not (folder / job).exists():
             shutil.rmtree(folder, ignore_errors=True)  # another job's
             folder.mkdir()
@@ -95,14 +95,14 @@ class Journal:
 
     def broadcast(self, name: str) -> Any:
         """What rank 0 saved under `name`, on every rank."""
-        return self._team.from_first(self.read(name))
+        return self._ranks.from_first(self.read(name))
 
     def once(self, name: str, notes: Notes, compute: Callable[[Notes], Any]) -> Any:
         """The result of `compute` as JSON gives it back, from an earlier run if there was one."""
         entry = self.broadcast(name)
         if entry is None:
             own = Notes(silent=True)
-            entry = self._team.from_first([compute(own), own.lines])
+            entry = self._ranks.from_first([compute(own), own.lines])
             self.save(name, entry)
         for line in entry[1]:
             notes.add(line)

@@ -43,7 +43,7 @@ def run(job: Job, work: Workspace | None) -> Published | None:
     write_model(job, journal, folder)
     copy_side_files(folder, job.original)
     check_tokenizer(folder, job.original, job.notes)
-    if job.calibration.refines and (patch := refine(job, folder, corpus, sensitivity, journal)):
+    if job.calibration.refines and (patch := refine(job, folder, corpus, journal)):
         patch_model(job, journal, folder, patch)
 
     verdict = verify(job, folder, corpus.held_out)

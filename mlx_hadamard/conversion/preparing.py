@@ -10,8 +10,8 @@ from .calibrate.sampling import check_sampler
 from .job import Job
 from .journal import Journal, fingerprint
 from .resources import check_resources
-from .solve.plan import last_linear
-from .solve.stages import _HIDDEN, dense_entry, stage_entry
+from .solve.stages import HIDDEN_ENTRY, stage_entry
+from .solve.unrounded import unrounded_entry
 from .source.opening import refuse_non_finite
 from .write.workspace import Workspace
 
@@ -27,15 +27,15 @@ def _inputs(job: Job) -> list[Path]:
 
 def _forget_dependents(job: Job, journal: Journal) -> None:
     """Where an entry was lost, drop those that would keep its step from being done again."""
-    source, passed = job.source, journal.read(_HIDDEN)
+    source, passed = job.source, journal.read(HIDDEN_ENTRY)
     stages = source.layout.stages
-    for stage in source.layout.decoder_layers:
-        if (linear := last_linear(source, stage)) and dense_entry(linear) in journal.damaged:
-            journal.forget(stage_entry(source, stage))
+    for path in source.layout.shapes:
+        if unrounded_entry(path) in journal.damaged:
+            journal.forget(stage_entry(source, source.layout.stage_of(path)))
     # From saved activations, the layers before them would be solved without seeing any input.
     skipped = stages[: stages.index(passed) + 1] if passed else []
     if any(journal.read(stage_entry(source, stage)) is None for stage in skipped):
-        journal.forget(_HIDDEN)
+        journal.forget(HIDDEN_ENTRY)
 
 
 def prepare(job: Job, work: Workspace | None) -> Journal:

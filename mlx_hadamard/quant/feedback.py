@@ -44,10 +44,13 @@ class Factor:
 _OWN, _MEDIAN = 0.05, 0.05
 
 
-def damped_by_channel(hessian: mx.array) -> mx.array:
-    """H with a share of each channel's own energy added, and of the median channel's."""
-    index, energy = mx.arange(len(hessian)), mx.diagonal(hessian)
-    return hessian.at[index, index].add(_OWN * energy + _MEDIAN * mx.median(energy))
+def channel_damping(energy: mx.array) -> mx.array:
+    """What to add to the diagonal of H before it is rotated, given that diagonal.
+
+    It is a share of each channel's own energy and of the median channel's. The mean would be
+    swamped by the few channels that hold an attention sink.
+    """
+    return _OWN * energy + _MEDIAN * mx.median(energy)
 
 
 def _rising_order(diagonal: mx.array, group_size: int) -> mx.array:

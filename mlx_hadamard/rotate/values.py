@@ -7,6 +7,7 @@ From "QuaRot" (Ashkboos et al., 2024).
 """
 
 import mlx.core as mx
+import numpy as np
 
 from .balance import Transform
 
@@ -29,3 +30,11 @@ def fold_into_values(
     others, values = by_head[:, : -count // heads], by_head[:, -count // heads :]
     folded = transform.of_inputs(values.flatten(0, 1).T).T.reshape(values.shape)
     return mx.concatenate([others, folded], axis=1).flatten(0, 1)
+
+
+def evened_by_value_head(rows: np.ndarray, keys: int, size: int, interleaved: bool) -> np.ndarray:
+    """An energy for each row of such a layer, as it is once the rows of each value head mix."""
+    heads, result = keys if interleaved else 1, rows.copy()
+    values = result.reshape(heads, -1, size)[:, -keys // heads :]
+    values[:] = values.mean(axis=-1, keepdims=True)
+    return result

@@ -1,15 +1,18 @@
-"""Solves each decoder layer's last linear again, so that it takes back errors from before it.
+"""Solves the decoder layers' linears again in sequence, so that each takes back earlier errors.
 
-The original and the quantized model run side by side. What the quantized residual stream lacks
-after a decoder layer is regressed on the input of its last linear, whose output adds to that
-stream. That linear is then rounded toward its own weights plus a share of the correction.
+The written model runs twice side by side: as it is, and with the weights that it had before they
+were rounded. What a linear's output lacks in the first run is regressed on its input there. It is
+then rounded toward its own weights plus a share of that correction. A linear whose output is added
+to the residual stream also makes up for what the stream lacks.
 
 Aiming at the original's outputs from quantized inputs is from "GPTAQ" (Li et al., 2025).
 """
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -21,22 +24,23 @@ from ...checkpoint.loading import Checkpoint
 from ...checkpoint.streaming import release
 from ...kernels import Matrix
 from ...models.acceleration import accelerate
+from ...models.families import family_of
 from ...models.hooks import Hook, hooked
 from ...models.layers import matrix_of, rotation_of
-from ...quant.codecs.protocol import Use
-from ...quant.feedback import divided, factorize, quantize
+from ...quant.feedback import channel_damping, divided, factorize, quantize
 from ..calibrate.layerwise import read_outer_weights, read_weights_of, windows_at_once
-from ..calibrate.sensitivity import Sensitivity
 from ..calibrate.statistics import Moments
 from ..job import Job
 from ..journal import Journal
-from ..solve.plan import last_linear
-from ..solve.stages import dense_entry
+from ..solve.unrounded import Unrounded, unrounded_entry
 
 # The regression has an unknown for each of the layer's columns, so part of what it finds is noise.
 # With this many tokens for each, that part is half, and so half of the correction is taken.
 _TOKENS_PER_COLUMN = 24
 _RIDGE = 0.2
+_MOST_SHARE = 1.0
+_WRITERS = ("attention", "mlp")
+_ONLY = None
 
 
 def _entry(path: str) -> str:
@@ -46,6 +50,10 @@ def _entry(path: str) -> str:
 def _evaluated(x: mx.array) -> mx.array:
     mx.eval(x)
     return x
+
+
+def _by_token(x: mx.array) -> mx.array:
+    return x.reshape(-1, x.shape[-1]).astype(mx.float32)
 
 
 def _first_hidden(model: nn.Module, windows: np.ndarray) -> mx.array:
@@ -61,103 +69,142 @@ def _first_hidden(model: nn.Module, windows: np.ndarray) -> mx.array:
     return _evaluated(seen[0])
 
 
+class _Seen(NamedTuple):
+    """By a linear, on one slice of the windows."""
+
+    x: mx.array  # before its transform
+    stream: mx.array  # to which its output is added, if it is
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """A decoder layer that can run with its rounded weights, or with the `exact` ones."""
+
+    call: Callable[[mx.array], mx.array]
+    linears: dict[str, nn.Module]
+    unrounded: dict[str, Unrounded]
+
+    def _exact_product(self, path: str, _call: Hook, x: mx.array) -> mx.array:
+        linear = self.linears[path]
+        matrix = Matrix(self.unrounded[path].weight, bias=linear.get("bias"))
+        return kernels.linear(x, matrix, None, rotation_of(linear))
+
+    def run(self, x: mx.array, exact: bool, hooks: dict[str, Hook] | None = None) -> mx.array:
+        own = {path: partial(self._exact_product, path) for path in self.linears} if exact else {}
+        with hooked((self.linears[path], hook) for path, hook in (own | (hooks or {})).items()):
+            return self.call(x)
+
+    def watch(self, path: str, x: mx.array, exact: bool, last: bool) -> _Seen:
+        """The `last` linear's stream is all else that the layer gives, and another's is `x`."""
+        inputs = []
+        with contextlib.ExitStack() as rest:
+
+            def without_product(_call: Hook, own: mx.array) -> mx.array:
+                inputs.append(own)
+                if not last:  # what follows stays lazy, and is never computed
+                    rest.enter_context(kernels.reference_only())
+                rows = matrix_of(self.linears[path]).shape[0]
+                return mx.zeros((*own.shape[:-1], rows), own.dtype)
+
+            result = self.run(x, exact, {path: without_product})
+        return _Seen(_by_token(inputs[0]), _by_token(result if last else x))
+
+
 def _corrected(
-    dense: mx.array, old: Matrix, pairs: Iterator[tuple[mx.array, ...]], use: Use, job: Job
-) -> Matrix:
-    """`pairs` gives inputs, the outputs wanted for them, and the original's residual stream."""
-    moments, products, tokens = Moments(), mx.array(0.0), 0
-    for x, wanted, stream in pairs:
-        # The next norm sees a token's error against its size, which for a few is enormous.
-        weights = mx.rsqrt(mx.square(stream).mean(axis=1, keepdims=True) + 1e-12)
-        moments.add(x := x * weights)
-        products = _evaluated(products + (wanted * weights).T @ x)
-        tokens += len(x)
-    assert old.scheme is not None
-    hessian, size = moments.hessian(), old.scheme.group_size
-    if ridge := factorize(hessian, size, _RIDGE):
-        dense = dense + divided(products / (tokens + _TOKENS_PER_COLUMN * len(hessian)), ridge)
-    return quantize(dense, factorize(hessian, size), old.scheme, job.dtype, use=use)
-
-
-def _refit_linear(
-    path: str,
-    run: Hook,
-    layer: nn.Module,
-    wanted: list[mx.array],
-    *,
-    job: Job,
-    sensitivity: Sensitivity,
-    journal: Journal,
-) -> list[mx.array]:
-    """`run(i)` is the quantized decoder layer on slice i. Returns that, with new weights."""
-    old, rotation, inputs = matrix_of(layer), rotation_of(layer), []
-
-    def without_product(_call: Hook, x: mx.array) -> mx.array:
-        inputs.append(kernels.transform(x, rotation=rotation, scheme=old.input_scheme))
-        zeros = mx.zeros((*x.shape[:-1], old.shape[0]), x.dtype)
-        return zeros if old.bias is None else zeros + old.bias
-
-    with hooked([(layer, without_product)]):
-        rest = [_evaluated(run(index)) for index in range(len(wanted))]
-    if journal.read(_entry(path)) is None:
-        dense = journal.tensors(dense_entry(path))["weight"]
-
-        def pairs() -> Iterator[tuple[mx.array, ...]]:
-            for arrays in zip(inputs, wanted, rest, strict=True):
-                x, stream, ours = (a.reshape(-1, a.shape[-1]).astype(mx.float32) for a in arrays)
-                yield x, stream - kernels.linear(x, Matrix(dense), residual=ours), stream
-
-        use = Use(dense.shape, seed=job.target.seed, gradients=sensitivity.channels.get(path))
-        new = _corrected(dense, old, pairs(), use, job)
-        tensors = {f"{path}.{name}": x for name, x in new.tensors.items()}
-        journal.save(_entry(path), True, tensors)
-    parts = {key.rpartition(".")[2]: x for key, x in journal.tensors(_entry(path)).items()}
-    new = old.with_tensors(parts, bias=None, input_scheme=None)
-    return [
-        _evaluated(kernels.linear(x, new, residual=y)) for x, y in zip(inputs, rest, strict=True)
-    ]
-
-
-def refit(
-    job: Job, written: Checkpoint, windows: np.ndarray, sensitivity: Sensitivity, journal: Journal
+    layer: _Layer, paths: tuple[str, ...], pairs: Iterator[list[_Seen]], writes: bool, job: Job
 ) -> Weights:
-    """The tensors of `written` that change. There are none without such a last linear."""
+    """New tensors for linears that share an input. `pairs` has what they get, and should get."""
+    first = layer.linears[paths[0]]
+    rotation, rounding = rotation_of(first), matrix_of(first).input_scheme
+    moments, products, energy, tokens = Moments(), mx.array(0.0), mx.array(0.0), 0
+    for ours, exact in pairs:
+        x = kernels.transform(ours.x, rotation=rotation, scheme=rounding)
+        lacking, weights = kernels.transform(exact.x, rotation=rotation) - x, mx.ones((len(x), 1))
+        if writes:
+            dense = Matrix(layer.unrounded[paths[0]].weight.astype(mx.float32))
+            lacking = kernels.linear(lacking, dense, residual=exact.stream - ours.stream)
+            # The next norm sees a token's error against its size, which for a few is enormous.
+            stream = kernels.linear(x, dense, residual=ours.stream)
+            weights = mx.rsqrt(mx.square(stream).mean(axis=1, keepdims=True) + 1e-12)
+        moments.add(x := x * weights)
+        products = _evaluated(products + (lacking * weights).T @ x)
+        energy = _evaluated(energy + mx.square(weights).T @ mx.square(ours.x))
+        tokens += len(x)
+    damping = mx.diag(channel_damping(energy[0] / tokens))
+    for _ in range(2):
+        damping = mx.contiguous(kernels.transform(damping, rotation=rotation).T)
+    hessian, tensors = moments.hessian() + damping, {}
+    del moments, damping
+    correction = products * (_MOST_SHARE / (tokens + _TOKENS_PER_COLUMN * len(hessian)))
+    ridge = factorize(hessian, 1, _RIDGE)
+    correction = divided(correction, ridge) if ridge else mx.zeros_like(correction)
+    for path in paths:
+        (dense, use), scheme = layer.unrounded[path], matrix_of(layer.linears[path]).scheme
+        assert scheme is not None
+        aim = dense + (correction if writes else dense @ correction)
+        new = quantize(aim, factorize(hessian, scheme.group_size), scheme, job.dtype, use=use)
+        tensors |= {f"{path}.{name}": x for name, x in new.tensors.items()}
+    return tensors
+
+
+def _writers(job: Job, stage: str) -> tuple[str | None, str | None]:
+    """The attention's and the MLP's linear whose output is added to the residual stream as is."""
+    family = family_of(job.source.checkpoint.config)
+    if family is None or family.mlp.post_norm:
+        return None, None
+    attention, mlp = (f"{stage}.{s.module}.{s.output}" for s in (family.attention, family.mlp))
+    return attention if "attention" in _WRITERS else None, mlp
+
+
+def refit(job: Job, written: Checkpoint, windows: np.ndarray, journal: Journal) -> Weights:
+    """The tensors of `written` that change."""
     layout, stages = job.source.layout, list(job.source.layout.decoder_layers)
-
-    def opened(checkpoint: Checkpoint) -> nn.Module:
-        return accelerate(checkpoint.plain_model(), checkpoint.config, merged=False)
-
-    original, model = opened(job.source.checkpoint), opened(written)
-    theirs, ours = dict(original.named_modules()), dict(model.named_modules())
-    last = {stage: last_linear(job.source, stage) for stage in stages}
-    last = {b: path for b, path in last.items() if path and journal.read(dense_entry(path))}
-    if not last:
+    kept = (tuple(p for p in group if journal.read(unrounded_entry(p))) for group in layout.groups)
+    groups = [group for group in kept if group]
+    if not groups:
         return {}
-    step = windows_at_once(layout, windows.shape[1])
+    original, model = (
+        accelerate(checkpoint.plain_model(), checkpoint.config, merged=False)
+        for checkpoint in (job.source.checkpoint, written)
+    )
+    modules, step = dict(model.named_modules()), windows_at_once(layout, windows.shape[1])
     bounds = list(range(step, len(windows), step))
     read_outer_weights(original, layout)
     read_outer_weights(model, layout)
     wanted = [*mx.split(_first_hidden(original, windows), bounds)]
+    release(original.modules())
 
     def run_layer(stage: str, call: Hook, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
         job.progress("Refitting blocks", stages.index(stage), len(stages))
-        read_weights_of(theirs[stage], ours[stage])
-        wanted[:] = (_evaluated(theirs[stage](part, *args, **kwargs)) for part in wanted)
-        slices = mx.split(x, bounds)
-
-        def run(index: int) -> mx.array:
-            return call(slices[index], *args, **kwargs)
-
-        if path := last.get(stage):
-            results = _refit_linear(
-                path, run, ours[path], wanted, job=job, sensitivity=sensitivity, journal=journal
-            )
-        else:
-            results = [_evaluated(run(index)) for index in range(len(slices))]
-        release([*theirs[stage].modules(), *ours[stage].modules()])
+        read_weights_of(modules[stage])
+        own = [group for group in groups if layout.stage_of(group[0]) == stage]
+        layer = _Layer(
+            call=lambda part: call(part, *args, **kwargs),
+            linears={path: modules[path] for group in own for path in group},
+            unrounded={p: Unrounded.load(journal, p, job, x.dtype) for group in own for p in group},
+        )
+        slices, writers = mx.split(x, bounds), _writers(job, stage)
+        for paths in own:
+            if _ONLY and not paths[0].endswith(_ONLY):
+                continue
+            if journal.read(_entry(paths[0])) is None:
+                watch = partial(layer.watch, paths[0], last=paths[0] == writers[1])
+                pairs = (
+                    [watch(ours, exact=False), watch(exact, exact=True)]
+                    for ours, exact in zip(slices, wanted, strict=True)
+                )
+                new = _corrected(layer, paths, pairs, paths[0] in writers, job)
+                journal.save(_entry(paths[0]), True, new)
+            for key, tensor in journal.tensors(_entry(paths[0])).items():
+                path, _, name = key.rpartition(".")
+                modules[path][name] = tensor
+        wanted[:] = (_evaluated(layer.run(part, exact=True)) for part in wanted)
+        results = [_evaluated(layer.run(part, exact=False)) for part in slices]
+        release(modules[stage].modules())
         return results[0][:1, :1] if stage == stages[-1] else _evaluated(mx.concatenate(results))
 
-    with hooked((ours[stage], partial(run_layer, stage)) for stage in stages):
+    with hooked((modules[stage], partial(run_layer, stage)) for stage in stages):
         model(mx.array(windows))
     job.progress("Refitting blocks", len(stages), len(stages))
-    return {k: x for path in last.values() for k, x in journal.tensors(_entry(str(path))).items()}
+    done = (group for group in groups if journal.read(_entry(group[0])))
+    return {key: x for group in done for key, x in journal.tensors(_entry(group[0])).items()}

@@ -19,7 +19,6 @@ from ...models.acceleration import accelerate
 from ...progress import silent
 from ..calibrate.corpus import Corpus
 from ..calibrate.sampling import held_whole
-from ..calibrate.sensitivity import Sensitivity
 from ..job import Job
 from ..journal import Journal
 from .distill import distill
@@ -40,13 +39,11 @@ def _kl(original: nn.Module, model: nn.Module, windows: np.ndarray) -> float:
         return math.inf
 
 
-def refine(
-    job: Job, folder: Path, corpus: Corpus, sensitivity: Sensitivity, journal: Journal
-) -> Weights:
+def refine(job: Job, folder: Path, corpus: Corpus, journal: Journal) -> Weights:
     """Better values for some tensors of the model in `folder`."""
     written, source = Checkpoint.open(folder), job.original
     stored = {name: x.dtype for name, x in read_weights(folder).items()}
-    refitted = refit(job, written, corpus.refitting, sensitivity, journal)
+    refitted = refit(job, written, corpus.refitting, journal)
     original: nn.Module = Streamed(source.checkpoint, source.layout.decoder_layers)
     if held_whole(source):
         original = source.checkpoint.model()

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ...quant.feedback import damped_by_channel
+from ...quant.feedback import channel_damping
 from ...rotate.balance import FOR_ROUNDING, FOR_SOLVER, Transform, balancing_scales
 from ...rotate.rows import Tensor, rows_of
 from ..calibrate.layerwise import Stage
@@ -28,7 +28,8 @@ class Group:
     def hessian(self, expert: int | None = None) -> mx.array | None:
         if (seen := self.statistics.hessian(expert) if self.statistics else None) is None:
             return None
-        seen = damped_by_channel(seen)
+        index = mx.arange(len(seen))
+        seen = seen.at[index, index].add(channel_damping(mx.diagonal(seen)))
         return self.transform.of_hessian(seen) if self.transform else seen
 
     def sample(self) -> mx.array:

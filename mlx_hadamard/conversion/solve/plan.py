@@ -6,7 +6,6 @@ from typing import NamedTuple
 import mlx.nn as nn
 
 from ...kernels import Scheme
-from ...models.families import family_of
 from ...models.layers import EXPERTS, LINEARS, ROTATABLE
 from ...quant.codecs.protocol import Use
 from ...quant.codecs.registry import codec_of, scheme_of
@@ -14,7 +13,6 @@ from ..calibrate.layerwise import Stage
 from ..calibrate.sensitivity import Sensitivity
 from ..job import Job
 from ..notes import Notes
-from ..source.opening import Source
 from .uses import use_of
 
 _ROUTER_NAMES = {"gate", "router", "shared_expert_gate", "wg"}
@@ -100,12 +98,3 @@ def plan_stage(
         inputs=_input_schemes(stage, schemes, bits) if bits else {},
         hot={path: each.hot_rows for path, each in allotted.items() if each.hot_rows},
     )
-
-
-def last_linear(source: Source, stage: str) -> str | None:
-    """The linear whose output is the last that a decoder layer adds to the residual stream."""
-    family = family_of(source.checkpoint.config)
-    if family is None or family.mlp.post_norm or not source.layout.chained:
-        return None
-    path = f"{stage}.{family.mlp.module}.{family.mlp.output}"
-    return path if len(source.layout.shapes.get(path, ())) == 2 else None

@@ -6,7 +6,7 @@ from functools import partial
 import mlx.core as mx
 import numpy as np
 
-from ...rotate.rows import rows_of
+from ...models.layers import LINEARS
 from ..calibrate.layerwise import Bookmark, Stage, visit_stages
 from ..calibrate.sensitivity import Sensitivity
 from ..job import Job
@@ -15,18 +15,14 @@ from ..notes import Notes
 from ..rotation.stage import rotate_stage
 from ..source.opening import Source
 from .groups import note_half_overflow, quantize_group, stored
-from .plan import Allotment, last_linear, matrices, plan_stage
+from .plan import Allotment, matrices, plan_stage
+from .unrounded import save_unrounded
 
-_HIDDEN = "hidden"
+HIDDEN_ENTRY = "hidden"
 
 
 def stage_entry(source: Source, stage: str) -> str:
     return f"stage-{source.layout.stages.index(stage)}"
-
-
-def dense_entry(path: str) -> str:
-    """The journal's entry with a layer's rotated weights, before any rounding."""
-    return f"dense-{path}"
 
 
 def _solve(
@@ -42,13 +38,13 @@ def _solve(
         note_half_overflow(stage, notes)
     plan = plan_stage(stage, job, sensitivity, allotted, notes)
     paths = list(plan.schemes) if job.target.scheme else matrices(stage, notes)
-    refitted = last_linear(job.source, stage.path) if job.calibration.refines else None
+    refitted = job.calibration.refines and job.source.layout.chained and stage.path
     for rotated in rotate_stage(stage, paths, job):
         stage, group = stage.with_tensors(rotated.tensors), rotated.group
         records += rotated.records
-        if refitted in group.paths:
-            dense = rows_of(stage.weights[f"{refitted}.weight"]).whole(mx.float32)
-            journal.save(dense_entry(str(refitted)), True, {"weight": dense})
+        for path in group.paths if refitted and group.statistics else ():
+            if isinstance(stage.modules[path], LINEARS):
+                save_unrounded(journal, path, stage.weights[f"{path}.weight"], plan.uses[path])
         if job.target.scheme:
             stage = stage.with_tensors(quantize_group(stage, group, plan, job, notes))
     for record in records:
@@ -78,7 +74,7 @@ def solve_stages(
     if len(finished) == len(layout.stages):
         return
     # Each rank has other activations, and only rank 0 has a disk that is sure to be there.
-    bookmark = Bookmark(journal, _HIDDEN) if job.ranks.size == 1 and layout.chained else None
+    bookmark = Bookmark(journal, HIDDEN_ENTRY) if job.ranks.size == 1 and layout.chained else None
     visit_stages(
         source,
         windows,

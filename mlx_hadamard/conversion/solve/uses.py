@@ -2,11 +2,15 @@
 
 import numpy as np
 
+from ...models.families import family_of
+from ...models.heads import head_counts
 from ...models.layers import EMBEDDINGS
 from ...quant.codecs.protocol import Use
+from ...rotate.values import evened_by_value_head
 from ..calibrate.layerwise import Stage
 from ..calibrate.sensitivity import Sensitivity
 from ..job import Job
+from ..rotation.attention import value_output
 
 _PRIOR_SHARE, _PRIOR_OFFSET = 0.2, 1000
 _PREDICTED_SHARE = 0.5
@@ -24,6 +28,18 @@ def token_frequencies(counts: np.ndarray, predicted: np.ndarray | None = None) -
     return (1 - _PRIOR_SHARE) * seen + _PRIOR_SHARE * prior / prior.sum()
 
 
+def _row_gradients(stage: Stage, path: str, job: Job, found: Sensitivity) -> np.ndarray | None:
+    """They were measured before the value heads took over a transform."""
+    gradients, family = found.channels.get(path), family_of(job.source.checkpoint.config)
+    if gradients is None or family is None or not value_output(stage, family):
+        return gradients
+    attention = f"{stage.path}.{family.attention.module}"
+    if path != f"{attention}.{family.attention.inputs[-1]}":
+        return gradients
+    _, keys, size = head_counts(stage.modules[attention], family)
+    return evened_by_value_head(gradients, keys, size, family.interleaved_heads)
+
+
 def use_of(stage: Stage, path: str, job: Job, sensitivity: Sensitivity) -> Use:
     module, shape = stage.modules[path], stage.weights[f"{path}.weight"].shape
     looked_up, called = isinstance(module, EMBEDDINGS), any(path in group for group in stage.inputs)
@@ -37,5 +53,5 @@ def use_of(stage: Stage, path: str, job: Job, sensitivity: Sensitivity) -> Use:
         # A layer that is never called may have its weight read directly.
         foreign=path not in job.source.layout.shapes or not (looked_up or called),
         frequencies=token_frequencies(stage.token_counts, predicted) if by_token else None,
-        gradients=None if by_token else sensitivity.channels.get(path),
+        gradients=None if by_token else _row_gradients(stage, path, job, sensitivity),
     )
