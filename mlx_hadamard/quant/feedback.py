@@ -25,7 +25,8 @@ from ..rotate.rows import Tensor
 from .codecs.protocol import Columns, Tensors, Use
 from .codecs.registry import codec_of, stack
 
-DAMPING = 0.001
+DAMPING = 0.001  # of the mean diagonal. It only keeps H invertible.
+_CHANNEL_DAMPING = 0.05
 # Rows are independent, so a tall matrix is solved in slices of this many weights. A GPU needs
 # larger ones to be kept busy.
 _SLICE = 1 << 22
@@ -41,16 +42,13 @@ class Factor:
     unit: float  # H was divided by this
 
 
-_OWN, _MEDIAN = 0.05, 0.05
-
-
 def channel_damping(energy: mx.array) -> mx.array:
     """What to add to the diagonal of H before it is rotated, given that diagonal.
 
     It is a share of each channel's own energy and of the median channel's. The mean would be
     swamped by the few channels that hold an attention sink.
     """
-    return _OWN * energy + _MEDIAN * mx.median(energy)
+    return _CHANNEL_DAMPING * (energy + mx.median(energy))
 
 
 def _rising_order(diagonal: mx.array, group_size: int) -> mx.array:

@@ -32,7 +32,6 @@ from .sampling import sampler
 from .statistics import SAMPLE_TOKENS
 
 _ENTRY, _WINDOW = "sensitivity", 256
-_TOKENS = SAMPLE_TOKENS
 
 
 @dataclass(frozen=True)
@@ -47,9 +46,9 @@ class Sensitivity:
     predictions: dict[str, np.ndarray] = field(default_factory=dict)
 
 
-def short_windows(windows: np.ndarray, tokens: int = SAMPLE_TOKENS) -> np.ndarray:
+def short_windows(windows: np.ndarray) -> np.ndarray:
     """The text on which sensitivity and costs are measured."""
-    return windows[: tokens // min(_WINDOW, windows.shape[1]), :_WINDOW]
+    return windows[: SAMPLE_TOKENS // min(_WINDOW, windows.shape[1]), :_WINDOW]
 
 
 def _row_shares(layer: nn.Module) -> mx.array:
@@ -63,10 +62,6 @@ def _row_shares(layer: nn.Module) -> mx.array:
     shares = total / total.sum()
     mx.eval(shares)
     return shares
-
-
-def _channel_sums(squares: mx.array) -> mx.array:
-    return (mx.ones((1, len(squares))) @ squares)[0]
 
 
 @dataclass
@@ -84,7 +79,7 @@ class _Taps:
         def backward(_inputs: Any, dy: mx.array, _y: Any) -> tuple[mx.array, mx.array]:
             squares = mx.square(dy.astype(mx.float32)).reshape(-1, dy.shape[-1])
             self.seen[key].append(squares @ shares)
-            sums = _channel_sums(squares)
+            sums = mx.ones(len(squares)) @ squares  # on a CPU, MLX sums columns slowly
             mx.eval(self.seen[key][-1], sums)
             if not key[1]:
                 self.channels[key[0]] = self.channels.get(key[0], 0) + np.array(sums)
@@ -157,7 +152,7 @@ def _measure_into(journal: Journal, job: Job, windows: np.ndarray) -> None:
     found, problem = Sensitivity(), None
     try:
         with recycling_activations():
-            few = short_windows(windows, _TOKENS)
+            few = short_windows(windows)
             found = measure_sensitivity(model, paths, few, job.calibration.seed, job.progress)
     except (ValueError, RuntimeError) as error:
         if not kernels.lacks_gradient(error):

@@ -38,9 +38,6 @@ from ..solve.unrounded import Unrounded, unrounded_entry
 # With this many tokens for each, that part is half, and so half of the correction is taken.
 _TOKENS_PER_COLUMN = 24
 _RIDGE = 0.2
-_MOST_SHARE = 1.0
-_WRITERS = ("attention", "mlp")
-_ONLY = None
 
 
 def _entry(path: str) -> str:
@@ -135,7 +132,7 @@ def _corrected(
         damping = mx.contiguous(kernels.transform(damping, rotation=rotation).T)
     hessian, tensors = moments.hessian() + damping, {}
     del moments, damping
-    correction = products * (_MOST_SHARE / (tokens + _TOKENS_PER_COLUMN * len(hessian)))
+    correction = products / (tokens + _TOKENS_PER_COLUMN * len(hessian))
     ridge = factorize(hessian, 1, _RIDGE)
     correction = divided(correction, ridge) if ridge else mx.zeros_like(correction)
     for path in paths:
@@ -153,7 +150,7 @@ def _writers(job: Job, stage: str) -> tuple[str | None, str | None]:
     if family is None or family.mlp.post_norm:
         return None, None
     attention, mlp = (f"{stage}.{s.module}.{s.output}" for s in (family.attention, family.mlp))
-    return attention if "attention" in _WRITERS else None, mlp
+    return attention, mlp
 
 
 def refit(job: Job, written: Checkpoint, windows: np.ndarray, journal: Journal) -> Weights:
@@ -185,8 +182,6 @@ def refit(job: Job, written: Checkpoint, windows: np.ndarray, journal: Journal) 
         )
         slices, writers = mx.split(x, bounds), _writers(job, stage)
         for paths in own:
-            if _ONLY and not paths[0].endswith(_ONLY):
-                continue
             if journal.read(_entry(paths[0])) is None:
                 watch = partial(layer.watch, paths[0], last=paths[0] == writers[1])
                 pairs = (

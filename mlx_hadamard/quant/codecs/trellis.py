@@ -201,15 +201,13 @@ class Trellis:
     def round(self, columns: Columns, dtype: mx.Dtype) -> Rounded:
         (run,) = self._layout.runs
         gain = float(np.interp(run.words / 2, list(_GAINS), list(_GAINS.values()))) / _CODEBOOK_RMS
-        spread = mx.sqrt(mx.square(self._spread_of(columns)).reshape(run.bands, -1).mean(axis=1))
+        targets = (columns.weight + columns.carried).reshape(run.bands, -1)
+        spread = mx.sqrt(mx.square(targets).mean(axis=1))
         scales = (gain * spread).astype(dtype).astype(mx.float32)
         rings, errors = kernels.trellis_sweep(
             columns.weight, columns.carried, columns.feedback, scales, run.words, run.window
         )
         return Rounded(rings, {"cell_scales": scales[:, None]}, errors)
-
-    def _spread_of(self, columns: Columns) -> mx.array:
-        return columns.weight + columns.carried
 
     def pack(self, codes: mx.array, ranges: Tensors, dtype: mx.Dtype) -> Matrix:
         parts = {"cell_scales": ranges["cell_scales"].astype(dtype)}
