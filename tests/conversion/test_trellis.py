@@ -10,15 +10,26 @@ import pytest
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from mlx_hadamard import InputError, convert, kernels, load
+from mlx_hadamard.checkpoint.files import weight_bytes
 from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.conversion.calibrate import sensitivity
 from mlx_hadamard.models.fast_path import FastDecoderLayer
 from mlx_hadamard.models.layers import TunedLinear
-from support.models import TOKENS, cached_logits, config_of, edited, mean_kl, stock, weights_of
-from support.oracle import assert_close, distance
+from support.models import (
+    TEXT,
+    TOKENS,
+    cached_logits,
+    config_of,
+    edited,
+    mean_kl,
+    stock,
+    weights_of,
+)
+from support.oracle import assert_close, distance, kl
 
 TRELLIS = dict(mode="trellis", bits=3)
 DOWN, TABLE = "model.layers.0.mlp.down_proj", "model.embed_tokens"
+OTHER_TEXT = mx.array([[4 + byte for byte in " ".join(TEXT.split(" ")[::-1]).encode()[:250]]])
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
@@ -34,19 +45,17 @@ def bits_of(folder, path):
 @pytest.mark.parametrize(
     "kind", ["llama", "gpt2", "gpt_neox", "qwen3_5_moe", "gemma4_text", "gpt_oss", "deepseek_v3"]
 )
-def test_three_bits_beat_affine_in_fewer_bytes_and_run_as_the_plain_layers_do(
+def test_codes_halve_affines_error_in_fewer_bytes_and_run_as_the_plain_layers_do(
     source, converted, kind
 ):
-    exact, ours, affine = (
-        source(kind),
-        converted(source(kind), **TRELLIS),
-        converted(source(kind), bits=3),
-    )
-    model = load(ours)[0]
-    assert mean_kl(load(exact)[0], model) < 0.85 * mean_kl(load(exact)[0], load(affine)[0])
-    sizes = [(folder / "model.safetensors").stat().st_size for folder in (ours, affine)]
-    assert sizes[0] < sizes[1]
-    assert_close(cached_logits(model), Checkpoint.open(ours).plain_model()(TOKENS), 1e-4)
+    folder = source(kind)
+    outputs = converted(folder, mode="trellis", bits=4), converted(folder, bits=3, group_size=32)
+    wanted, model = load(folder)[0](OTHER_TEXT), load(outputs[0])[0]
+    # The median, since a token that goes to another expert outweighs all the rest.
+    ours, affine = (np.median(kl(wanted, m(OTHER_TEXT))) for m in (model, load(outputs[1])[0]))
+    assert ours < 0.5 * affine
+    assert weight_bytes(outputs[0]) < weight_bytes(outputs[1])
+    assert_close(cached_logits(model), Checkpoint.open(outputs[0]).plain_model()(TOKENS), 1e-4)
 
 
 def test_each_bit_quarters_the_error(source, converted):
@@ -91,19 +100,10 @@ def test_fast_takes_no_gradient(source, text, tmp_path, monkeypatch):
     assert convert(source(), tmp_path / "out", bpw=4.5, **settings).kl < 0.02
 
 
-def test_best_is_closer_than_default(source, converted, text):
+def test_best_is_closer_than_default(source, converted):
     folder = source(dtype="bfloat16")
-    tokens = mx.array(
-        [load(folder)[1].encode(" ".join(text.read_text("utf-8").split(" ")[::-1]))[:250]]
-    )
-    default, best = (
-        mean_kl(
-            load(folder)[0],
-            load(converted(folder, mode="trellis", bits=2, effort=effort))[0],
-            tokens,
-        )
-        for effort in ("default", "best")
-    )
+    outputs = (converted(folder, mode="trellis", bits=2, effort=e) for e in ("default", "best"))
+    default, best = (mean_kl(load(folder)[0], load(each)[0], OTHER_TEXT) for each in outputs)
     assert best < 0.9 * default
 
 
@@ -184,9 +184,8 @@ def test_mlx_lm_keeps_the_codes_packed_beside_this_package_and_else_unpacks(
     with pytest.warns(UserWarning, match="8-bit.*memory"):
         alone = stock(folder)
     assert alone.layers[0].self_attn.q_proj.bits == 8
-    assert distance(cached_logits(alone), wanted) < 0.1 * distance(
-        load(source(kind))[0](TOKENS), wanted
-    )
+    unpacking = np.median(kl(wanted, cached_logits(alone)))
+    assert unpacking < 0.01 * np.median(kl(load(source(kind))[0](TOKENS), wanted))
     with pytest.raises(ValueError, match="trust"):
         mlx_lm.utils.load_model(folder)
 
@@ -229,7 +228,7 @@ def test_lora_trains_and_says_why_it_cannot_be_fused(source, converted, kind):
     mx.random.seed(0)
     linear_to_lora_layers(model.freeze(), 2, {"rank": 4, "scale": 5.0, "dropout": 0.0})
     assert_close(model(TOKENS), before, 1e-4)
-    optimizer = mlx.optimizers.Adam(2e-2)
+    optimizer = mlx.optimizers.Adam(3e-3)
 
     def step():  # compiled, as in mlx-lm's trainer
         loss, gradients = nn.value_and_grad(

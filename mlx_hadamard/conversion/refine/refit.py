@@ -118,10 +118,10 @@ def _corrected(
         x = kernels.transform(ours.x, rotation=rotation, scheme=rounding)
         lacking, weights = kernels.transform(exact.x, rotation=rotation) - x, mx.ones((len(x), 1))
         if writes:
-            dense = Matrix(layer.unrounded[paths[0]].weight.astype(mx.float32))
-            lacking = kernels.linear(lacking, dense, residual=exact.stream - ours.stream)
+            writer = Matrix(layer.unrounded[paths[0]].weight.astype(mx.float32))
+            lacking = kernels.linear(lacking, writer, residual=exact.stream - ours.stream)
             # The next norm sees a token's error against its size, which for a few is enormous.
-            stream = kernels.linear(x, dense, residual=ours.stream)
+            stream = kernels.linear(x, writer, residual=ours.stream)
             weights = mx.rsqrt(mx.square(stream).mean(axis=1, keepdims=True) + 1e-12)
         moments.add(x := x * weights)
         products = _evaluated(products + (lacking * weights).T @ x)
