@@ -4,11 +4,11 @@ The names in `__all__` are the whole public interface. Every submodule is privat
 """
 
 from . import macos  # noqa: F401
-from .checkpoint.loading import load
 from .conversion.api import convert
 from .errors import InputError
 from .evaluate.perplexity import perplexity
 from .rotate.hadamard import hadamard_transform
+from .run.api import load
 from .version import __version__
 
 __all__ = ["InputError", "__version__", "convert", "hadamard_transform", "load", "perplexity"]

@@ -8,9 +8,8 @@ from ..checkpoint.loading import GELUS
 from ..conversion import recipe
 from ..kvcache.installing import CACHE_BITS
 from ..quant.codecs.registry import CODECS
-from ..run.generation import Sampling
 from ..version import __version__
-from . import commands, doctor
+from . import commands, doctor, running
 
 Parser = argparse.ArgumentParser
 
@@ -39,14 +38,6 @@ def _convert(parser: Parser) -> None:
     add("--upload-repo", metavar="NAME", help="publish the result on the hub")
 
 
-def _sampling(parser: Parser) -> None:
-    add, usual = parser.add_argument, Sampling()
-    add("-m", "--max-tokens", type=int, default=usual.max_tokens, metavar="N",
-        help=f"-1 for no limit (default: {usual.max_tokens})")  # fmt: skip
-    add("--temp", type=float, default=usual.temp, help="default: 0, the likeliest token")
-    add("--top-p", type=float, default=usual.top_p, help="default: 1")
-
-
 def _cache(parser: Parser) -> None:
     for flag, summary in {
         "--kv-bits": "rotate and pack the cache of keys and values",
@@ -54,28 +45,6 @@ def _cache(parser: Parser) -> None:
         "--value-bits": "for the values, instead of --kv-bits",
     }.items():
         parser.add_argument(flag, type=int, choices=CACHE_BITS, help=summary)
-
-
-def _chat(parser: Parser) -> None:
-    _sampling(parser)
-    parser.add_argument("--seed", type=int, metavar="N")
-    parser.add_argument("--system-prompt", metavar="TEXT")
-
-
-def _generate(parser: Parser) -> None:
-    parser.add_argument("-p", "--prompt", required=True, metavar="TEXT", help="- reads stdin")
-    _chat(parser)
-    parser.add_argument(
-        "--ignore-chat-template", action="store_true", help="continue the bare text"
-    )
-
-
-def _serve(parser: Parser) -> None:
-    add = parser.add_argument
-    add("--host", default="127.0.0.1", help="default: 127.0.0.1, this machine only")
-    add("--port", type=int, default=8080, help="0 picks a free one (default: 8080)")
-    add("--allowed-origins", default="", metavar="URL,...", help="web pages that may read answers")
-    _sampling(parser)
 
 
 def _text(parser: Parser, windows: int | None) -> None:
@@ -105,9 +74,7 @@ def _report(parser: Parser) -> None:
 
 _COMMANDS: dict[str, tuple[Callable[[Parser], None], Callable[..., Any], str]] = {
     "convert": (_convert, commands.convert, "rotate and quantize a model"),
-    "generate": (_generate, commands.generate, "complete a prompt"),
-    "chat": (_chat, commands.chat, "talk with a model"),
-    "serve": (_serve, commands.serve, "run an OpenAI-compatible server"),
+    **running.COMMANDS,
     "perplexity": (_perplexity, commands.perplexity, "score a model on a text"),
     "report": (_report, commands.report, "compare a model with its original, in one HTML page"),
     "doctor": (lambda _: None, doctor.doctor, "check and time the kernels on this machine"),

@@ -1,23 +1,18 @@
 """What each command calls, and what it prints."""
 
-import contextlib
 import os
 import shlex
-import sys
 from argparse import Namespace
 from typing import Any
 
 import mlx.core as mx
 
-from ..checkpoint.loading import Checkpoint
 from ..conversion import api
 from ..errors import InputError
 from ..evaluate.comparison import compare
 from ..evaluate.page import write_page
 from ..evaluate.perplexity import perplexity as measure
-from ..kvcache.installing import cache_bits
 from ..ranks import Ranks
-from ..run.generation import Generator, Messages, Sampling
 from . import console
 
 _CACHE_FLAGS = "kv_bits", "key_bits", "value_bits"
@@ -64,74 +59,6 @@ def convert(args: Namespace) -> None:
             **({"Published": args.upload_repo} if args.upload_repo else {}),
             "Try": f'mlx-hadamard generate {shlex.quote(folder)} --prompt "What is gravity?"',
         }
-    )
-
-
-def _checkpoint(args: Namespace) -> Checkpoint:
-    bits = cache_bits(**_named(args, *_CACHE_FLAGS))
-    return Checkpoint.open(args.model, cache_bits=bits, **_named(args, "trust_remote_code", "gelu"))
-
-
-def _generator(args: Namespace) -> Generator:
-    sampling = Sampling(args.max_tokens, args.temp, args.top_p, args.seed)
-    return Generator.open(_checkpoint(args), sampling)
-
-
-def _opening(args: Namespace) -> Messages:
-    return [] if args.system_prompt is None else [{"role": "system", "content": args.system_prompt}]
-
-
-def generate(args: Namespace) -> None:
-    text = sys.stdin.read() if args.prompt == "-" else args.prompt
-    generator, messages = _generator(args), [*_opening(args), {"role": "user", "content": text}]
-    prompt = generator.encode(messages, template=not args.ignore_chat_template)
-    if args.json:
-        return console.print_json(generator.complete(prompt))
-    result = generator.complete(prompt, console.stream)
-    console.stream("\n")
-    return console.note(
-        f"Read {result.prompt_tokens} tokens at {result.prompt_tokens_per_second:.1f}/s, "
-        f"wrote {result.tokens} at {result.tokens_per_second:.1f}/s.",
-        "dim",
-    )
-
-
-def chat(args: Namespace) -> None:
-    with contextlib.suppress(ImportError):
-        import readline  # noqa: F401  (importing it gives `input` line editing)
-    generator, history = _generator(args), _opening(args)
-    console.note("Type /reset to start again, and /quit or Ctrl-D to leave.", "dim")
-    while True:
-        try:
-            line = input("> " if sys.stdin.isatty() else "").strip()
-        except EOFError:
-            return
-        if line == "/quit":
-            return
-        if line == "/reset":
-            history = _opening(args)
-        elif line:
-            asked = [*history, {"role": "user", "content": line}]
-            try:
-                answer = generator.complete(generator.encode(asked), console.stream)
-                history = [*asked, {"role": "assistant", "content": answer.text}]
-            except InputError as error:
-                console.note(f"error: {error} Type /reset to start again.", "red")
-            except KeyboardInterrupt:
-                console.note("\nStopped. That turn is forgotten.", "dim")
-            console.stream("\n")
-
-
-def serve(args: Namespace) -> None:
-    from ..run import server
-
-    server.serve(
-        _checkpoint(args),
-        args.model,
-        (args.host, args.port),
-        Sampling(args.max_tokens, args.temp, args.top_p),
-        [origin.strip() for origin in args.allowed_origins.split(",") if origin.strip()],
-        lambda url: console.stream(f"Serving {args.model} at {url}\n"),
     )
 
 

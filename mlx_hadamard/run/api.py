@@ -1,0 +1,35 @@
+"""The public `load`."""
+
+import mlx.nn as nn
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+from ..checkpoint.loading import Checkpoint, PathLike
+from ..kvcache.installing import cache_bits
+
+
+def load(
+    model: PathLike,
+    *,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    gelu: str = "mlx",
+    kv_bits: int | None = None,
+    key_bits: int | None = None,
+    value_bits: int | None = None,
+) -> tuple[nn.Module, TokenizerWrapper]:
+    """Load a model and its tokenizer, for `mlx_lm.generate`, `stream_generate` and the like.
+
+    Args:
+        model: A folder or a hub name: this package's output, or any MLX or Hugging Face model.
+        revision: A branch, tag or commit on the hub.
+        trust_remote_code: Allow code from the checkpoint to run. This package's output needs none.
+        gelu: "mpsgraph" runs a tanh GELU through Apple's MPSGraph instead of MLX.
+        kv_bits: 2, 3, 4 or 8: the model's `make_cache` then gives rotated, packed caches.
+        key_bits: For the keys, instead of `kv_bits`.
+        value_bits: For the values, instead of `kv_bits`.
+    """
+    bits = cache_bits(kv_bits, key_bits, value_bits)
+    checkpoint = Checkpoint.open(
+        model, revision=revision, trust_remote_code=trust_remote_code, gelu=gelu, cache_bits=bits
+    )
+    return checkpoint.model(), checkpoint.tokenizer()
