@@ -1,29 +1,44 @@
 """The flags of `generate`, `chat` and `serve`, and what each calls and prints."""
 
 import contextlib
+import json
+import os
 import sys
 from argparse import ArgumentParser as Parser
-from argparse import Namespace
+from argparse import ArgumentTypeError, Namespace
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ..checkpoint.loading import Checkpoint
 from ..errors import InputError
 from ..kvcache.installing import cache_bits
-from ..run.generation import Generator, Messages, Sampling
+from ..run.generation import Generator, Messages
+from ..run.prompts import check_template_args
+from ..run.sampling import Sampling
 from . import console
 
+_KEY_VARIABLE = "MLX_HADAMARD_API_KEY"
 
-def _sampling(parser: Parser) -> None:
+
+def _running(parser: Parser, max_tokens: int) -> None:
     add, usual = parser.add_argument, Sampling()
-    add("-m", "--max-tokens", type=int, default=usual.max_tokens, metavar="N",
-        help=f"-1 for no limit (default: {usual.max_tokens})")  # fmt: skip
+    add("-m", "--max-tokens", type=int, default=max_tokens, metavar="N",
+        help=f"-1 for no limit but the context (default: {max_tokens})")  # fmt: skip
     add("--temp", type=float, default=usual.temp, help="default: 0, the likeliest token")
     add("--top-p", type=float, default=usual.top_p, help="default: 1")
+    add("--top-k", type=int, default=usual.top_k, metavar="N", help="default: 0, every token")
+    add("--min-p", type=float, default=usual.min_p, help="default: 0")
+    add("--adapter-path", metavar="DIR", help="an adapter that mlx_lm.lora trained on this model")
+    add("--draft-model", metavar="MODEL", help="a small model that guesses tokens ahead")
+    add("--num-draft-tokens", type=int, default=usual.num_draft_tokens, metavar="N",
+        help=f"how many it guesses at a time (default: {usual.num_draft_tokens})")  # fmt: skip
+    add("--chat-template-args", "--chat-template-config", type=json.loads, default={},
+        metavar="JSON", help="""such as '{"enable_thinking": false}'""")  # fmt: skip
 
 
 def _chat(parser: Parser) -> None:
-    _sampling(parser)
+    _running(parser, Sampling().max_tokens)
     parser.add_argument("--seed", type=int, metavar="N")
     parser.add_argument("--system-prompt", metavar="TEXT")
 
@@ -36,24 +51,49 @@ def _generate(parser: Parser) -> None:
     )
 
 
+def _size(text: str) -> int:
+    import pydantic  # here, since other commands need not wait for it
+
+    try:
+        return int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(text))
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is not a size such as 500MB or 4GiB") from None
+
+
 def _serve(parser: Parser) -> None:
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="default: 127.0.0.1, this machine only")
     add("--port", type=int, default=8080, help="0 picks a free one (default: 8080)")
+    add("--api-key", default=os.environ.get(_KEY_VARIABLE), metavar="KEY",
+        help=f"what clients must send (default: ${_KEY_VARIABLE}, or none)")  # fmt: skip
     add("--allowed-origins", default="", metavar="URL,...", help="web pages that may read answers")
-    _sampling(parser)
-
-
-def _checkpoint(args: Namespace) -> Checkpoint:
-    bits = cache_bits(args.kv_bits, args.key_bits, args.value_bits)
-    return Checkpoint.open(
-        args.model, cache_bits=bits, trust_remote_code=args.trust_remote_code, gelu=args.gelu
-    )
+    add("--decode-concurrency", type=int, default=32, metavar="N",
+        help="answers that are made at once (default: 32)")  # fmt: skip
+    add("--prompt-cache-bytes", type=_size, metavar="SIZE",
+        help="such as 4GB (default: a third of the memory that the model leaves)")  # fmt: skip
+    _running(parser, -1)
 
 
 def _generator(args: Namespace) -> Generator:
-    sampling = Sampling(args.max_tokens, args.temp, args.top_p, args.seed)
-    return Generator.open(_checkpoint(args), sampling)
+    sampling = Sampling(
+        max_tokens=args.max_tokens,
+        temp=args.temp,
+        top_p=args.top_p,
+        seed=getattr(args, "seed", None),
+        top_k=args.top_k,
+        min_p=args.min_p,
+        num_draft_tokens=args.num_draft_tokens,
+    )
+    template_args = check_template_args(args.chat_template_args, "--chat-template-args")
+    bits = cache_bits(args.kv_bits, args.key_bits, args.value_bits)
+    opened = partial(Checkpoint.open, trust_remote_code=args.trust_remote_code)
+    return Generator.open(
+        opened(args.model, cache_bits=bits, gelu=args.gelu),
+        sampling,
+        adapter_path=args.adapter_path,
+        draft=None if args.draft_model is None else opened(args.draft_model),
+        template_args=template_args,
+    )
 
 
 def _opening(args: Namespace) -> Messages:
@@ -68,9 +108,11 @@ def generate(args: Namespace) -> None:
         return console.print_json(generator.complete(prompt))
     result = generator.complete(prompt, console.stream)
     console.stream("\n")
+    drafted = result.tokens_from_draft
     return console.note(
         f"Read {result.prompt_tokens} tokens at {result.prompt_tokens_per_second:.1f}/s, "
-        f"wrote {result.tokens} at {result.tokens_per_second:.1f}/s.",
+        f"wrote {result.tokens} at {result.tokens_per_second:.1f}/s."
+        + ("" if drafted is None else f" The draft guessed {drafted} of them."),
         "dim",
     )
 
@@ -102,14 +144,20 @@ def chat(args: Namespace) -> None:
 
 
 def serve(args: Namespace) -> None:
-    from ..run import server
+    from ..run.serving import routes, server
 
+    origins = [origin.strip() for origin in args.allowed_origins.split(",") if origin.strip()]
+    settings = server.Settings(
+        name=args.model,
+        host=args.host,
+        port=args.port,
+        access=routes.Access(args.api_key, origins),
+        concurrency=args.decode_concurrency,
+        cache_bytes=args.prompt_cache_bytes,
+    )
     server.serve(
-        _checkpoint(args),
-        args.model,
-        (args.host, args.port),
-        Sampling(args.max_tokens, args.temp, args.top_p),
-        [origin.strip() for origin in args.allowed_origins.split(",") if origin.strip()],
+        partial(_generator, args),
+        settings,
         lambda url: console.stream(f"Serving {args.model} at {url}\n"),
     )
 

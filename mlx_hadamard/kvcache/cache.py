@@ -20,6 +20,7 @@ from ..kernels import SEGMENT, CachedTokens, Mask, Scheme, affine_matrix
 from ..portable.transform import rotate
 from ..quant.codecs.affine import round_at_once
 from ..rotate.balance import seeded_signs
+from .batch import CacheRows
 
 FIRST, RECENT, STEP = 4, 12, 32  # tokens. The latest 12 to 43 are precise.
 _GROWTH = 2 * SEGMENT
@@ -160,6 +161,16 @@ class RotatedKVCache(mlx_lm_cache._BaseCache):
         self, count: int, return_array: bool = False, window_size: int | None = None
     ) -> Mask:
         return mlx_lm_cache.create_attention_mask(count, self.offset, return_array, window_size)
+
+    @classmethod
+    def merge(cls, caches: list["RotatedKVCache"]) -> CacheRows:
+        return CacheRows(caches)
+
+    def undoable(self) -> int:
+        """How many tokens can be added and trimmed again without leaving a trace."""
+        if self.offset < FIRST + STEP:  # their queries would count in the balancing
+            return 0
+        return (FIRST + RECENT - self.offset - 1) % STEP  # one more, and a step is packed
 
     def size(self) -> int:
         return self.offset

@@ -33,9 +33,9 @@ def cache_bits(
     return None
 
 
-def _leaves(caches: Any) -> Iterator[Any]:
+def leaves(caches: Any) -> Iterator[Any]:
     for cache in caches:
-        yield from _leaves(cache.caches) if isinstance(cache, CacheList) else [cache]
+        yield from leaves(cache.caches) if isinstance(cache, CacheList) else [cache]
 
 
 def _packable(cache: Any) -> bool:
@@ -68,7 +68,7 @@ def pack_caches(model: nn.Module, bits: CacheBits) -> None:
     tried, tokens = make_prompt_cache(model), mx.zeros((1, 2), mx.int32)
     with kernels.reference_only():  # lazily: only the shapes are wanted
         model(tokens, cache=tried)
-        packable = list(map(_packable, _leaves(tried)))
+        packable = list(map(_packable, leaves(tried)))
         make_cache = PackedCaches(make_prompt_cache(model), packable, bits)
         try:
             model(tokens, cache=make_cache())

@@ -1,4 +1,4 @@
-"""Refuses an adapter that was trained on a model with other rotations, such as the source.
+"""Loads an adapter, unless it was trained on a model with other rotations, such as the source.
 
 `fused` turns the input or the output of every layer, and `online` the values between two layers of
 the attention. An adapter for the unturned layers has the right shapes, and so it loads.
@@ -15,14 +15,15 @@ import huggingface_hub
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
+from mlx_lm.tuner.utils import load_adapters
 
-from ..errors import InputError
+from ..errors import InputError, some
 from ..portable.layers import extend
 from ..portable.model import CONFIG_KEY
 from .families import family_of
 from .settings import Config, base_config
 
-_SETTINGS = "adapter_config.json"
+_SETTINGS, _WEIGHTS = "adapter_config.json", "adapters.safetensors"
 _COMPARED = 3  # matrices
 
 
@@ -101,3 +102,34 @@ def guard_adapters(model: nn.Module, config: Config) -> None:
         return
     extend(model, _ChecksAdapters)
     model._turned = lambda: turned  # a plain tuple would count as a parameter tree
+
+
+def adapter_folder(path: str | os.PathLike[str]) -> Path:
+    folder = Path(path).expanduser()
+    if missing := [name for name in (_SETTINGS, _WEIGHTS) if not (folder / name).is_file()]:
+        raise InputError(
+            f"{folder} has no {' and no '.join(missing)}. Give the folder that `mlx_lm.lora` "
+            "wrote. An adapter in PEFT's format must be merged into the source before converting."
+        )
+    return folder
+
+
+def apply_adapter(model: nn.Module, folder: Path) -> None:
+    try:
+        load_adapters(model, folder)
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
+        cause = " ".join(line.strip() for line in str(error).splitlines()[:2])
+        raise InputError(f"The adapter in {folder} does not load: {cause}") from None
+    # mlx-lm leaves a layer as it was initialized if the file has nothing for it.
+    stored = set(map(str, mx.load(str(folder / _WEIGHTS))))
+    names = {name for name, _ in tree_flatten(model.parameters())}
+    lacking = {name for name in names - stored if name.endswith((".lora_a", ".lora_b"))}
+    if lacking or not stored:
+        raise InputError(
+            f"{folder / _WEIGHTS} lacks {some(lacking) or 'tensors'}. It must come from the same "
+            f"training as {_SETTINGS}."
+        )
+    model.eval()  # new layers start in training mode, with their dropout on
+    mx.eval(model.parameters())

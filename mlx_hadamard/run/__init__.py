@@ -1,1 +1,1 @@
-"""Internal. Generating, chatting and serving, on mlx-lm's own loops."""
+"""Internal. Loading, generating, chatting and serving."""

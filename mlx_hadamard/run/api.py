@@ -5,11 +5,21 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from ..checkpoint.loading import Checkpoint, PathLike
 from ..kvcache.installing import cache_bits
+from ..models.adapters import adapter_folder, apply_adapter
+
+
+def adapted_model(checkpoint: Checkpoint, adapter_path: PathLike | None) -> nn.Module:
+    if adapter_path is None:
+        return checkpoint.model()
+    folder, model = adapter_folder(adapter_path), checkpoint.model()
+    apply_adapter(model, folder)
+    return model
 
 
 def load(
     model: PathLike,
     *,
+    adapter_path: PathLike | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
     gelu: str = "mlx",
@@ -21,6 +31,7 @@ def load(
 
     Args:
         model: A folder or a hub name: this package's output, or any MLX or Hugging Face model.
+        adapter_path: The folder of an adapter that `mlx_lm.lora` trained on this model.
         revision: A branch, tag or commit on the hub.
         trust_remote_code: Allow code from the checkpoint to run. This package's output needs none.
         gelu: "mpsgraph" runs a tanh GELU through Apple's MPSGraph instead of MLX.
@@ -32,4 +43,4 @@ def load(
     checkpoint = Checkpoint.open(
         model, revision=revision, trust_remote_code=trust_remote_code, gelu=gelu, cache_bits=bits
     )
-    return checkpoint.model(), checkpoint.tokenizer()
+    return adapted_model(checkpoint, adapter_path), checkpoint.tokenizer()

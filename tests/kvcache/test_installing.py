@@ -1,13 +1,13 @@
 import io
-import json
 
 import mlx.core as mx
 import numpy as np
 import pytest
+from mlx_lm import batch_generate, generate
 from mlx_lm.models.cache import make_prompt_cache
 
 from mlx_hadamard import InputError, load, perplexity
-from support.models import cached_logits
+from support.models import TEXT, cached_logits
 from support.oracle import kl, log_softmax
 
 TOKENS = mx.array(np.random.default_rng(0).integers(4, 260, (1, 90)))
@@ -52,20 +52,34 @@ def test_perplexity_is_that_of_decoding(source, converted, text):
     assert found.reference_perplexity == perplexity(folder, text, **settings).perplexity
 
 
-def test_the_flags_reach_generate(source, cli):
-    def text(*flags):
-        arguments = "--prompt", "a long prompt, " * 8, "-m", 40, "--temp", 1, "--seed", 0, "--json"
-        return json.loads(cli("generate", source(), *arguments, *flags)[1])["text"]
+@pytest.mark.parametrize("command", [("generate", "--prompt", "-"), ("chat",)])
+def test_the_flags_reach_the_commands(source, cli, monkeypatch, command):
+    folder, prompt = source("qwen2"), TEXT[:120].replace("\n", " ").strip()
 
-    assert text("--kv-bits", 8) == text() != text("--key-bits", 2, "--value-bits", 2)
+    def by_mlx_lm(**bits):
+        model, tokenizer = load(folder, **bits)
+        return generate(model, tokenizer, f"<|user|>{prompt}</s><|assistant|>", max_tokens=30)
+
+    monkeypatch.setattr("sys.stdin", io.StringIO(prompt))
+    output = cli(*command, folder, "-m", 30, "--kv-bits", 3, "--key-bits", 2)[1]
+    assert output[:-1] == by_mlx_lm(key_bits=2, value_bits=3) != by_mlx_lm()
 
 
-def test_the_flags_reach_chat(source, cli, monkeypatch):
-    def answer(*flags):
-        monkeypatch.setattr("sys.stdin", io.StringIO("a long prompt, " * 8))
-        return cli("chat", source(), "-m", 40, "--temp", 1, "--seed", 0, *flags)[1]
-
-    assert answer("--kv-bits", 8) == answer() != answer("--kv-bits", 2)
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("qwen2", {}),
+        ("mistral", {"sliding_window": 50}),  # a mask that hides more than the padding
+        ("gemma3_text", {}),
+        ("gpt_oss", {}),  # it unpacks the cache for an attention of its own
+    ],
+)
+def test_unequal_prompts_in_mlx_lms_batch_give_what_each_gives_alone(source, kind, changes):
+    model, tokenizer = load(source(kind, **changes), kv_bits=2)
+    prompts = [TOKENS[0, :length].tolist() for length in (62, 3, 45)]
+    alone = [generate(model, tokenizer, prompt, max_tokens=7) for prompt in prompts]
+    together = batch_generate(model, tokenizer, prompts, max_tokens=7).texts
+    assert [text.strip() for text in together] == [text.strip() for text in alone]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,155 @@
+"""Speculative decoding: a small model guesses some tokens, and the model checks them in one pass.
+
+After "Fast Inference from Transformers via Speculative Decoding" (Leviathan et al., 2023). Both
+models sample with the same noise, and a guess stands only if the model chooses it too. So the
+draft changes the speed and never the text.
+
+mlx-lm's loop trims wrong guesses from the cache, which a full sliding window silently refuses, and
+a recurrent state cannot do. Such layers go back to a copy here.
+"""
+
+import copy
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.models.cache import KVCache, make_prompt_cache
+from mlx_lm.tokenizer_utils import TokenizerWrapper
+
+from ..checkpoint.loading import Checkpoint
+from ..errors import InputError
+from ..kvcache.cache import RotatedKVCache
+from ..kvcache.installing import leaves
+from ..models.settings import context_limit
+from .decoding import Cache, Text, Token
+
+_MOST_REREAD = 8  # tokens that were right, but went when a cache was put back
+
+
+def vocabulary_size(model: nn.Module) -> int:
+    """The number of logits, which may differ from the tokenizer's number of tokens."""
+    return model(mx.zeros((1, 1), mx.int32), cache=make_prompt_cache(model)).shape[-1]
+
+
+def _ordinary_tokens(tokenizer: TokenizerWrapper) -> dict[str, int]:
+    added = tokenizer.get_added_vocab()
+    return {piece: token for piece, token in tokenizer.get_vocab().items() if piece not in added}
+
+
+@dataclass(frozen=True)
+class Draft:
+    model: nn.Module
+    limit: int  # of its context. Beyond it, nothing is guessed
+    size: int  # of its vocabulary
+    layers: int  # of its cache, which follows the model's in a text's
+
+    @classmethod
+    def open(cls, checkpoint: Checkpoint, tokenizer: TokenizerWrapper) -> "Draft":
+        if _ordinary_tokens(checkpoint.tokenizer()) != _ordinary_tokens(tokenizer):
+            raise InputError(
+                f"The draft model in {checkpoint.folder} has another tokenizer than the model. "
+                "Take a small model of the same family."
+            )
+        model, limit = checkpoint.model(), context_limit(checkpoint.config) or 2**62
+        return cls(model, limit, vocabulary_size(model), len(make_prompt_cache(model)))
+
+    def __call__(self, tokens: mx.array, cache: Cache) -> mx.array:
+        return self.model(mx.minimum(tokens, self.size - 1), cache=cache)
+
+
+class _Reader:
+    """A model with its cache, which can go back as far as the last mark."""
+
+    def __init__(self, model: nn.Module | Draft, cache: Cache, held: int) -> None:
+        self._model, self.cache, self.held = model, cache, held
+        self.mark()
+
+    def read(self, known: list[int], coming: list[mx.array]) -> mx.array:
+        """The logits of those tokens that the cache does not hold yet."""
+        unread = coming[max(self.held - len(known), 0) :]
+        tokens = mx.concatenate([mx.array(known[self.held :], mx.uint32), *unread])
+        self.held += tokens.size
+        return self._model(tokens[None], cache=self.cache)[0]
+
+    def mark(self) -> None:
+        self._marked = self.held
+        self._copies = {
+            index: copy.deepcopy(layer)
+            for index, layer in enumerate(self.cache)
+            if any(type(leaf) not in (KVCache, RotatedKVCache) for leaf in leaves([layer]))
+        }
+
+    def forget_after(self, count: int) -> None:
+        if self.held > count:
+            count = self._marked if self._copies else count
+            for index, layer in enumerate(self.cache):
+                if index in self._copies:
+                    self.cache[index] = self._copies[index]
+                else:
+                    layer.trim(self.held - count)
+            self.held = count
+        self._copies = {}
+
+    def catch_up(self, known: list[int]) -> None:
+        if self.held < len(known):
+            self.read(known, [])
+
+
+class Speculation:
+    """A decoder of one text. `size` is that of the model's vocabulary."""
+
+    def __init__(self, model: nn.Module, size: int, draft: Draft, text: Text) -> None:
+        self.texts, self._size, self._draft_limit = [text], size, draft.limit
+        self._model = _Reader(model, text.cache[: -draft.layers], text.held)
+        self._draft = _Reader(draft, text.cache[-draft.layers :], text.held)
+        self._long_rope_from = model.long_rope.trained if hasattr(model, "long_rope") else 0
+        text.cache = []
+
+    def _guess_count(self, text: Text) -> int:
+        """As many as can be checked in one pass that computes what single steps would."""
+        length, held = len(text.tokens), self._model.held
+        if length - held > _MOST_REREAD:
+            return 0
+        ends = [length + text.num_draft_tokens, text.longest - 1, self._draft_limit]
+        ends += [held + x.undoable() for x in leaves(self._model.cache) if hasattr(x, "undoable")]
+        ends.append(self._long_rope_from if length <= self._long_rope_from else math.inf)
+        return max(int(min(ends)) - length, 0)
+
+    def _guesses(self, text: Text) -> list[mx.array]:
+        guesses: list[mx.array] = []
+        for _ in range(self._guess_count(text)):
+            logits = self._draft.read(text.tokens, guesses)[-1, : self._size]
+            if not guesses:
+                self._draft.mark()
+            if logits.size < self._size:
+                logits = mx.pad(logits, (0, self._size - logits.size), constant_values=-mx.inf)
+            guesses.append(text.sampler.choose(logits, text.tokens, guesses).token)
+            mx.async_eval(guesses[-1])
+        return guesses
+
+    def step(self) -> list[tuple[Text, Token]]:
+        (text,) = self.texts
+        if guesses := self._guesses(text):
+            self._model.mark()
+        logits = self._model.read(text.tokens, guesses)[-len(guesses) - 1 :]
+        choices = [text.sampler.choose(x, text.tokens, guesses[:n]) for n, x in enumerate(logits)]
+        mx.eval(choices)
+        made = []
+        for choice, guess in zip(choices, [*(x.item() for x in guesses), None], strict=True):
+            made.append((text, token := text.add(choice)))
+            text.from_draft += token.id == guess
+            if token.id != guess or token.finish_reason:
+                break
+        for reader in self._model, self._draft:
+            reader.forget_after(len(text.tokens) - 1)
+        return made
+
+    def release(self, leaving: Collection[Text]) -> None:
+        for text in leaving:
+            known = text.tokens[:-1]
+            self._model.catch_up(known)
+            self._draft.catch_up(known[: self._draft_limit])
+            text.cache, text.held = self._model.cache + self._draft.cache, len(known)
+            self.texts.remove(text)

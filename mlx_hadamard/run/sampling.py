@@ -1,0 +1,134 @@
+"""Chooses the next token.
+
+The filters are mlx-lm's, in its order. Its own functions draw on one global random state, and are
+compiled anew for each value of a setting. Here the noise depends only on the seed and the token's
+position, so a seed gives the same text alone, in a batch and with a draft model.
+"""
+
+import math
+import secrets
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import mlx.core as mx
+from mlx_lm.sample_utils import make_logits_processors
+
+from ..errors import InputError
+
+MOST_DRAFT_TOKENS = 64
+_COLDEST = 1e-6  # below this temperature, the likeliest token is taken
+_STRIDE = 0x9E3779B97F4A7C15  # odd and large, so that neighbouring seeds share no key
+
+
+class Penalty(NamedTuple):
+    size: float = 0.0
+    context: int = 20  # the latest tokens that count, or 0 for all
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int = 256
+    temp: float = 0.0
+    top_p: float = 1.0
+    seed: int | None = None
+    top_k: int = 0
+    min_p: float = 0.0
+    num_draft_tokens: int = 3
+    # Only a request to the server sets the rest.
+    xtc_probability: float = 0.0
+    xtc_threshold: float = 0.1
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    repetition: Penalty = Penalty()
+    presence: Penalty = Penalty()
+    frequency: Penalty = Penalty()
+    logprobs: int | None = None  # report each token's, and those of this many alternatives
+
+    def __post_init__(self) -> None:
+        if self.max_tokens < 1 and self.max_tokens != -1:
+            raise InputError(f"--max-tokens must be positive, or -1, not {self.max_tokens}.")
+        if not 0 <= self.temp < math.inf:
+            raise InputError(f"--temp must be 0 or more, not {self.temp}.")
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"--top-p must be above 0 and at most 1, not {self.top_p}.")
+        if self.seed is not None and not 0 <= self.seed < 2**64:
+            raise InputError(f"--seed must be from 0 to 2**64 - 1, not {self.seed}.")
+        if self.top_k < 0:
+            raise InputError(f"--top-k must be 0 or more, not {self.top_k}.")
+        if not 0 <= self.min_p <= 1:
+            raise InputError(f"--min-p must be from 0 to 1, not {self.min_p}.")
+        if not 0 <= (count := self.num_draft_tokens) <= MOST_DRAFT_TOKENS:
+            raise InputError(
+                f"--num-draft-tokens must be from 0 to {MOST_DRAFT_TOKENS}, not {count}."
+            )
+
+
+class Choice(NamedTuple):
+    """A token that may still be being computed."""
+
+    token: mx.array  # (1,)
+    score: mx.array  # its log-probability if that was asked for. Finite unless the model failed
+    alternatives: tuple[mx.array, ...] = ()  # the likeliest tokens, and their log-probabilities
+
+
+def _likeliest(x: mx.array, count: int) -> mx.array:
+    return mx.argpartition(-x, min(count, x.size) - 1)[:count]
+
+
+class Sampler:
+    def __init__(self, sampling: Sampling, spared: Collection[int] = ()) -> None:
+        """XTC never excludes the `spared` tokens."""
+        self._sampling, self._spared = sampling, list(spared)
+        self._seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
+        penalties = sampling.repetition, sampling.presence, sampling.frequency
+        settings = [number for penalty in penalties for number in penalty]
+        self._processors = make_logits_processors(dict(sampling.logit_bias), *settings)
+        self._context = max((each.context or 2**31 for each in penalties if each.size), default=1)
+
+    def _kept(self, logprobs: mx.array, key: mx.array) -> mx.array:
+        """`logprobs`, with minus infinity for each token that a filter drops."""
+        settings, x = self._sampling, logprobs
+        if settings.top_p < 1:
+            falling = -mx.sort(-x)
+            before = mx.cumsum(mx.exp(falling), inclusive=False)
+            x = mx.where(
+                x < falling[mx.maximum((before < settings.top_p).sum(), 1) - 1], -mx.inf, x
+            )
+        if settings.min_p:
+            x = mx.where(x < x.max() + math.log(settings.min_p), -mx.inf, x)
+        if settings.xtc_probability:
+            shares = mx.softmax(x)
+            excluded = shares > mx.where(shares > settings.xtc_threshold, shares, mx.inf).min()
+            if spared := [token for token in self._spared if token < x.size]:
+                excluded[mx.array(spared)] = False
+            chance = mx.random.uniform(key=mx.random.split(key)[1])
+            x = mx.where(excluded & (chance < settings.xtc_probability), -mx.inf, x)
+        if 0 < settings.top_k < x.size:
+            best = _likeliest(x, settings.top_k)
+            x = mx.put_along_axis(mx.full(x.shape, -mx.inf), best, x[best], 0)
+        return x
+
+    def choose(self, logits: mx.array, known: list[int], coming: list[mx.array]) -> Choice:
+        """The token after `known` and `coming`, from one row of logits. It waits for nothing."""
+        settings = self._sampling
+        if self._processors:
+            latest = mx.concatenate([mx.array(known[-self._context :], mx.uint32), *coming])
+            logits = logits.astype(mx.float32)[None]
+            for process in self._processors:
+                logits = process(latest, logits)
+            logits = logits[0]
+        greedy = settings.temp < _COLDEST
+        if greedy and settings.logprobs is None:
+            return Choice(logits.argmax(keepdims=True), logits.max())
+        logits = logits.astype(mx.float32)
+        logprobs = logits - mx.logsumexp(logits)
+        if greedy:
+            token = logits.argmax(keepdims=True)
+        else:
+            key = mx.random.key((self._seed + (len(known) + len(coming)) * _STRIDE) % 2**64)
+            scaled = self._kept(logprobs, key) / min(settings.temp, 1 / _COLDEST)
+            token = mx.random.categorical(scaled[None], key=key)
+        if not settings.logprobs:
+            return Choice(token, logprobs[token])
+        best = _likeliest(logprobs, settings.logprobs)
+        return Choice(token, logprobs[token], (best, logprobs[best]))

@@ -1,0 +1,233 @@
+"""What a request may hold. Nothing reaches the model before it has passed through here."""
+
+import json
+from dataclasses import replace
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from ...errors import first_line
+from ...text.chat import Message
+from ..prompts import check_template_args
+from ..sampling import MOST_DRAFT_TOKENS, Penalty, Sampling
+
+MOST_CHOICES, _MOST_ALTERNATIVES = 128, 20  # as at OpenAI
+_LARGEST = 1e6  # of a bias or a penalty, so that the logits stay finite
+
+# These would change the answer, so ignoring them would mislead. Each has its harmless values.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "audio": (),
+    "best_of": (1,),
+    "echo": (False,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "modalities": (["text"],),
+    "response_format": ({"type": "text"},),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "web_search_options": (),
+}
+
+
+class Refusal(Exception):
+    """An answer other than 200, with the fields of OpenAI's errors."""
+
+    def __init__(
+        self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        kind = "invalid_request_error" if status < 500 else "server_error"
+        self.status = status
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def _without_nulls(fields: Any) -> Any:
+    return {k: v for k, v in fields.items() if v is not None} if type(fields) is dict else fields
+
+
+def _limit(count: int) -> int:
+    if count < 1 and count != -1:
+        raise ValueError("it must be positive, or -1 for no limit")
+    return count
+
+
+def _factor(size: float) -> float:
+    if size and not 1 / _LARGEST <= size <= _LARGEST:
+        raise ValueError(f"it must be from {1 / _LARGEST:g} to {_LARGEST:g}, or 0 for none")
+    return size
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _as_prompts(prompt: Any) -> Any:
+    tokens = isinstance(prompt, list) and prompt and isinstance(prompt[0], int)
+    return [prompt] if tokens or isinstance(prompt, str) else prompt
+
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Shift = Annotated[float, Field(ge=-_LARGEST, le=_LARGEST)]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Limit = Annotated[int, AfterValidator(_limit)]
+Alternatives = Annotated[int, Field(ge=0, le=_MOST_ALTERNATIVES)]
+Stops = Annotated[
+    list[Annotated[str, Field(max_length=1024)]],
+    Field(max_length=64),
+    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
+]
+
+
+class _Fields(pydantic.BaseModel, strict=True, allow_inf_nan=False):
+    """A field that is null counts as missing, and one that is unknown is ignored."""
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _given(cls, fields: Any) -> Any:
+        return _without_nulls(fields)
+
+
+class _Part(_Fields):
+    type: Literal["text"]
+    text: str
+
+
+class _Function(_Fields):
+    name: str
+    arguments: str | dict[str, Any] = ""
+    parameters: dict[str, Any] = {}
+
+
+class _Tool(_Fields):
+    """A tool, or a call of one."""
+
+    type: Literal["function"] = "function"
+    function: _Function
+
+
+class _Message(_Fields):
+    role: str
+    content: Annotated[list[_Part], BeforeValidator(_as_parts)] = []
+    tool_calls: list[_Tool] = []
+
+
+class _StreamOptions(_Fields):
+    include_usage: bool = False
+
+
+class Request(_Fields):
+    """OpenAI's fields and mlx-lm's. None stands for the command line's setting."""
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
+    stop: Stops = []
+    max_tokens: Limit | None = None
+    max_completion_tokens: Limit | None = None
+    seed: int = -1
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    top_p: Share | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+    min_p: Share | None = None
+    xtc_probability: Share = 0.0
+    xtc_threshold: Share = 0.1
+    logit_bias: dict[Annotated[str, Field(pattern=r"^-?[0-9]{1,20}$")], Shift] = {}
+    repetition_penalty: Annotated[float, AfterValidator(_factor)] = 0.0
+    repetition_context_size: Count = Penalty().context
+    presence_penalty: Shift = 0.0
+    presence_context_size: Count = Penalty().context
+    frequency_penalty: Shift = 0.0
+    frequency_context_size: Count = Penalty().context
+    num_draft_tokens: Annotated[int, Field(ge=0, le=MOST_DRAFT_TOKENS)] | None = None
+    logprobs: bool | Alternatives = False
+    top_logprobs: Annotated[int, Field(ge=-1, le=_MOST_ALTERNATIVES)] = -1
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:
+            fields = _without_nulls(json.loads(body))
+        except (ValueError, RecursionError) as error:
+            raise Refusal(f"The body is not JSON: {first_line(error)}") from None
+        if not isinstance(fields, dict):
+            raise Refusal("The body must be a JSON object.")
+        for name, harmless in _UNSUPPORTED.items():
+            if name in fields and fields[name] not in harmless:
+                cure = "".join(f", or send {json.dumps(value)}" for value in harmless)
+                message = f"This server cannot honour that {name}. Leave it out{cure}."
+                raise Refusal(message, name, code="unsupported_parameter")
+        try:
+            return cls.model_validate(fields)
+        except pydantic.ValidationError as errors:
+            first = errors.errors(include_url=False, include_input=False)[0]
+            place, cause = ".".join(map(str, first["loc"])), first["msg"]
+            cause = cause.removeprefix("Value error, ").rstrip(".")
+            raise Refusal(f"{place}: {cause}.", str(first["loc"][0])) from None
+
+    def _alternatives(self) -> int | None:
+        """In a text completion, `logprobs` is their number."""
+        if self.logprobs is False:
+            return self.top_logprobs if self.top_logprobs > 0 else None
+        return max(self.top_logprobs, 0 if self.logprobs is True else self.logprobs)
+
+    def samplings(self, usual: Sampling, size: int) -> list[Sampling]:
+        """One for each of the `n` choices. `size` is that of the model's vocabulary."""
+        bias = {int(token): shift for token, shift in self.logit_bias.items()}
+        if outside := [token for token in bias if not 0 <= token < size]:
+            message = f"logit_bias: {outside[0]} is no token. They run from 0 to {size - 1}."
+            raise Refusal(message, "logit_bias")
+        given: dict[str, Any] = dict(
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            temp=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k and max(self.top_k, 0),
+            min_p=self.min_p,
+            num_draft_tokens=self.num_draft_tokens,
+            xtc_probability=self.xtc_probability,
+            xtc_threshold=self.xtc_threshold,
+            logit_bias=bias,
+            repetition=Penalty(self.repetition_penalty, self.repetition_context_size),
+            presence=Penalty(self.presence_penalty, self.presence_context_size),
+            frequency=Penalty(self.frequency_penalty, self.frequency_context_size),
+            logprobs=self._alternatives(),
+        )
+        if self.top_p == 0:
+            given |= dict(top_p=1.0, top_k=1)
+        seeds = [None if self.seed == -1 else (self.seed + n) % 2**64 for n in range(self.n)]
+        return [replace(usual, **_without_nulls(given), seed=seed) for seed in seeds]
+
+
+class TextRequest(Request):
+    prompt: Annotated[
+        list[str | list[int]],
+        Field(min_length=1, max_length=MOST_CHOICES),
+        BeforeValidator(_as_prompts),
+    ]
+
+
+def _checked_as(kind: type[_Fields]) -> AfterValidator:
+    """A template prints whatever keys it gets, in their order, so it must get the original."""
+
+    def check(fields: dict[str, Any]) -> dict[str, Any]:
+        kind.model_validate(fields)
+        return _without_nulls(fields)
+
+    return AfterValidator(check)
+
+
+class ChatRequest(Request):
+    messages: Annotated[
+        list[Annotated[Message, _checked_as(_Message)]], Field(min_length=1, max_length=1 << 15)
+    ]
+    tools: list[Annotated[dict[str, Any], _checked_as(_Tool)]] = []
+    tool_choice: str = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(check_template_args)] = {}
+    role_mapping: dict[str, str] = {}  # for a model without a template
+
+    def template_args(self) -> dict[str, Any]:
+        tools = self.tools if self.tools and self.tool_choice != "none" else None
+        effort = _without_nulls({"reasoning_effort": self.reasoning_effort})
+        return effort | self.chat_template_kwargs | {"tools": tools}
