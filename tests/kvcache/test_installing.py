@@ -1,14 +1,16 @@
+import contextlib
 import io
 
 import mlx.core as mx
 import numpy as np
 import pytest
-from mlx_lm import batch_generate, generate
+from mlx_lm.generate import BatchGenerator
 from mlx_lm.models.cache import make_prompt_cache
 
 from mlx_hadamard import InputError, load, perplexity
+from mlx_hadamard.run.generation import Generator, Sampling
 from support.models import TEXT, cached_logits
-from support.oracle import kl, log_softmax
+from support.oracle import assert_close, kl, log_softmax
 
 TOKENS = mx.array(np.random.default_rng(0).integers(4, 260, (1, 90)))
 PACKED, SLIDING = "RotatedKVCache", "RotatingKVCache"
@@ -56,13 +58,14 @@ def test_perplexity_is_that_of_decoding(source, converted, text):
 def test_the_flags_reach_the_commands(source, cli, monkeypatch, command):
     folder, prompt = source("qwen2"), TEXT[:120].replace("\n", " ").strip()
 
-    def by_mlx_lm(**bits):
-        model, tokenizer = load(folder, **bits)
-        return generate(model, tokenizer, f"<|user|>{prompt}</s><|assistant|>", max_tokens=30)
+    def in_python(**bits):
+        generator = Generator(*load(folder, **bits), None, Sampling(30, temp=1, seed=0))
+        return generator.complete(generator.encode([{"role": "user", "content": prompt}])).text
 
     monkeypatch.setattr("sys.stdin", io.StringIO(prompt))
-    output = cli(*command, folder, "-m", 30, "--kv-bits", 3, "--key-bits", 2)[1]
-    assert output[:-1] == by_mlx_lm(key_bits=2, value_bits=3) != by_mlx_lm()
+    flags = "-m", 30, "--temp", 1, "--seed", 0, "--kv-bits", 3, "--key-bits", 2
+    output = cli(*command, folder, *flags)[1]
+    assert output[:-1] == in_python(key_bits=2, value_bits=3) != in_python()
 
 
 @pytest.mark.parametrize(
@@ -75,11 +78,17 @@ def test_the_flags_reach_the_commands(source, cli, monkeypatch, command):
     ],
 )
 def test_unequal_prompts_in_mlx_lms_batch_give_what_each_gives_alone(source, kind, changes):
-    model, tokenizer = load(source(kind, **changes), kv_bits=2)
+    model = load(source(kind, **changes), kv_bits=2)[0]
     prompts = [TOKENS[0, :length].tolist() for length in (62, 3, 45)]
-    alone = [generate(model, tokenizer, prompt, max_tokens=7) for prompt in prompts]
-    together = batch_generate(model, tokenizer, prompts, max_tokens=7).texts
-    assert [text.strip() for text in together] == [text.strip() for text in alone]
+    with contextlib.closing(BatchGenerator(model, max_tokens=5)) as batch:
+        found = {uid: [] for uid in batch.insert(prompts)}
+        while responses := batch.next_generated():
+            for response in responses:
+                found[response.uid].append((response.token, response.logprobs))
+    for prompt, steps in zip(prompts, found.values(), strict=True):
+        tokens, logprobs = zip(*steps, strict=True)
+        alone = cached_logits(model, mx.array([[*prompt, *tokens[:-1]]]), len(prompt) - 1)
+        assert_close(mx.stack(logprobs), log_softmax(alone[0, -5:]), 1e-4)
 
 
 @pytest.mark.parametrize(

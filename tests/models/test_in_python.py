@@ -1,7 +1,6 @@
 """What people do with a loaded model: threads, copies, edits and adapters."""
 
 import copy
-import json
 import shutil
 import sys
 import warnings
@@ -17,8 +16,9 @@ from mlx_lm.tuner.utils import linear_to_lora_layers, load_adapters
 import seeded
 from mlx_hadamard import InputError, load
 from mlx_hadamard.checkpoint.loading import Checkpoint
+from support.adapters import write_adapter
 from support.models import TOKENS, cached_logits, stock
-from support.oracle import assert_close, distance, normal
+from support.oracle import assert_close, distance
 
 YARN = dict(rope_type="yarn", factor=4.0, rope_theta=500.0, original_max_position_embeddings=32)
 
@@ -56,20 +56,6 @@ def test_an_edit_that_is_assigned_as_a_new_array_changes_only_that_copy(source, 
     assert_close(evaluated_logits(other), plain(TOKENS), 1e-4)
     assert distance(before, plain(TOKENS)) > 0.01
     assert_close(evaluated_logits(model), before, 1e-6)
-
-
-def write_adapter(folder, trained_on, keys=None, **recorded):
-    """What `mlx_lm.lora` saves. Returns the logits of `trained_on` with the adapter."""
-    model = Checkpoint.open(trained_on).plain_model().freeze()
-    settings = {"rank": 4, "scale": 2.0, "dropout": 0.0, "keys": keys}
-    linear_to_lora_layers(model, 1, settings)
-    shapes = {name: x.shape for name, x in tree_flatten(model.trainable_parameters())}
-    weights = {name: 0.1 * normal(*shapes[name], seed=n) for n, name in enumerate(shapes)}
-    folder.mkdir()
-    mx.save_safetensors(str(folder / "adapters.safetensors"), weights)
-    config = {"model": str(trained_on), "num_layers": 1, "lora_parameters": settings} | recorded
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    return model.load_weights(list(weights.items()), strict=False)(TOKENS)
 
 
 @pytest.mark.parametrize("rotation", ["fused", "online"])

@@ -3,10 +3,14 @@ import json
 
 import mlx.core as mx
 import pytest
+from mlx_lm.tuner.utils import load_adapters
 
+from mlx_hadamard import load
 from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.run.generation import Generator, Sampling
-from support.models import edited, stock
+from support.adapters import write_adapter
+from support.models import TOKENS, edited, stock
+from support.oracle import assert_close
 
 
 def greedy(folder, prompt, count):
@@ -86,3 +90,52 @@ def test_chat_remembers_until_it_is_reset(cli, source, monkeypatch):
     first, second, _, again = prompts
     assert status == 0 and "limit of 256" in errors and output
     assert second[: len(first)] == first == again and len(second) > len(first) + 6
+
+
+def test_an_adapter_is_applied(cli, source, converted, tmp_path):
+    folder, adapter = converted(source("qwen2")), tmp_path / "adapter"
+    wanted = write_adapter(adapter, folder)
+    assert_close(load(folder, adapter_path=adapter)[0](TOKENS), wanted, 1e-3)
+    model, tokenizer = load_adapters(stock(folder), adapter), Checkpoint.open(folder).tokenizer()
+    by_mlx_lm = Generator(model, tokenizer, None, Sampling(12, temp=1, seed=0)).complete([0]).text
+    flags = folder, "-p", "", "--ignore-chat-template", "-m", 12, "--temp", 1, "--seed", 0
+    text = generated(cli, *flags, "--adapter-path", adapter)["text"]
+    assert text == by_mlx_lm != generated(cli, *flags)["text"]
+
+
+def test_an_adapter_that_would_not_act_is_refused(cli, source, converted, tmp_path):
+    folder = converted(source("qwen2"))
+    write_adapter(tmp_path / "foreign", source("qwen2"))
+    write_adapter(tmp_path / "partial", folder, num_layers=2)
+    for name, said in ("foreign", "trained on"), ("partial", "lacks"), ("absent", "has no"):
+        status, _, errors = cli("generate", folder, "-p", "a", "--adapter-path", tmp_path / name)
+        assert status == 1 and said in errors
+
+
+@pytest.mark.parametrize("flag", [("--top-k", 1), ("--min-p", 1)])
+def test_the_strictest_filter_leaves_the_likeliest_token(cli, source, flag):
+    flags = source("qwen2"), "-p", "a", "-m", 8, "--seed", 0
+    plain, hot = (generated(cli, *flags, "--temp", temp)["text"] for temp in (0, 5))
+    assert generated(cli, *flags, "--temp", 5, *flag)["text"] == plain != hot
+
+
+def test_the_template_gets_its_arguments(cli, source, tmp_path):
+    folder = edited(source(), tmp_path / "in")
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}{{ tail }}")
+    flags = "-p", "ab", "-m", 1, "--chat-template-args", '{"tail": "cde"}'
+    assert generated(cli, folder, *flags)["prompt_tokens"] == 5
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        ("--top-k", -1),
+        ("--min-p", 2),
+        ("--num-draft-tokens", -1),
+        ("--chat-template-args", "[]"),
+        ("--chat-template-args", '{"tokenize": false}'),
+    ],
+)
+def test_a_bad_setting_is_named(cli, source, flag):
+    status, _, errors = cli("generate", source(), "-p", "a", *flag)
+    assert status == 1 and flag[0] in errors
