@@ -197,6 +197,17 @@ def test_a_client_that_leaves_stops_its_generation_and_frees_its_place(client, m
     assert len(steps) == 1
 
 
+def test_a_silent_stream_is_kept_alive(client, monkeypatch):
+    step, heard = Batch.step, threading.Event()
+    monkeypatch.setattr(Batch, "step", lambda batch: heard.wait(60) and step(batch))
+    monkeypatch.setattr(routes, "_KEEPALIVE_SECONDS", 0.01)
+    with ask(client, stream=True) as stream:
+        assert next(lines := stream.response.iter_lines()) == ": keepalive"
+        heard.set()
+        *_, last, done = (line for line in lines if line.startswith("data: "))
+    assert '"finish_reason": "length"' in last and done == "data: [DONE]"
+
+
 def test_a_failure_is_a_500_or_ends_the_stream_and_the_server_goes_on(client, monkeypatch):
     wanted, step = ask(client).choices, Batch.step
     settings = dict(logit_bias={"50": 100}, stream=True)
