@@ -1,7 +1,6 @@
 import json
 import shlex
 import sys
-from dataclasses import replace
 from types import SimpleNamespace
 
 import mlx.core as mx
@@ -93,12 +92,7 @@ def test_control_codes_in_a_name_are_shown_as_text(cli, source, tmp_path, monkey
 def test_generated_control_codes_reach_a_pipe_but_no_terminal(
     cli, source, monkeypatch, terminal, shown
 ):
-    steps = generation.stream_generate
-    monkeypatch.setattr(
-        generation,
-        "stream_generate",
-        lambda *a, **k: (replace(step, text=f"é\t{CODES}.") for step in steps(*a, **k)),
-    )
+    monkeypatch.setattr(generation.Speller, "add", lambda *_: f"é\t{CODES}.")
     monkeypatch.setattr(type(sys.stdout), "isatty", lambda _: terminal)
     assert cli("generate", source(), "-p", "a", "-m", 1)[1] == f"é\t{shown}.\n"
 
