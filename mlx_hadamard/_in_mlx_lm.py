@@ -1,13 +1,16 @@
-"""What a trellis checkpoint's own model file calls, when mlx-lm loads it beside this package.
+"""What a trellis checkpoint's own model file calls, when it is loaded beside this package.
 
-Published checkpoints name this module and `model`, so both must stay as they are.
+Published checkpoints name this module and its two functions, so they must stay as they are.
 """
 
 from typing import Any
 
 import mlx.nn as nn
+from mlx_lm.models.switch_layers import SwitchLinear
 
-from .models.acceleration import accelerate
+from . import kernels
+from .models.acceleration import accelerate, main_dtype
+from .models.layers import tune_layers
 from .models.settings import Config
 from .portable.layers import extend
 from .portable.model import ModelArgs, rotated_model
@@ -27,3 +30,18 @@ def model(config: Config) -> nn.Module:
     extend(empty, _AcceleratedOnceLoaded)
     vars(empty)["_pending_config"] = config
     return empty
+
+
+class _TunedOnceLoaded(nn.Module):
+    def load_weights(self, *args: Any, **kwargs: Any) -> nn.Module:
+        super().load_weights(*args, **kwargs)
+        tune_layers(self, kernels.compute_dtype(main_dtype(self)))
+        return self
+
+
+def tune_when_loaded(empty: nn.Module) -> None:
+    """For a model of mlx-vlm, whose own code runs all but the linear layers."""
+    for layer in empty.language_model.modules():
+        if type(layer).__name__ == SwitchLinear.__name__:  # mlx-vlm has a copy of that class
+            layer.__class__ = SwitchLinear
+    extend(empty, _TunedOnceLoaded)

@@ -9,13 +9,14 @@ from mlx.utils import tree_flatten
 
 from .. import kernels
 from ..errors import InputError, first_line, some
+from ..kernels import Scheme, reference
 from ..models.families import family_of
 from ..models.layers import matrix_of
 from ..models.settings import Config, base_config
 from ..portable.corrections import architecture, corrected_model
 from ..portable.layers import TRANSFORM_TENSORS
 from ..portable.model import MODEL_TYPE, ModelArgs, rotated_model
-from ..quant.codecs.registry import scheme_of, stored_scheme
+from ..quant.codecs.registry import codec_of, packed_matrix, scheme_of, stored_scheme
 from . import packs
 from .huggingface.doubts import ignored_keys
 from .huggingface.tensors import for_model
@@ -23,16 +24,21 @@ from .huggingface.tensors import for_model
 Weights = dict[str, mx.array]
 
 
+def in_mlx_lm(config: Config) -> bool:
+    try:
+        architecture(config)
+    except (ValueError, AttributeError):
+        return False
+    return True
+
+
 def empty_model(config: Config) -> nn.Module:
     kind = config["model_type"]
-    if kind != MODEL_TYPE:
-        try:
-            architecture(config)
-        except (ValueError, AttributeError):
-            raise InputError(
-                f"mlx-lm has no model of type {kind!r}. Give a decoder-only language model, "
-                "such as Llama, Qwen or Gemma, or upgrade mlx-lm."
-            ) from None
+    if kind != MODEL_TYPE and not in_mlx_lm(config):
+        raise InputError(
+            f"mlx-lm has no model of type {kind!r}. Give a decoder-only language model, "
+            "such as Llama, Qwen or Gemma, or upgrade mlx-lm."
+        )
     try:
         if kind == MODEL_TYPE:
             return rotated_model(ModelArgs(config))
@@ -119,6 +125,25 @@ def dense_weights(model: nn.Module, dtype: mx.Dtype) -> Weights:
             for name in matrix.parts:
                 del weights[f"{path}.{name}"]
             weights[f"{path}.weight"] = kernels.dequantize(matrix, dtype)
+    return weights
+
+
+def unpacked(weights: Weights, config: Config, dtype: mx.Dtype) -> Weights:
+    """The same for tensors that no model holds. Only the config can say how they are packed."""
+    weights, stated = dict(weights), config.get("quantization") or {}
+    for name in [n for n, x in weights.items() if x.dtype == mx.uint32 and n.endswith(".weight")]:
+        path = name.removesuffix(".weight")
+        fields = stated[path] if isinstance(stated.get(path), dict) else stated
+        try:
+            scheme = Scheme(fields["bits"], fields["group_size"], fields.get("mode", "affine"))
+            parts = {part: weights.pop(f"{path}.{part}") for part in codec_of(scheme).parts}
+            matrix = packed_matrix(scheme, parts | {"weight": weights[name]})
+            weights[name] = reference.dequantize(matrix, dtype)
+        except (KeyError, ValueError, TypeError):
+            raise InputError(
+                f"{name} is packed in another way than config.json says. "
+                "Give the unquantized original, or pass --text-only."
+            ) from None
     return weights
 
 

@@ -18,6 +18,14 @@ from .config import as_utf8, read_json
 from .limits import MAX_HEADER_BYTES
 
 INDEX = "model.safetensors.index.json"
+# Neither the index nor the pattern for shards names it, so only tools that look for it read it.
+MTP_FILE = "mtp.safetensors"
+LANGUAGE_BYTES = "language_model_file_size"  # in the index's metadata, if there are other shards
+PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+)
 TEMPLATE_FOLDER = "additional_chat_templates"  # transformers keeps named chat templates there
 _WHOLE = "model.safetensors"
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
@@ -95,6 +103,12 @@ def hub_name(model: str | os.PathLike[str]) -> str | None:
     return None
 
 
+def hub_revision(folder: Path) -> str | None:
+    """The commit, if the folder is in the hub's cache."""
+    places = (folder.resolve(), folder.absolute()) if hub_name(folder) else ()
+    return next((place.name for place in places if place.parent.name == "snapshots"), None)
+
+
 def display_name(model: str | os.PathLike[str]) -> str:
     """A hub name, or a folder's own name: the rest of a local path is private."""
     return hub_name(model) or Path(model).expanduser().resolve().name
@@ -167,6 +181,13 @@ def weight_files(folder: Path) -> list[Path]:
 
 def weight_bytes(folder: Path) -> int:
     return sum(path.stat().st_size for path in weight_files(folder))
+
+
+def language_bytes(folder: Path) -> int:
+    """Of the weight files, without those in which this package has put towers."""
+    stated = read_json(folder / INDEX).get("metadata") if (folder / INDEX).is_file() else None
+    size = stated.get(LANGUAGE_BYTES) if isinstance(stated, dict) else None
+    return size if isinstance(size, int) else weight_bytes(folder)
 
 
 def _check(path: Path) -> None:

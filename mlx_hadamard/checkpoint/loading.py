@@ -15,14 +15,16 @@ from ..errors import InputError, first_line, some
 from ..kernels import mpsgraph
 from ..kvcache.installing import CacheBits, pack_caches
 from ..models.acceleration import accelerate
-from ..models.settings import Config
+from ..models.settings import Config, base_config
 from ..portable.model import CONFIG_KEY, MODEL_TYPE
-from .building import build
+from ..portable.unwrapping import FLAT_WRAPPERS, unwrapped_config, unwrapped_weights
+from .building import Weights, build, in_mlx_lm
 from .config import read_config
 from .files import locate, read_weights, readable_by_transformers, weight_files
 from .headers import stored_tensors
 from .huggingface import fp8
 from .huggingface.doubts import doubts_about, ignored_keys
+from .huggingface.settings import for_mlx_lm
 from .huggingface.ties import with_true_tie
 
 PathLike = str | os.PathLike[str]
@@ -39,6 +41,17 @@ def _check_weights(folder: Path) -> None:
         ) from None
 
 
+def _language_model_of(config: Config) -> Config | None:
+    """The config of the language model inside a wrapper that mlx-lm lacks, if mlx-lm has that."""
+    base, inner = base_config(config), config.get("text_config") or {}
+    if not isinstance(inner.get("model_type"), str):
+        return None
+    if base["model_type"] not in FLAT_WRAPPERS and in_mlx_lm(base):
+        return None
+    alone = for_mlx_lm(unwrapped_config(config))
+    return alone if in_mlx_lm(base_config(alone)) else None
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """A model's folder and config. Opening one loads no weights."""
@@ -48,6 +61,7 @@ class Checkpoint:
     trust_remote_code: bool = False
     gelu: str = "mlx"
     cache_bits: CacheBits | None = None
+    wrapper: Config | None = None  # the whole config, if `config` is only its language model's
 
     @classmethod
     def open(
@@ -68,6 +82,8 @@ class Checkpoint:
         if config.get("model_file") is None or config["model_type"] == MODEL_TYPE:
             _check_weights(folder)
             config = with_true_tie(config, weight_files(folder))
+            if alone := _language_model_of(config):
+                return cls(folder, alone, trust_remote_code, gelu, cache_bits, wrapper=config)
         return cls(folder, config, trust_remote_code, gelu, cache_bits)
 
     def fp8_names(self) -> set[str]:
@@ -76,11 +92,15 @@ class Checkpoint:
         coded = [name for name, tensor in stored.items() if tensor.dtype == "F8_E4M3"]
         return fp8.unpacked_names(self.config, read_weights(self.folder), coded)
 
-    def _built(self) -> nn.Module:
+    def tensors(self) -> Weights:
+        """Every tensor under its stored name, lazily, with FP8 unpacked."""
         fp8.check_method(self.config)
-        weights = fp8.unpack(self.config, read_weights(self.folder), self.fp8_names())
+        return fp8.unpack(self.config, read_weights(self.folder), self.fp8_names())
+
+    def _built(self) -> nn.Module:
+        weights = self.tensors()
         try:
-            return build(self.config, weights)
+            return build(self.config, unwrapped_weights(weights) if self.wrapper else weights)
         except InputError as error:
             if keys := ignored_keys(self.config):
                 raise InputError(f"{error} This package cannot compute {some(keys, 8)}.") from None
@@ -111,7 +131,7 @@ class Checkpoint:
         settings: dict[str, object] = {"trust_remote_code": self.trust_remote_code}
         # transformers warns about types that it lacks, and may pick the tokenizer by the type.
         renamed = "source_model_type" in (self.config.get(CONFIG_KEY) or {})
-        if renamed or self.config["model_type"] not in CONFIG_MAPPING:
+        if renamed or (self.wrapper or self.config)["model_type"] not in CONFIG_MAPPING:
             settings["config"] = PreTrainedConfig()
         try:
             with readable_by_transformers(self.folder) as folder:

@@ -21,13 +21,14 @@ def _convert(parser: Parser) -> None:
     add("--bits", "--q-bits", type=int, choices=range(2, 9), help="default: 4")
     add("--group-size", "--q-group-size", type=int, metavar="N", help="32, 64 (default) or 128")
     add("--mode", "--q-mode", choices=CODECS, default="affine", help="default: affine")
-    add("--bpw", type=float, metavar="X", help="mixed precision within X bits per weight in all")
+    add("--bpw", type=float, metavar="X", help="mixed precision within X bits per weight")
     add("--act-bits", type=int, choices=recipe.ACTIVATION_BITS, help="round the layers' inputs too")
     quantize = parser.add_mutually_exclusive_group()
     quantize.add_argument("-q", "--quantize", action="store_true", help="the default")
     quantize.add_argument("--no-quantize", action="store_true", help="rotate only")
     add("--rotation", choices=recipe.ROTATIONS, default="online",
         help="online (default) is closest; the others load in any MLX runtime")  # fmt: skip
+    add("--text-only", action="store_true", help="drop vision and audio towers, and MTP heads")
     add("--effort", choices=recipe.EFFORTS, default="default")
     add("--calibration", metavar="FILE|DATASET", help="default: text that the model samples")
     add("--calibration-tokens", type=int, metavar="N", help="default: set by --effort")

@@ -42,7 +42,7 @@ def convert(args: Namespace) -> None:
             progress=progress,
             **_named(args, "bits", "group_size", "mode", "rotation", "effort", "calibration"),
             **_named(args, "calibration_tokens", "seed", "dtype", "revision", "overwrite"),
-            **_named(args, "bpw", "act_bits", "trust_remote_code", "upload_repo"),
+            **_named(args, "bpw", "act_bits", "text_only", "trust_remote_code", "upload_repo"),
             group=ranks.group,
         )
     if ranks.rank > 0:

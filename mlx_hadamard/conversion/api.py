@@ -24,7 +24,10 @@ from .write.workspace import workspace
 
 @dataclass(frozen=True)
 class Conversion:
-    """What `convert` made. `kl` is in nats, on text that calibration did not see."""
+    """What `convert` made. `kl` is in nats, on text that calibration did not see.
+
+    `bytes` is of all the weight files, and `bits_per_weight` of the language model alone.
+    """
 
     path: str
     bytes: int
@@ -50,6 +53,7 @@ def convert(
     effort: str = "default",
     calibration: PathLike | None = None,
     calibration_tokens: int | None = None,
+    text_only: bool = False,
     seed: int = 0,
     dtype: str | None = None,
     revision: str | None = None,
@@ -78,6 +82,8 @@ def convert(
         effort: "fast", "default", or "best", which also refits and distils the result.
         calibration: A text file or a data set's name. By default the model samples its own text.
         calibration_tokens: How many tokens to calibrate on. By default the effort decides.
+        text_only: Drop vision and audio towers, and heads for multi-token prediction. By default
+            they are kept unquantized, and `bpw` counts only the language model.
         seed: Decides the signs and the calibration text.
         dtype: "float16", "bfloat16" or "float32" for what is not packed. None keeps the source's.
         revision: A branch, tag or commit on the hub.
@@ -107,7 +113,9 @@ def convert(
     with workspace(path, overwrite, inputs) if ranks.rank == 0 else nullcontext() as work:
         if work and upload_repo is not None:
             check_upload(upload_repo)
-        original = open_source(model, notes, revision=revision, trusted=trust_remote_code)
+        original = open_source(
+            model, notes, revision=revision, trusted=trust_remote_code, text_only=text_only
+        )
         fused = target.rotation == "fused"
         job = Job(
             original=original,

@@ -1,11 +1,11 @@
 """What each family's decoder layer looks like. Names are those of mlx-lm's modules.
 
-A family without a description still converts and runs. With one, it gets the fused fast path,
-and `--rotation fused` if its norms allow that.
+A family without a description still converts and runs. With one, it gets the fast path, and
+`--rotation fused` can fold more into its weights.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import mlx.nn as nn
 
@@ -22,7 +22,7 @@ class Sublayer:
     """`x + post_norm(output(f(inputs(norm(x)))))`. The linears are children of `module`.
 
     A router has no output. In a `gated` sublayer, f is `activation(gate) * up`, where `up` is the
-    last input, or the second half of the only one.
+    last input, or the second half of the only one. A decoder layer may lack inputs but the first.
     """
 
     norm: str
@@ -44,6 +44,9 @@ class Family:
     others: tuple[Sublayer, ...] = ()  # what some layers have beside or instead of those two
     # A layer is those two and nothing else, and its attention is unchanged from v to the output.
     plain: bool = True
+    # Between the value layer and the attention's output, if it is not `plain`: "gated" multiplies
+    # each channel, and "normed" divides each head by its size, and may share it with later layers.
+    values: Literal["untouched", "gated", "normed"] = "untouched"
     activation: str = "silu"  # unless the config names one under `activation_key`
     activation_key: str = "hidden_act"
     head_count: str = "n_heads"  # an attribute of the attention module
@@ -55,6 +58,10 @@ class Family:
     final_norm: str = "norm"
     head: str = "lm_head"
     can_untie: bool = True  # False if stock mlx-lm always ties the head
+
+    @property
+    def has_post_norms(self) -> bool:
+        return bool(self.attention.post_norm or self.mlp.post_norm)
 
     def sublayers(self, layer: nn.Module) -> list[Sublayer]:
         return [each for each in (self.attention, self.mlp, *self.others) if each.found_in(layer)]
@@ -78,7 +85,13 @@ GEMMA = Family(
     activation_key="hidden_activation",
     unit_offset_norms=True,
 )
-GEMMA4 = replace(GEMMA, plain=False, unit_offset_norms=False)
+GEMMA4 = replace(
+    GEMMA,
+    others=(replace(GEMMA.mlp, norm="pre_feedforward_layernorm_2", module="experts.switch_glu"),),
+    plain=False,
+    values="normed",
+    unit_offset_norms=False,
+)
 QWEN3_5 = Family(
     _QKV,
     _GLU,
@@ -93,7 +106,20 @@ QWEN3_5 = Family(
         replace(_GLU, module="mlp.shared_expert"),
     ),
     plain=False,
+    values="gated",
+    head_count="num_attention_heads",
 )
+# Its experts clamp `up` and add 1 to it, so they are not `gated`, and its attention has sinks.
+GPT_OSS = Family(
+    _QKV,
+    replace(_GLU, module="mlp.experts", gated=False),
+    (Sublayer(_GLU.norm, "mlp", ("router",), None),),
+    plain=False,
+    head_count="num_attention_heads",
+)
+# The language model of a wrapper. For some, the config has a say.
+_INSIDE = {"qwen2_vl": "qwen2", "qwen2_5_vl": "qwen2", "qwen3_vl": "qwen3"}
+_INSIDE |= {"qwen3_vl_moe": "qwen3_moe", "gemma4_unified": "gemma4"}
 
 FAMILIES = {
     "llama": LLAMA,
@@ -118,6 +144,7 @@ FAMILIES = {
     "gemma3_text": GEMMA,
     "gemma4": GEMMA4,
     "gemma4_text": GEMMA4,
+    "gpt_oss": GPT_OSS,
     "gpt2": Family(
         Sublayer("ln_1", "attn", ("c_attn",), "c_proj"),
         Sublayer("ln_2", "mlp", ("c_fc",), "c_proj"),
@@ -144,6 +171,6 @@ FAMILIES = {
 def family_of(config: dict[str, Any]) -> Family | None:
     """The description for a config whose `model_type` is the architecture's own."""
     kind = config["model_type"]
-    if kind == "mistral3":
+    if kind in ("mistral3", "llava"):
         kind = config["text_config"].get("model_type", "mistral")
-    return None if config.get("model_file") else FAMILIES.get(kind)
+    return None if config.get("model_file") else FAMILIES.get(_INSIDE.get(kind, kind))

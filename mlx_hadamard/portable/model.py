@@ -1,4 +1,4 @@
-"""What mlx-lm takes from a model file: `ModelArgs`, and a `Model` made of them."""
+"""What a model file exports: `Model`, with `ModelArgs` for mlx-lm and `ModelConfig` for mlx-vlm."""
 
 import importlib
 import warnings
@@ -8,6 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from .corrections import corrected_model
+from .in_mlx_vlm import HidesLayers, vision_model
 from .layers import (
     HOT_BITS,
     HOT_TENSORS,
@@ -19,6 +20,7 @@ from .layers import (
     extend,
 )
 from .trellis_layers import TrellisCoded, read_layout, unpack_to_8_bits
+from .unwrapping import FLAT_WRAPPERS, unwrapped_config, unwrapped_weights
 
 MODEL_TYPE = "mlx_hadamard"
 CONFIG_KEY = "hadamard"
@@ -81,9 +83,11 @@ class ModelArgs:
         return cls(config)
 
 
-def rotated_model(args: ModelArgs) -> nn.Module:
-    """mlx-lm's own model for the architecture, corrected, with the listed modules rotated."""
-    model = corrected_model(args.base_config)[0]
+class ModelConfig(ModelArgs):
+    """The same, when it is mlx-vlm that asks."""
+
+
+def _with_rotations(model: nn.Module, args: ModelArgs) -> nn.Module:
     modules = dict(model.named_modules())
 
     def layer(path: str) -> tuple[nn.Module, int]:
@@ -108,10 +112,16 @@ def rotated_model(args: ModelArgs) -> nn.Module:
             raise ValueError(f"{path}: block {block} is not a power of two that divides {width}.")
         kind = RotatedEmbedding if isinstance(module, nn.Embedding) else Rotated
         kind.attach(module, block, **_blank_tensors(record, width))
-    KeepsTransforms.attach(model)
     extend(model, _Checkpoint)
     model._manifest = lambda: args.modules  # a plain list would count as a parameter tree
     return model
+
+
+def rotated_model(args: ModelArgs) -> nn.Module:
+    """mlx-lm's own model for the architecture, corrected, with the listed modules rotated."""
+    model = corrected_model(args.base_config)[0]
+    KeepsTransforms.attach(model)
+    return _with_rotations(model, args)
 
 
 class _Unpacking(nn.Module):
@@ -123,18 +133,53 @@ class _Unpacking(nn.Module):
         return self
 
 
-def Model(args: ModelArgs) -> nn.Module:
-    """What mlx-lm calls. Trellis codes run on mlx-hadamard's kernels if it is installed."""
-    if not args.trellis:
-        return rotated_model(args)
+class _Unwrapping(nn.Module):
+    """Mixin for a language model whose checkpoint is of a wrapper that mlx-lm lacks."""
+
+    def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
+        return super().sanitize(unwrapped_weights(weights))
+
+
+def _on_kernels(name: str) -> Any:
+    """mlx-hadamard's function of that name for running trellis codes, if it is installed."""
     try:
-        return importlib.import_module("mlx_hadamard._in_mlx_lm").model(args.config)
-    except ImportError:
+        return getattr(importlib.import_module("mlx_hadamard._in_mlx_lm"), name)
+    except (ImportError, AttributeError):
         warnings.warn(
             "mlx-hadamard is not installed, so this model is unpacked into 8-bit weights, which "
             "take two to four times the memory of its files. Install it to keep them packed.",
             stacklevel=1,
         )
+        return None
+
+
+def _for_mlx_lm(args: ModelArgs) -> nn.Module:
+    if args.trellis and (accelerated := _on_kernels("model")):
+        return accelerated(args.config)
     model = rotated_model(args)
-    extend(model, _Unpacking)
+    if args.trellis:
+        extend(model, _Unpacking)
+    return model
+
+
+def _for_mlx_vlm(args: ModelArgs) -> nn.Module:
+    if not args.config.get("vision_config"):
+        raise ValueError("This checkpoint has no vision tower. Load it with mlx-lm.")
+    model = vision_model(args.config, args.base_config["model_type"])
+    if args.trellis and (tuned := _on_kernels("tune_when_loaded")):
+        tuned(model)
+    elif args.trellis:
+        extend(model, _Unpacking)
+    extend(_with_rotations(model, args), HidesLayers)
+    return model
+
+
+def Model(args: ModelArgs) -> nn.Module:
+    """What both call. Trellis codes run on mlx-hadamard's kernels if it is installed."""
+    if isinstance(args, ModelConfig):
+        return _for_mlx_vlm(args)
+    if args.base_config["model_type"] not in FLAT_WRAPPERS:
+        return _for_mlx_lm(args)
+    model = _for_mlx_lm(ModelArgs(unwrapped_config(args.config)))
+    extend(model, _Unwrapping)
     return model

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from ...models.families import Family
 from ...models.heads import head_counts
@@ -22,13 +23,32 @@ def value_output(stage: Stage, family: Family | None) -> str | None:
     return f"{stage.path}.{family.attention.module}.{family.attention.output}"
 
 
+def fusable_output(stage: Stage, family: Family) -> str | None:
+    """The same, if they can take over at least a part of it."""
+    if not stage.path or not family.attention.found_in(stage.modules[stage.path]):
+        return None
+    attention = f"{stage.path}.{family.attention.module}"
+    keys_are_values = getattr(stage.modules[attention], "use_k_eq_v", False)
+    return None if keys_are_values else f"{attention}.{family.attention.output}"
+
+
+def _head_counts(attention: nn.Module, family: Family) -> tuple[int, int, int]:
+    if family.plain:
+        return head_counts(attention, family)
+    keys = getattr(attention, "n_kv_heads", None) or attention.num_key_value_heads
+    return getattr(attention, family.head_count), keys, attention.head_dim
+
+
 def rotate_values(stage: Stage, group: Group, family: Family, target: Target) -> RotatedGroup:
     """`group` is the attention's output layer. The result also has new rows for the values."""
     attention = f"{stage.path}.{family.attention.module}"
-    queries, keys, size = head_counts(stage.modules[attention], family)
+    queries, keys, size = _head_counts(stage.modules[attention], family)
     shared = (shared_by_key_head(energy, keys, size) for energy in energies(stage, group))
     signs, scales = seeded_signs(keys * size, target.seed, attention), input_scales(target, *shared)
-    per_key = Transform(signs, scales, block_for(size, 128))
+    block = 1 if family.values == "gated" else block_for(size, 128)
+    if family.values == "normed":  # only a rotation passes the norm, and all layers need the same
+        signs, scales = seeded_signs(keys * size, target.seed, "values"), mx.ones_like(scales)
+    per_key = Transform(signs, scales, block)
     names = (f"{attention}.{family.attention.inputs[-1]}.{name}" for name in ("weight", "bias"))
     values = {
         name: fold_into_values(

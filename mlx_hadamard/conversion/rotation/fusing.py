@@ -3,6 +3,8 @@
 This needs no data, so calibration then runs on the rotated model, and sees its real inputs.
 The new weights are lazy: each is computed when its decoder layer is reached.
 
+Where the stream cannot be rotated, the source stays as it is, and only the second half applies.
+
 From "QuaRot" (Ashkboos et al., 2024).
 """
 
@@ -16,9 +18,11 @@ from ...checkpoint.building import Weights, dense_weights, empty_model
 from ...checkpoint.loading import Checkpoint
 from ...errors import InputError, some
 from ...kernels.reference import exact_matmul
-from ...models.families import FAMILIES, Family, family_of
+from ...models.families import Family, family_of
 from ...models.settings import Config
 from ...rotate.residual import even_groups, groups_of_similar_gain, mixing_matrix
+from ..extras.finding import stored_extras
+from ..extras.tensors import projector_tensors
 from ..notes import Notes
 from ..recipe import Target
 from ..source.opening import Source
@@ -36,20 +40,33 @@ class _Wiring:
     head: str | None  # None if it is tied
 
 
-def _fusable(config: Config) -> Family:
-    family, kind = family_of(config), config["model_type"]
+def _left_out(kind: str, family: Family | None) -> str:
     if family is None:
-        raise InputError(
-            f"--rotation fused must know how a model is wired, and {kind} has no description. "
-            f"Use --rotation online or none. Described: {', '.join(sorted(FAMILIES))}."
+        return (
+            f"Nothing is rotated, because this package has no description of how {kind} is wired. "
+            "Input scales are folded into the RMS norms that only linear layers read, and the "
+            "channels of gated MLPs are sorted. --rotation online comes closer to the source."
         )
-    if family.attention.post_norm or family.mlp.post_norm:
+    return (
+        f"The residual stream is not rotated: {kind} has norms after its sub-layers, whose gains "
+        "no weight can absorb. Input scales, the order of the MLP's channels and the rotation of "
+        "the value heads are folded in. --rotation online comes closer to the source."
+    )
+
+
+def _check_projectors(source: Source) -> None:
+    """Images enter the residual stream too, so the layers that give them must be rotated."""
+    if not source.extras.towers:
+        return
+    stored, names = stored_extras(source.checkpoint), projector_tensors(source)
+    widths = {stored[source.extras.towers[name]].shape[0] for name in names}
+    if widths != {source.layout.width}:
         raise InputError(
-            f"{kind} cannot be fused: it has norms after its sub-layers, whose gains lie between "
-            "the last matrix and the residual stream, so no weight can absorb them. "
-            "Use --rotation online or none."
+            "--rotation fused must rotate the projector that writes images into the residual "
+            f"stream, and finds none of width {source.layout.width} among "
+            f"{some({name.partition('.')[0] for name in source.extras.towers})}. "
+            "Use --rotation online or none, or pass --text-only."
         )
-    return family
 
 
 def _wiring(model: nn.Module, family: Family) -> _Wiring:
@@ -127,7 +144,9 @@ class _Fused(Checkpoint):
             dense_weights(self.original.plain_model(), mx.float32),
             empty_model(self.config),
         )
-        wiring = _wiring(model, _fusable(self.config))
+        family = family_of(self.config)
+        assert family is not None
+        wiring = _wiring(model, family)
         if wiring.head is not None:
             weights.setdefault(f"{wiring.head}.weight", weights[f"{wiring.embeddings[0]}.weight"])
         _fuse(weights, wiring, self.q, self.kept_gain)
@@ -141,7 +160,11 @@ def _untied(config: Config) -> Config:
 
 def fuse_residual(source: Source, target: Target, notes: Notes) -> Source:
     config, model = source.checkpoint.config, source.checkpoint.plain_model()
-    family = _fusable(config)
+    family = family_of(config)
+    if family is None or family.has_post_norms:
+        notes.add(_left_out(config["model_type"], family))
+        return source
+    _check_projectors(source)
     wiring = _wiring(model, family)
     known = {*wiring.writers, *wiring.embeddings, wiring.head}.union(*wiring.readers.values())
     if unknown := source.layout.shapes.keys() - known:
@@ -167,7 +190,17 @@ def fuse_residual(source: Source, target: Target, notes: Notes) -> Source:
             gain[group] = np.median(gain[group])
         kept_gain = mx.array(gain).astype(target.dtype or source.dtype).astype(mx.float32)
     q = mx.array(mixing_matrix(groups, isinstance(norm, nn.LayerNorm), target.seed), mx.float32)
-    fused = _Fused(
-        source.checkpoint.folder, config, original=source.checkpoint, q=q, kept_gain=kept_gain
+    old = source.checkpoint
+    fused = _Fused(old.folder, config, wrapper=old.wrapper, original=old, q=q, kept_gain=kept_gain)
+    if source.extras.mtp:
+        notes.add(
+            "The heads for multi-token prediction are dropped, because they read the residual "
+            "stream as it was before its rotation. --rotation online or none keeps them."
+        )
+    return replace(
+        source,
+        checkpoint=fused,
+        layout=survey(fused.plain_model()),
+        extras=replace(source.extras, mtp=()),
+        residual_rotation=q,
     )
-    return replace(source, checkpoint=fused, layout=survey(fused.plain_model()))

@@ -29,6 +29,5 @@ def rotate_stage(stage: Stage, paths: list[str], job: Job) -> Iterator[RotatedGr
     if job.target.rotation == "online":
         return rotate_online(stage, groups, family, job.target)
     if job.target.rotation == "fused":
-        assert family is not None
-        return fold_scales(stage, groups, family, job.target)
+        return fold_scales(stage, groups, family, job)
     return (RotatedGroup(group, {}) for group in groups)

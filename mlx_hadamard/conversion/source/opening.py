@@ -1,23 +1,21 @@
 """Opens the model to convert, and refuses one that cannot give a sound result."""
 
-import re
 from dataclasses import dataclass
 
 import mlx.core as mx
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from ...checkpoint.building import Weights, dense_weights, parameter_count
+from ...checkpoint.building import dense_weights, parameter_count
 from ...checkpoint.files import read_weights
 from ...checkpoint.huggingface import fp8
 from ...checkpoint.huggingface.doubts import doubts_about
 from ...checkpoint.loading import Checkpoint, PathLike
-from ...errors import InputError, some
+from ...errors import InputError
 from ...models.acceleration import main_dtype
 from ...quant.codecs.registry import scheme_of
+from ..extras.finding import Extras, find_extras
 from ..notes import Notes
 from .survey import Survey, survey
-
-_OTHER_PARTS = re.compile(r"vision|visual|audio|multi_modal|mm_projector|^mtp$")
 
 
 @dataclass(frozen=True)
@@ -26,9 +24,11 @@ class Source:
     checkpoint: Checkpoint
     tokenizer: TokenizerWrapper
     dtype: mx.Dtype
-    parameters: int
+    parameters: int  # of the language model
     precise: frozenset[str]  # tensors that come wider than the rest, such as decay rates
     layout: Survey
+    extras: Extras
+    residual_rotation: mx.array | None = None  # what the stream is multiplied by, if it is fused
 
 
 def _finite(tensor: mx.array) -> bool:
@@ -45,13 +45,13 @@ def refuse_non_finite(source: Source) -> None:
             raise InputError(f"The tensor {name} holds NaN or infinity. The source is damaged.")
 
 
-def _other_parts(names: Weights) -> set[str]:
-    parts = ([part for part in name.split(".") if _OTHER_PARTS.search(part)] for name in names)
-    return {found[0] for found in parts if found}
-
-
 def open_source(
-    model: PathLike, notes: Notes, *, revision: str | None = None, trusted: bool = False
+    model: PathLike,
+    notes: Notes,
+    *,
+    revision: str | None = None,
+    trusted: bool = False,
+    text_only: bool = False,
 ) -> Source:
     checkpoint = Checkpoint.open(model, revision=revision, trust_remote_code=trusted)
     if "hadamard" in checkpoint.config["model_type"]:
@@ -64,8 +64,7 @@ def open_source(
     weights = dense_weights(plain, dtype)
     if from_fp8 or any(map(scheme_of, plain.modules())):
         notes.add("The source is quantized already, so its error adds to this conversion's.")
-    if dropped := _other_parts(stored) - _other_parts(weights):
-        notes.add(f"Only the language model is converted. Dropped: {some(dropped, 8)}.")
+    extras = find_extras(checkpoint, weights, notes, text_only=text_only)
     for doubt in doubts_about(checkpoint.config):
         notes.add(doubt)
     parameters = parameter_count(plain)
@@ -80,4 +79,5 @@ def open_source(
         parameters=parameters,
         precise=precise,
         layout=survey(plain),
+        extras=extras,
     )

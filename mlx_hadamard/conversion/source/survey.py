@@ -14,7 +14,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ...models.hooks import Hook, borrowed, hooked
-from ...models.layers import EMBEDDINGS, ROTATABLE, matrix_of
+from ...models.layers import EMBEDDINGS, LINEARS, ROTATABLE, matrix_of
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Survey:
     groups: list[tuple[str, ...]]  # layers that are called, by the input that they share
     decoder_layers: dict[str, int]  # how often each is called, in order of first call
     read_directly: set[str]  # layers whose weight the architecture also uses without calling them
+    norm_readers: dict[str, list[str]]  # of each plain RMS norm that only linear layers read
     chained: bool  # each decoder layer runs once, and only the next one reads what it gives
     width: int
     vocabulary: int
@@ -59,6 +60,7 @@ class _Watcher:
     def __init__(self) -> None:
         self.inputs: dict[str, list[mx.array]] = defaultdict(list)  # held, so that ids stay unique
         self.lookups: Counter[str] = Counter()
+        self.normed: dict[str, list[mx.array]] = defaultdict(list)
         self.decoder_layers: Counter[str] = Counter()
         self.links: list[tuple[Any, Any]] = []  # what each decoder layer took and gave
 
@@ -69,6 +71,27 @@ class _Watcher:
     def lookup(self, path: str, call: Hook, *args: Any, **kwargs: Any) -> Any:
         self.lookups[path] += 1
         return call(*args, **kwargs)
+
+    def norm(self, path: str, call: Hook, x: mx.array) -> mx.array:
+        self.normed[path].append(call(x))
+        return self.normed[path][-1]
+
+    def norm_readers(
+        self, logits: mx.array, modules: dict[str, nn.Module], linears: list[str]
+    ) -> dict[str, list[str]]:
+        """Nothing may read such a norm's gain but the norm, nor its result but some `linears`."""
+        results = {path: ys[0] for path, ys in self.normed.items() if len(ys) == 1}
+        readers = defaultdict(list)
+        for path in linears:
+            if len(seen := self.inputs.get(path, ())) == 1:
+                readers[id(seen[0])].append(path)
+        uses = _uses(logits, [*results.values(), *(modules[path].weight for path in results)])
+        counts = zip(results.items(), uses, uses[len(results) :], strict=False)
+        return {
+            path: readers[id(y)]
+            for (path, y), of_result, of_gain in counts
+            if of_gain == 1 and of_result == len(readers[id(y)]) > 0
+        }
 
     def decoder_layer(self, path: str, call: Hook, *args: Any, **kwargs: Any) -> Any:
         self.decoder_layers[path] += 1
@@ -98,16 +121,23 @@ def survey(model: nn.Module) -> Survey:
     hooks += [
         (m, partial(watcher.decoder_layer, p)) for p, m in modules.items() if id(m) in decoder
     ]
+    norms = {path: module for path, module in modules.items() if type(module) is nn.RMSNorm}
+    hooks += [(norm, partial(watcher.norm, path)) for path, norm in norms.items()]
     lookups = [
         (m, partial(watcher.lookup, p)) for p, m in layers.items() if isinstance(m, EMBEDDINGS)
     ]
     with borrowed(model), hooked(hooks, lookups):
-        for layer in layers.values():
+        for layer in *layers.values(), *norms.values():
             layer.weight = mx.zeros_like(layer.weight)  # its own array, even if two layers share
         logits = model(mx.zeros((1, 2), mx.int32))
         uses = dict(zip(layers, _uses(logits, [x.weight for x in layers.values()]), strict=True))
+        calls = {path: len(watcher.inputs.get(path, ())) + watcher.lookups[path] for path in layers}
+        read_directly = {path for path in layers if uses[path] > calls[path]}
+        linears = [
+            p for p, m in layers.items() if isinstance(m, LINEARS) and p not in read_directly
+        ]
+        norm_readers = watcher.norm_readers(logits, modules, linears)
 
-    calls = {path: len(watcher.inputs.get(path, ())) + watcher.lookups[path] for path in layers}
     groups: dict[object, list[str]] = defaultdict(list)
     for path, seen in watcher.inputs.items():
         groups[path.rpartition(".")[0], *map(id, seen)].append(path)
@@ -115,7 +145,8 @@ def survey(model: nn.Module) -> Survey:
         shapes={path: _dense_shape(layer) for path, layer in sorted(layers.items())},
         groups=[tuple(paths) for paths in groups.values()],
         decoder_layers=dict(watcher.decoder_layers),
-        read_directly={path for path in layers if uses[path] > calls[path]},
+        read_directly=read_directly,
+        norm_readers=norm_readers,
         chained=watcher.chained(logits),
         width=next((x.shape[-1] for x, _ in watcher.links if x is not None), 0),
         vocabulary=logits.shape[-1],

@@ -17,11 +17,13 @@ from ...portable.corrections import corrected_model
 from ...portable.model import CONFIG_KEY, MODEL_TYPE
 from ...quant.codecs.registry import config_entries
 from ...version import __version__
+from ..extras.keys import without_dropped_parts, wrapped
 from ..job import Job
 from .model_file import MODEL_FILE, model_file_source
 
 # These describe the source's packing or code, and would mislead a reader of the output.
 _STALE_KEYS = ("quantization", "quantization_config", "auto_map", "_name_or_path")
+_SUBCONFIGS = ("text_config", "vision_config", "audio_config")
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -32,7 +34,8 @@ def write_json(path: Path, value: Any) -> None:
 def _restated(settings: Config, dtype: mx.Dtype) -> Config:
     name = str(dtype).rpartition(".")[2]
     kept = {key: value for key, value in settings.items() if key not in _STALE_KEYS}
-    return kept | {key: name for key in ("dtype", "torch_dtype") if key in kept}
+    inner = {key: _restated(kept[key], dtype) for key in _SUBCONFIGS if kept.get(key)}
+    return kept | inner | {key: name for key in ("dtype", "torch_dtype") if key in kept}
 
 
 def _note_stock_differences(job: Job, stated_type: str) -> None:
@@ -62,9 +65,7 @@ def write_config(
     index: dict[str, Any],
 ) -> None:
     source, dtype = job.source.checkpoint.config, job.dtype
-    config = _restated(source, dtype)
-    if "text_config" in config:
-        config["text_config"] = _restated(config["text_config"], dtype)
+    config = without_dropped_parts(_restated(source, dtype), job.source)
     quantization, trellis = config_entries(schemes)
     if quantization:
         config["quantization"] = config["quantization_config"] = quantization
@@ -79,7 +80,8 @@ def write_config(
     if trellis:
         config[CONFIG_KEY]["trellis"] = trellis
     stated_type = read_json(job.original.checkpoint.folder / "config.json")["model_type"]
-    if stated_type != source["model_type"]:
+    wrapper = job.source.checkpoint.wrapper if job.source.extras.wrapper else None
+    if stated_type != (wrapper or source)["model_type"]:
         config[CONFIG_KEY]["source_model_type"] = stated_type
     if inputs:
         config[CONFIG_KEY]["activations"] = [
@@ -89,7 +91,11 @@ def write_config(
     if manifest or inputs:
         config |= {"model_type": MODEL_TYPE, "model_file": MODEL_FILE}
         (folder / MODEL_FILE).write_text(model_file_source(), encoding="utf-8")
-    else:
+    elif wrapper is None:
         _note_stock_differences(job, stated_type)
+    if wrapper is not None:
+        config = wrapped(config, _restated(wrapper, dtype))
+    if job.source.extras.wrapper and (keys := job.source.extras.wrapper.text_keys(config)):
+        config["text_config"] |= keys
     write_json(folder / INDEX, index)
     write_json(folder / "config.json", config)

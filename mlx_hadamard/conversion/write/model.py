@@ -1,17 +1,19 @@
 """Writes the model that the journal holds."""
 
+from functools import partial
 from pathlib import Path
 
 from ...checkpoint.building import Weights
 from ...kernels import Scheme
 from ...quant.codecs.registry import scheme_from
+from ..extras.writing import head_copy, save_towers, saved_towers, stored_name, write_mtp
 from ..job import Job
 from ..journal import Journal
 from ..solve.stages import stage_entry
 from .config import write_config
-from .shards import write_shards
+from .shards import Contents, write_shards
 
-_PATCH = "patch"
+_PATCH, _COPIES = "patch", "copies"
 _SIMULATED = (
     "Low-bit activations are simulated in floating point, and give no speed. The exceptions are "
     "decoding 4-bit affine weights on an x86 CPU, and nvfp4 or mxfp8 on a Blackwell GPU."
@@ -20,6 +22,15 @@ _SIMULATED = (
 
 def _entries(job: Job) -> list[str]:
     return [stage_entry(job.source, path) for path in job.source.layout.stages]
+
+
+def _contents(job: Job, journal: Journal) -> Contents:
+    return Contents(
+        stages=list(map(journal.path, _entries(job))),
+        renamed=partial(stored_name, job.source),
+        copies=journal.read(_COPIES),
+        towers=saved_towers(journal),
+    )
 
 
 def write_model(job: Job, journal: Journal, folder: Path) -> None:
@@ -35,12 +46,16 @@ def write_model(job: Job, journal: Journal, folder: Path) -> None:
     job.notes.summarize()
     if inputs:
         job.notes.add(_SIMULATED)
-    index = write_shards(folder, list(map(journal.path, _entries(job))), job.source.parameters)
+    save_towers(job, journal)
+    write_mtp(job, journal, folder)
+    copies = {} if manifest or inputs else head_copy(job)  # a model file can tie the head itself
+    journal.save(_COPIES, copies)
+    schemes |= {copy: schemes[path] for path, copy in copies.items() if path in schemes}
+    index = write_shards(folder, _contents(job, journal), job.source.parameters)
     write_config(folder, job, schemes=schemes, inputs=inputs, manifest=manifest, index=index)
 
 
 def patch_model(job: Job, journal: Journal, folder: Path, patch: Weights) -> None:
     """Write the shards again, with other values for some tensors."""
     journal.save(_PATCH, True, patch)
-    parts = list(map(journal.path, _entries(job)))
-    write_shards(folder, parts, job.source.parameters, journal.path(_PATCH))
+    write_shards(folder, _contents(job, journal), job.source.parameters, journal.path(_PATCH))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from ...checkpoint.files import TEMPLATE_FOLDER
+from ...checkpoint.files import PROCESSOR_FILES, TEMPLATE_FOLDER
 from .card import CARD, is_unedited
 
 # Left beside a newer model, any of these could be read in place of its own.
@@ -18,9 +18,10 @@ TOKENIZER_FILES = (
     *("vocab.json", "vocab.txt", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.json", "chat_template.jinja", f"{TEMPLATE_FOLDER}/*.jinja"),
     "generation_config.json",
+    *PROCESSOR_FILES,
 )
 _MODEL_FILES = re.compile(
-    r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|hadamard_model\.py|config\.json"
+    r"(model(-\d+-of-\d+)?|mtp)\.safetensors(\.index\.json)?|hadamard_model\.py|config\.json"
 )
 
 

@@ -2,10 +2,12 @@
 
 import json
 import os
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from ...checkpoint.files import LANGUAGE_BYTES
 from ...checkpoint.headers import read_header
 
 _SHARD_BYTES = 4 << 30
@@ -46,10 +48,10 @@ def _copy(tensor: _Tensor, shard: BinaryIO) -> None:
                 raise OSError(f"{tensor.file} is cut off. The same command makes it again.")
 
 
-def _write_shard(path: Path, tensors: list[_Tensor]) -> None:
+def _write_shard(path: Path, tensors: list[_Tensor], convention: str = "mlx") -> None:
     # Sizes with more factors of two come first, which keeps every tensor aligned.
     tensors = sorted(tensors, key=lambda tensor: -min(tensor.size & -tensor.size, 8))
-    header: dict[str, Any] = {"__metadata__": {"format": "mlx"}}
+    header: dict[str, Any] = {"__metadata__": {"format": convention}}
     end = 0
     for tensor in tensors:
         header[tensor.name] = tensor.layout | {"data_offsets": [end, end := end + tensor.size]}
@@ -63,21 +65,56 @@ def _write_shard(path: Path, tensors: list[_Tensor]) -> None:
         os.fsync(shard.fileno())
 
 
+def join_files(path: Path, parts: Sequence[Path], convention: str) -> None:
+    _write_shard(path, [tensor for part in parts for tensor in _tensors(part)], convention)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contents:
+    stages: Sequence[Path]  # the language model
+    renamed: Callable[[str], str] = str  # gives the stored name of each of its tensors
+    # These two come in shards of their own.
+    copies: Mapping[str, str] = field(default_factory=dict)  # by a layer's path, a second one
+    towers: Sequence[Path] = ()
+
+
+def _filled(parts: list[list[_Tensor]]) -> list[list[_Tensor]]:
+    shards: list[list[_Tensor]] = []
+    for tensors in filter(None, parts):
+        if not shards or sum(tensor.size for tensor in shards[-1] + tensors) > _SHARD_BYTES:
+            shards.append([])
+        shards[-1] += tensors
+    return shards
+
+
 def write_shards(
-    folder: Path, parts: list[Path], parameters: int, patch: Path | None = None
+    folder: Path, contents: Contents, parameters: int, patch: Path | None = None
 ) -> dict[str, Any]:
     """Returns their index. The tensors in `patch` replace those of the same name."""
     newer = {tensor.name: tensor for tensor in _tensors(patch)} if patch else {}
-    shards: list[list[_Tensor]] = [[]]
-    for tensors in map(_tensors, parts):
-        if shards[-1] and sum(tensor.size for tensor in shards[-1] + tensors) > _SHARD_BYTES:
-            shards.append([])
-        shards[-1] += [newer.get(tensor.name, tensor) for tensor in tensors]
+
+    def final(tensors: list[_Tensor]) -> list[_Tensor]:
+        return [replace(newer.get(x.name, x), name=contents.renamed(x.name)) for x in tensors]
+
+    stages = list(map(_tensors, contents.stages))
+    copies = [
+        replace(tensor, name=f"{contents.copies[path]}.{name}")
+        for tensors in stages
+        for tensor in tensors
+        for path, _, name in [tensor.name.rpartition(".")]
+        if path in contents.copies
+    ]
+    language = _filled(list(map(final, stages)))
+    shards = language + _filled([final(copies), *map(_tensors, contents.towers)])
     weight_map: dict[str, str] = {}
+    sizes = []
     for number, tensors in enumerate(shards, 1):
         stem = f"model-{number:05}-of-{len(shards):05}" if len(shards) > 1 else "model"
-        _write_shard(folder / f"{stem}.safetensors", tensors)
-        weight_map |= {tensor.name: f"{stem}.safetensors" for tensor in tensors}
+        _write_shard(shard := folder / f"{stem}.safetensors", tensors)
+        weight_map |= {tensor.name: shard.name for tensor in tensors}
+        sizes.append(shard.stat().st_size)
     total = sum(tensor.size for tensors in shards for tensor in tensors)
     metadata = {"total_size": total, "total_parameters": parameters}
+    if len(shards) > len(language):
+        metadata[LANGUAGE_BYTES] = sum(sizes[: len(language)])
     return {"metadata": metadata, "weight_map": dict(sorted(weight_map.items()))}

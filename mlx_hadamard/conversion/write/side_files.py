@@ -6,7 +6,7 @@ from pathlib import Path
 import mlx_lm.utils
 
 from ...checkpoint.config import read_json
-from ...checkpoint.files import copy_as_utf8, side_files
+from ...checkpoint.files import PROCESSOR_FILES, copy_as_utf8, side_files
 from ..source.opening import Source
 from .config import write_json
 
@@ -36,10 +36,12 @@ def _chosen_by_model_type(source: Source) -> dict[str, str]:
 
 
 def copy_side_files(folder: Path, source: Source) -> None:
-    """The tokenizer, chat templates, generation config and licence."""
+    """The tokenizer, chat templates, generation config and licence, and a tower's processor."""
     origin = source.checkpoint.folder
     code = _tokenizer_code(origin) if source.checkpoint.trust_remote_code else ()
-    for path in {*side_files(origin), *_vocabulary_files(source), *code}:
+    processors = filter(Path.is_file, map(origin.joinpath, PROCESSOR_FILES))
+    wanted = {*side_files(origin), *_vocabulary_files(source), *code}
+    for path in wanted.union(processors if source.extras.towers else ()):
         copy_as_utf8(path, folder / path.relative_to(origin))
     path = folder / "tokenizer_config.json"
     settings = read_json(path) if path.exists() else {}

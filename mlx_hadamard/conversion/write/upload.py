@@ -8,6 +8,7 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import validate_repo_id
 
+from ...checkpoint.files import MTP_FILE
 from ...errors import InputError, first_line
 from .replacing import TOKENIZER_FILES
 
@@ -36,7 +37,7 @@ def upload(folder: Path, names: list[str], repo: str) -> None:
             allow_patterns=list(map(glob.escape, names)),
             commit_message="Convert with mlx-hadamard",
             # mlx-lm would read an older model's shards and tokenizer too.
-            delete_patterns=["model*.safetensors", *TOKENIZER_FILES],
+            delete_patterns=["model*.safetensors", MTP_FILE, *TOKENIZER_FILES],
         )
     except Exception as error:
         raise InputError(

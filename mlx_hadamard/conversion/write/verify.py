@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ... import kernels
-from ...checkpoint.files import weight_bytes
+from ...checkpoint.files import MTP_FILE, language_bytes, weight_bytes
 from ...checkpoint.loading import Checkpoint
 from ...checkpoint.streaming import Streamed
 from ...evaluate.scoring import score
@@ -28,10 +28,10 @@ def verify(job: Job, folder: Path, windows: np.ndarray) -> Verdict:
     written, original = (Streamed(each, job.source.layout.decoder_layers) for each in pair)
     check = score(written, windows, original, job.progress)
     assert check.kl is not None and check.top1_agreement is not None
-    size = weight_bytes(folder)
+    heads = folder / MTP_FILE
     return Verdict(
-        bytes=size,
-        bits_per_weight=8 * size / job.source.parameters,
+        bytes=weight_bytes(folder) + (heads.stat().st_size if heads.exists() else 0),
+        bits_per_weight=8 * language_bytes(folder) / job.source.parameters,
         kl=check.kl,
         top1_agreement=check.top1_agreement,
         notes=tuple(job.notes.lines),

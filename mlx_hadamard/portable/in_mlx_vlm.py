@@ -1,0 +1,119 @@
+"""Builds mlx-vlm's model for a rotated checkpoint. mlx-lm need not be installed for that."""
+
+import importlib
+import json
+import shutil
+import sys
+import tempfile
+import types
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_unflatten
+
+from .layers import Rotated, RoundsInput
+from .trellis_layers import TrellisCoded
+
+_SUBCONFIGS = ["text", "vision", "perceiver", "projector", "audio"]
+
+
+def _mlx_vlm(module: str) -> Any:
+    return importlib.import_module(f"mlx_vlm.{module}")
+
+
+def link_files(folder: Path, target: Path, config: dict[str, Any]) -> None:
+    """Make `target` show the files of `folder`, with another config."""
+    for path in folder.iterdir():
+        if path.name not in ("config.json", config.get("model_file")):
+            (target / path.name).symlink_to(path.absolute())
+    (target / "config.json").write_text(json.dumps(config), encoding="utf-8")
+
+
+class _ProcessorOfBase:
+    """mlx-vlm and transformers pick a processor by the type in config.json, which is now ours."""
+
+    @classmethod
+    def from_pretrained(cls, name: str | Path, **settings: Any) -> Any:
+        folder, view = _mlx_vlm("utils").get_model_path(str(name)), Path(tempfile.mkdtemp())
+        try:
+            config = json.loads((folder / "config.json").read_bytes())
+            link_files(folder, view, config | {"model_type": config["hadamard"]["base_model_type"]})
+            loader = importlib.import_module("transformers").AutoProcessor
+            processor = loader.from_pretrained(view, **settings)
+        except BaseException:
+            shutil.rmtree(view)
+            raise
+        weakref.finalize(processor, shutil.rmtree, view, ignore_errors=True)
+        return processor
+
+
+def _introduce(kind: str, base: str) -> None:
+    """Tell the parts of mlx-vlm that go by the type in config.json about the type `kind`."""
+    package = f"mlx_vlm.models.{kind}"
+    if package not in sys.modules:
+        sys.modules[package] = types.ModuleType(package)
+        _mlx_vlm("models.base").install_auto_processor_patch(kind, _ProcessorOfBase)
+    formats = _mlx_vlm("prompt_utils").MODEL_CONFIG
+    if base in formats:
+        formats[kind] = formats[base]
+
+
+class _TiedHead(nn.Module):
+    """Takes the place of a head that mlx-vlm always builds, where it is the embedding."""
+
+    def __init__(self, embedding: Callable[[], nn.Module]) -> None:
+        super().__init__()
+        self.embedding = embedding  # asked for each time, since quantizing replaces it
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return self.embedding().as_linear(x)
+
+
+def vision_model(config: dict[str, Any], base: str) -> nn.Module:
+    """mlx-vlm's own model of type `base`, without its weights."""
+    utils, stated = _mlx_vlm("utils"), config | {"model_type": base}
+    package = utils.get_model_and_args(stated)[0]
+    settings = package.ModelConfig.from_dict(stated)
+    settings = utils.update_module_configs(settings, package, stated, _SUBCONFIGS)
+    model = package.Model(utils.apply_generation_config_defaults(settings, stated))
+    language = model.language_model
+    if config.get("tie_word_embeddings") and "lm_head" in language:
+        language.lm_head = _TiedHead(lambda: language.get("model", language).embed_tokens)
+    _introduce(config["model_type"], base)
+    return model
+
+
+class _Opaque(nn.Module):
+    """Holds a layer that must be called.
+
+    mlx-vlm has shortcuts that multiply by the stored weights of any layer whose class they know.
+    They would skip the transform, and they pass over this class.
+    """
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.hidden_layer = layer
+
+    def __call__(self, *args: Any, **kwargs: Any) -> mx.array:
+        return self.hidden_layer(*args, **kwargs)
+
+    def as_linear(self, x: mx.array) -> mx.array:
+        return self.hidden_layer.as_linear(x)
+
+
+class HidesLayers(nn.Module):
+    """Mixin for a whole model of mlx-vlm. Once it is filled, its own layers become opaque."""
+
+    def load_weights(self, *args: Any, **kwargs: Any) -> nn.Module:
+        super().load_weights(*args, **kwargs)
+        opaque = [
+            (path, _Opaque(layer))
+            for path, layer in self.named_modules()
+            if isinstance(layer, Rotated | RoundsInput | TrellisCoded)
+            and "hidden_layer" not in path.split(".")
+        ]
+        return self.update_modules(tree_unflatten(opaque)) if opaque else self
