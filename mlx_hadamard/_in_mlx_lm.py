@@ -6,11 +6,10 @@ Published checkpoints name this module and its two functions, so they must stay 
 from typing import Any
 
 import mlx.nn as nn
-from mlx_lm.models.switch_layers import SwitchLinear
 
 from . import kernels
 from .models.acceleration import accelerate, main_dtype
-from .models.layers import tune_layers
+from .models.layers import adopt_experts, tune_layers
 from .models.settings import Config
 from .portable.layers import extend
 from .portable.model import ModelArgs, rotated_model
@@ -35,13 +34,11 @@ def model(config: Config) -> nn.Module:
 class _TunedOnceLoaded(nn.Module):
     def load_weights(self, *args: Any, **kwargs: Any) -> nn.Module:
         super().load_weights(*args, **kwargs)
-        tune_layers(self, kernels.compute_dtype(main_dtype(self)))
+        tune_layers(self.language_model, kernels.compute_dtype(main_dtype(self)))
         return self
 
 
 def tune_when_loaded(empty: nn.Module) -> None:
     """For a model of mlx-vlm, whose own code runs all but the linear layers."""
-    for layer in empty.language_model.modules():
-        if type(layer).__name__ == SwitchLinear.__name__:  # mlx-vlm has a copy of that class
-            layer.__class__ = SwitchLinear
+    adopt_experts(empty.language_model)
     extend(empty, _TunedOnceLoaded)

@@ -5,11 +5,11 @@ because mlx-vlm takes other paths for short inputs.
 """
 
 import argparse
-import importlib.util
 import json
 from pathlib import Path
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 from mlx_vlm.models.cache import make_prompt_cache
 from mlx_vlm.utils import load_model
@@ -17,8 +17,8 @@ from mlx_vlm.utils import load_model
 _STEPS = (4, 1, 1)
 
 
-def logits(folder: Path, prompt: dict[str, mx.array]) -> np.ndarray:
-    model, others = load_model(folder, trust_remote_code=True), dict(prompt)
+def logits(model: nn.Module, prompt: dict[str, np.ndarray]) -> np.ndarray:
+    others = {name: mx.array(x) for name, x in prompt.items()}
     tokens, pixels = others.pop("input_ids"), others.pop("pixel_values", None)
     cache, at = make_prompt_cache(model.language_model), tokens.shape[1] - sum(_STEPS)
     pieces = [model(tokens[:, :at], pixels, mask=None, cache=cache, **others).logits]
@@ -33,14 +33,14 @@ def main() -> None:
     parser.add_argument("prompt", type=Path, help="an .npz file of the model's inputs")
     parser.add_argument("folders", type=Path, nargs="+", help="each gets a logits.npy")
     args = parser.parse_args()
-    prompt, errors = {name: mx.array(x) for name, x in np.load(args.prompt).items()}, {}
+    prompt, errors = dict(np.load(args.prompt)), {}
     for folder in args.folders:
         try:
-            np.save(folder / "logits.npy", logits(folder, prompt))
+            model = load_model(folder, trust_remote_code=True)
+            np.save(folder / "logits.npy", logits(model, prompt))
         except Exception as error:
             errors[folder.name] = " ".join(repr(error).split())[:200]
-    present = [name for name in ("mlx_lm", "mlx_hadamard") if importlib.util.find_spec(name)]
-    print(json.dumps({"errors": errors, "present": present}))
+    print(json.dumps(errors))
 
 
 if __name__ == "__main__":

@@ -137,7 +137,7 @@ def write_tokenizer(folder: Path, chat: bool = True) -> None:
         (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
 
 
-def _random(name: str, shape: tuple[int, ...], kind: str, seed: int) -> np.ndarray:
+def random_tensor(name: str, shape: tuple[int, ...], kind: str, seed: int) -> np.ndarray:
     rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
     x, table = rng.standard_normal(shape, np.float32), re.search("embed_(tokens|in)|w[tp]e", name)
     if len(shape) == 1 and name.endswith("weight"):
@@ -219,7 +219,7 @@ def write_model(folder: Path, config: Config, dtype: mx.Dtype = mx.float32, seed
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     kind, read = config["model_type"], read_config(folder)
     weights = {
-        name: mx.array(_random(name, tensor.shape, kind, seed), mx.float32).astype(dtype)
+        name: mx.array(random_tensor(name, tensor.shape, kind, seed), mx.float32).astype(dtype)
         if mx.issubdtype(tensor.dtype, mx.floating)
         else tensor
         for name, tensor in tree_flatten(empty_model(read).parameters())

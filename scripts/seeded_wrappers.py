@@ -1,13 +1,19 @@
-"""The configs of tiny vision models, and for each a prompt with a drawn image."""
+"""Tiny vision models as transformers saves them, and for each a prompt with a drawn image."""
 
+import json
+import math
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+import mlx.core as mx
 import numpy as np
 
 import seeded
 from seeded import Config
 
+RECORD = Path(__file__).parents[1] / "tests/fixtures/wrappers.json"
+RECORDED = ("gemma3", "gemma4", "idefics3", "mistral3", "qwen3_5", "qwen3_vl")
 IMAGE, START, END, AUDIO, VIDEO = 259, 258, 257, 256, 255
 SIDE, PATCH = 32, 4
 _PATCHES = SIDE // PATCH
@@ -112,6 +118,25 @@ WRAPPERS = {
 }
 
 
+def write(folder: Path, config: Config, shapes: dict[str, list[int]]) -> Path:
+    """`config` and `shapes` are what transformers saved."""
+    weights = {}
+    for name, shape in shapes.items():
+        is_kernel = len(shape) > 3 or (len(shape) == 3 and "conv" in name)
+        drawn = (shape[0], math.prod(shape[1:])) if is_kernel else tuple(shape)
+        family = WRAPPERS[config["model_type"]].family if "language_model" in name else ""
+        if not shape:  # a bound on what a layer of Gemma 4's towers reads or gives
+            weights[name] = mx.array(-3.0 if name.endswith("min") else 3.0)
+            continue
+        values = seeded.random_tensor(name, drawn, family, 0).reshape(shape)
+        weights[name] = mx.array(values, mx.float32)
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "pt"})
+    seeded.write_tokenizer(folder)
+    return folder
+
+
 def drawing() -> np.ndarray:
     """A red disc and a blue bar on a ramp of green: (3, SIDE, SIDE), from 0 to 1."""
     y, x = np.mgrid[:SIDE, :SIDE]
@@ -138,7 +163,9 @@ def _image_inputs(kind: str) -> dict[str, np.ndarray]:
             input_features=np.sin(np.arange(16 * 128, dtype=np.float32) ** 1.3).reshape(1, 16, -1),
             input_features_mask=np.ones((1, 16), bool),
         )
-    values = (2 * pixels - 1)[None, None] if kind in ("idefics3", "smolvlm") else 2 * pixels[None] - 1
+    values = (
+        (2 * pixels - 1)[None, None] if kind in ("idefics3", "smolvlm") else 2 * pixels[None] - 1
+    )
     sizes = dict(image_sizes=np.array([[SIDE, SIDE]])) if kind == "mistral3" else {}
     return dict(pixel_values=values) | sizes
 
@@ -149,3 +176,9 @@ def prompt(kind: str) -> dict[str, np.ndarray]:
     sound = [AUDIO] * 4 * (kind == "gemma4")
     tokens = [*before, START, *[IMAGE] * WRAPPERS[kind].image_tokens, END, *sound, *after]
     return dict(input_ids=np.array([tokens])) | _image_inputs(kind)
+
+
+def log_probabilities(logits: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+    """Of each next token, from logits of shape (length, vocabulary)."""
+    rows = np.asarray(logits, np.float64)[:-1]
+    return rows[np.arange(len(rows)), tokens[0, 1:]] - np.logaddexp.reduce(rows, axis=-1)

@@ -16,6 +16,7 @@ import seeded
 from mlx_hadamard.cli import main
 from mlx_hadamard.conversion import pipeline, reading
 from support.models import TEXT
+from support.wrappers import write_wrapper
 
 
 def pytest_configure():
@@ -44,6 +45,12 @@ def source(tmp_path_factory):
         return write(json.dumps(seeded.family_config(kind, **changes)), dtype)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def wrapper(tmp_path_factory):
+    """The folder of a seeded vision model, shared like `source`."""
+    return functools.cache(lambda kind: write_wrapper(tmp_path_factory.mktemp(kind) / "tiny", kind))
 
 
 @pytest.fixture(scope="session")

@@ -31,6 +31,7 @@ def _convert(parser: Parser) -> None:
     add("--text-only", action="store_true", help="drop vision and audio towers, and MTP heads")
     add("--effort", choices=recipe.EFFORTS, default="default")
     add("--calibration", metavar="FILE|DATASET", help="default: text that the model samples")
+    add("--calibration-images", metavar="DIR", help="calibrate on these too (needs mlx-vlm)")
     add("--calibration-tokens", type=int, metavar="N", help="default: set by --effort")
     add("--seed", type=int, default=0, metavar="N", help="for the signs and the calibration text")
     add("--dtype", choices=recipe.DTYPES, help="of all that is not packed (default: the source's)")

@@ -43,6 +43,7 @@ def convert(args: Namespace) -> None:
             **_named(args, "bits", "group_size", "mode", "rotation", "effort", "calibration"),
             **_named(args, "calibration_tokens", "seed", "dtype", "revision", "overwrite"),
             **_named(args, "bpw", "act_bits", "text_only", "trust_remote_code", "upload_repo"),
+            calibration_images=args.calibration_images,
             group=ranks.group,
         )
     if ranks.rank > 0:

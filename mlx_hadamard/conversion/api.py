@@ -53,6 +53,7 @@ def convert(
     effort: str = "default",
     calibration: PathLike | None = None,
     calibration_tokens: int | None = None,
+    calibration_images: PathLike | None = None,
     text_only: bool = False,
     seed: int = 0,
     dtype: str | None = None,
@@ -82,6 +83,7 @@ def convert(
         effort: "fast", "default", or "best", which also refits and distils the result.
         calibration: A text file or a data set's name. By default the model samples its own text.
         calibration_tokens: How many tokens to calibrate on. By default the effort decides.
+        calibration_images: A folder of images to calibrate on as well. This needs mlx-vlm.
         text_only: Drop vision and audio towers, and heads for multi-token prediction. By default
             they are kept unquantized, and `bpw` counts only the language model.
         seed: Decides the signs and the calibration text.
@@ -107,12 +109,16 @@ def convert(
         dtype=dtype,
     )
     measured = make_calibration(
-        text=calibration, tokens=calibration_tokens, effort=effort, target=target
+        text=calibration,
+        tokens=calibration_tokens,
+        effort=effort,
+        target=target,
+        images=calibration_images,
     )
-    inputs, notes = (model, calibration, "."), Notes(silent=ranks.rank > 0)
+    inputs, notes = (model, calibration, calibration_images, "."), Notes(silent=ranks.rank > 0)
     with workspace(path, overwrite, inputs) if ranks.rank == 0 else nullcontext() as work:
         if work and upload_repo is not None:
-            check_upload(upload_repo)
+            upload_repo = check_upload(upload_repo)
         original = open_source(
             model, notes, revision=revision, trusted=trust_remote_code, text_only=text_only
         )
@@ -125,6 +131,7 @@ def convert(
             notes=notes,
             ranks=ranks,
             progress=progress or silent,
+            upload_repo=upload_repo,
         )
         try:
             published = pipeline.run(job, work)

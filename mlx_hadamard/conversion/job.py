@@ -21,6 +21,7 @@ class Job:
     notes: Notes
     ranks: Ranks
     progress: Progress
+    upload_repo: str | None = None  # the name by which the model card calls the result
 
     @property
     def dtype(self) -> mx.Dtype:

@@ -14,6 +14,7 @@ from .solve.stages import solve_stages
 from .write.card import write_card
 from .write.model import patch_model, write_model
 from .write.side_files import copy_side_files
+from .write.stock import score_stock
 from .write.tokenizer import check_tokenizer
 from .write.verify import Verdict, verify
 from .write.workspace import Workspace
@@ -47,7 +48,7 @@ def run(job: Job, work: Workspace | None) -> Published | None:
         patch_model(job, journal, folder, patch)
 
     verdict = verify(job, folder, corpus.held_out)
-    write_card(folder, job, corpus.calibration.size, verdict)
+    write_card(folder, job, corpus.calibration.size, verdict, score_stock(job, corpus.held_out))
     files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
     work.publish(folder)
     return Published(verdict, files)

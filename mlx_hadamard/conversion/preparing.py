@@ -7,6 +7,7 @@ from ..text.documents import text_files
 from .budget.choice import check_budget
 from .calibrate.corpus import CORPUS_ENTRY
 from .calibrate.sampling import check_sampler
+from .extras.images import check_images, image_files
 from .job import Job
 from .journal import Journal, fingerprint
 from .resources import check_resources
@@ -19,7 +20,7 @@ from .write.workspace import Workspace
 def _inputs(job: Job) -> list[Path]:
     """The files that decide the result. Others may come and go, as Finder's .DS_Store does."""
     folder, text = job.original.checkpoint.folder, job.calibration.text
-    files = [folder / "config.json", *weight_files(folder), *side_files(folder)]
+    files = [folder / "config.json", *weight_files(folder), *side_files(folder), *image_files(job)]
     if job.original.checkpoint.trust_remote_code:
         files += folder.glob("[!.]*.py")
     return files + (text_files(Path(text).expanduser()) if text else [])
@@ -49,6 +50,7 @@ def prepare(job: Job, work: Workspace | None) -> Journal:
     if text is None or job.takes_gradients:
         cure = "Give --calibration FILE" + f", and {job.without_gradients}" * job.takes_gradients
         check_sampler(job.original, cure)
+    check_images(job)
     if bpw:
         check_budget(job)
     if journal.broadcast(CORPUS_ENTRY) is None:  # otherwise the earlier run has looked

@@ -44,6 +44,7 @@ class Calibration:
     effort: str
     seed: int
     refines: bool  # it includes the text for `--effort best`
+    images: PathLike | None = None  # a folder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +60,12 @@ class Target:
 
 
 def make_calibration(
-    *, text: PathLike | None, tokens: int | None, effort: str, target: Target
+    *,
+    text: PathLike | None,
+    tokens: int | None,
+    effort: str,
+    target: Target,
+    images: PathLike | None = None,
 ) -> Calibration:
     check_choice("effort", effort, EFFORTS)
     if tokens is None:
@@ -68,7 +74,9 @@ def make_calibration(
     if tokens < 2:
         raise InputError(f"Calibration needs at least 2 tokens, not {tokens}.")
     refines = target.scheme is not None and EFFORTS[effort].refines
-    return Calibration(text=text, tokens=tokens, effort=effort, seed=target.seed, refines=refines)
+    return Calibration(
+        text=text, tokens=tokens, effort=effort, seed=target.seed, refines=refines, images=images
+    )
 
 
 def _check_bpw(bpw: float, scheme: Scheme | None) -> None:

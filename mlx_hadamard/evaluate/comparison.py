@@ -4,7 +4,7 @@ import warnings
 from dataclasses import dataclass
 
 from ..checkpoint.building import parameter_count
-from ..checkpoint.files import display_name, weight_bytes
+from ..checkpoint.files import display_name, language_bytes
 from ..checkpoint.loading import PathLike
 from ..models.settings import context_limit
 from ..progress import Progress
@@ -80,7 +80,7 @@ def compare(
             writer.encode([{"role": "user", "content": prompt}], chats) for prompt in prompts
         ]
         samples = [writer.complete(prompt).text for prompt in encoded]
-        sides.append(Side(display_name(name), weight_bytes(checkpoint.folder), samples))
+        sides.append(Side(display_name(name), language_bytes(checkpoint.folder), samples))
     progress("Sampling", 2, 2)
     return Comparison(
         model=sides[0],

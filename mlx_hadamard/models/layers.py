@@ -112,6 +112,13 @@ def tune_layers(model: nn.Module, dtype: mx.Dtype) -> None:
             _widen(layer, dtype)
 
 
+def adopt_experts(model: nn.Module) -> None:
+    """mlx-vlm has copies of mlx-lm's classes of experts, which `tune_layers` would pass over."""
+    own = {kind.__name__: kind for kind in EXPERTS}
+    for layer in model.modules():
+        layer.__class__ = own.get(type(layer).__name__, type(layer))
+
+
 def remember_operands(model: nn.Module) -> None:
     """Make now what each layer would make at its first call."""
     for layer in model.modules():

@@ -20,7 +20,7 @@ class Wrapper:
     renames: tuple[tuple[str, str], ...] = ()  # from transformers' names, without their `model.`
     has_head: bool = False  # mlx-vlm wants the head's tensors even if they are the embedding's
     always_tied: bool = False  # in mlx-vlm, whatever the config says
-    text_keys: Callable[[Config], Config] = lambda config: {}  # mlx-vlm's own, in `text_config`
+    respelled: Callable[[Config], Config] = dict  # gives the config as mlx-vlm reads it
 
     def stored_name(self, name: str) -> str | None:
         """The name in mlx-vlm of a source's tensor, or None if it is in none of the parts."""
@@ -31,12 +31,30 @@ class Wrapper:
         return name if name.partition(".")[0] in self.parts and not is_buffer else None
 
 
-def _gemma3_keys(config: Config) -> Config:
+def _gemma3_config(config: Config) -> Config:
     stated = {
         "mm_tokens_per_image": config.get("mm_tokens_per_image"),
         "rope_global_base_freq": config["text_config"].get("rope_theta"),
     }
-    return {key: value for key, value in stated.items() if value is not None}
+    given = {key: value for key, value in stated.items() if value is not None}
+    return config | {"text_config": config["text_config"] | given}
+
+
+def _qwen_config(config: Config) -> Config:
+    """transformers 5 saves the tower's type with a suffix, which mlx-vlm refuses."""
+    tower = dict(config["vision_config"])
+    if isinstance(tower.get("model_type"), str):
+        tower["model_type"] = tower["model_type"].removesuffix("_vision")
+    return config | {"vision_config": tower}
+
+
+def _qwen2_config(config: Config) -> Config:
+    """mlx-vlm reads the language model's settings at the top, where they used to be saved."""
+    inner = config.get("text_config") or {}
+    flat, rope = inner | config, inner.get("rope_scaling") or inner.get("rope_parameters") or {}
+    if "mrope_section" in rope and rope.get("rope_type", "default") == "default":
+        flat["rope_scaling"] = {"type": "mrope", "mrope_section": rope["mrope_section"]}
+    return _qwen_config(flat)
 
 
 _LLAVA = Wrapper(
@@ -48,6 +66,7 @@ _QWEN3 = Wrapper(
     parts=("vision_tower",),
     projectors=r"vision_tower\.(merger|deepstack_merger_list\.\d+)\.linear_fc2",
     renames=((r"^(language_model\.)?visual\.", "vision_tower."),),
+    respelled=_qwen_config,
 )
 _IDEFICS3 = Wrapper(
     parts=("vision_model", "connector"),
@@ -60,10 +79,11 @@ WRAPPERS = {
     **dict.fromkeys(("llava", "mistral3"), _LLAVA),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"), _QWEN3),
     **dict.fromkeys(
-        ("qwen2_vl", "qwen2_5_vl"), replace(_QWEN3, projectors=r"vision_tower\.merger\.mlp\.2")
+        ("qwen2_vl", "qwen2_5_vl"),
+        replace(_QWEN3, projectors=r"vision_tower\.merger\.mlp\.2", respelled=_qwen2_config),
     ),
     "gemma3": replace(
-        _LLAVA, projectors=None, has_head=True, always_tied=True, text_keys=_gemma3_keys
+        _LLAVA, projectors=None, has_head=True, always_tied=True, respelled=_gemma3_config
     ),
     "gemma4": Wrapper(
         parts=("vision_tower", "embed_vision", "audio_tower", "embed_audio"),

@@ -12,10 +12,18 @@ from mlx_hadamard import InputError, convert, load
 from mlx_hadamard.checkpoint.building import dense_weights, empty_model
 from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.models.families import FAMILIES
-from support.models import TOKENS, cached_logits, config_of, edited, mean_kl, stock, weights_of
+from support.models import (
+    TEXT,
+    TOKENS,
+    cached_logits,
+    config_of,
+    edited,
+    mean_kl,
+    stock,
+    weights_of,
+)
 from support.oracle import assert_close, distance
 
-FUSABLE = [k for k in seeded.FAMILIES if not k.startswith(("gemma", "gpt_oss", "deepseek"))]
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
@@ -54,7 +62,7 @@ def test_online_rotation_leaves_the_logits_unchanged(source, converted, kind):
     assert_unchanged(source(kind), converted(source(kind), quantize=False, dtype="float32"))
 
 
-@pytest.mark.parametrize("kind", FUSABLE)
+@pytest.mark.parametrize("kind", seeded.FAMILIES)
 def test_fused_rotation_leaves_the_logits_unchanged_in_stock_mlx_lm(source, converted, kind):
     folder = converted(source(kind), quantize=False, rotation="fused")
     assert_unchanged(source(kind), folder)
@@ -147,26 +155,26 @@ def test_untying_is_reported(source, text, tmp_path):
     assert config_of(tmp_path / "out")["tie_word_embeddings"] is False
 
 
+@pytest.mark.parametrize("kind", ["gemma3_text", "gpt_oss"])
+def test_fusing_beats_no_rotation_in_stock_mlx_lm(source, converted, kind):
+    exact, tokens = original(source(kind)), mx.array(list(TEXT.encode()[-768:])).reshape(6, -1) + 4
+    fused, plain = (stock(converted(source(kind), rotation=name)) for name in ("fused", "none"))
+    assert mean_kl(exact, fused, tokens) < 0.95 * mean_kl(exact, plain, tokens)
+
+
 @pytest.mark.parametrize(
-    ("kind", "reason"),
-    [
-        ("gemma2", "norms after"),
-        ("gemma3_text", "norms after"),
-        ("gemma4_text", "norms after"),
-        ("gpt_oss", "no description"),
-    ],
+    ("kind", "said"), [("gemma2", "norms after"), ("deepseek_v3", "no description")]
 )
-def test_fusing_is_refused_with_the_reason(source, tmp_path, kind, reason):
-    with pytest.raises(InputError, match=reason):
-        convert(source(kind), tmp_path / "out", rotation="fused")
-    assert not list(tmp_path.iterdir())
+def test_the_card_says_what_could_not_be_fused(source, converted, kind, said):
+    folder = converted(source(kind), quantize=False, rotation="fused")
+    assert said in (folder / "README.md").read_text()
 
 
 @pytest.mark.parametrize("rotation", ["online", "fused"])
 def test_qwen3_5_norms_are_shifted_once_and_extra_parts_are_named(source, text, tmp_path, rotation):
     extra = {"mtp.fc.weight": mx.ones((4, 4)), "model.visual.patch_embed.weight": mx.ones((4, 4))}
     folder = edited(source("qwen3_5"), tmp_path / "in", lambda weights: weights.update(extra))
-    with pytest.warns(UserWarning, match="Dropped: mtp, visual"):
+    with pytest.warns(UserWarning, match="Dropped: visual"):
         convert(folder, tmp_path / "out", quantize=False, rotation=rotation, calibration=text)
     assert_close(stock(tmp_path / "out")(TOKENS), stock(source("qwen3_5"))(TOKENS), 1e-4)
     assert_unchanged(source("qwen3_5"), tmp_path / "out")

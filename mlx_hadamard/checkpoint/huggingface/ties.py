@@ -12,7 +12,7 @@ from .classes import default_config, language_class
 FLAG = "tie_word_embeddings"
 _HEAD = re.compile(r"((model|language_model)\.)*(lm_head|embed_out)\.weight")
 _EMBEDDING = re.compile(
-    r"((model|language_model|transformer|gpt_neox|backbone)\.)*"
+    r"((model|language_model|text_model|transformer|gpt_neox|backbone)\.)*"
     r"(embed_tokens|embed_in|embeddings|wte)\.weight"
 )
 

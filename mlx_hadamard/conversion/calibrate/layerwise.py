@@ -104,6 +104,13 @@ def _in_slices(call: Hook, windows: int, step: int, args: Any, kwargs: Any) -> A
     return whole
 
 
+def _opened(hidden: mx.array, openings: list[mx.array | None]) -> mx.array:
+    def window(x: mx.array, rows: mx.array | None) -> mx.array:
+        return x if rows is None else mx.concatenate([rows.astype(x.dtype), x[len(rows) :]])
+
+    return mx.stack(list(map(window, hidden, openings)))
+
+
 class _Pending:
     """A model's stages that have not been handed over yet, with what their layers have seen."""
 
@@ -178,16 +185,19 @@ def visit_stages(
     finished: Collection[str] = (),
     bookmark: Bookmark | None = None,
     with_samples: bool = False,
+    openings: Mapping[int, mx.array] = MappingProxyType({}),
 ) -> None:
     """Call `visit` with each decoder layer in turn, then with the embeddings and the head.
 
     Stages in `finished` are not visited. Every rank visits the others, with the same statistics.
-    `with_samples` keeps some inputs of each layer as they are.
+    `with_samples` keeps some inputs of each layer as they are. `openings` has, by the index of
+    a window, rows that replace the first of its embeddings.
     """
     kept = SAMPLE_TOKENS // ranks.size if with_samples else 0
     layout, pending = source.layout, _Pending(source, windows, finished, kept)
     own = np.resize(windows, (max(len(windows), ranks.size), windows.shape[1]))  # no rank is idle
-    own, step = own[ranks.share(len(own))], windows_at_once(layout, windows.shape[1])
+    indices = np.arange(len(own))[ranks.share(len(own))].tolist()
+    own, step = own[indices], windows_at_once(layout, windows.shape[1])
     calls_left, wanted = (
         dict(layout.decoder_layers),
         [p for p in layout.stages if p not in finished],
@@ -214,6 +224,8 @@ def visit_stages(
             mx.eval(args, kwargs)
             pending.forget_embeddings()
             kernels.return_memory()
+        if openings and path == layout.stages[0] and calls_left == layout.decoder_layers:
+            args = _opened(args[0], [openings.get(index) for index in indices]), *args[1:]
         read_weights_of(pending.modules[path])
         result = _in_slices(call, len(own), step, args, kwargs)
         calls_left[path] -= 1  # a looped model runs each decoder layer several times

@@ -9,6 +9,7 @@ import numpy as np
 from ...models.layers import LINEARS
 from ..calibrate.layerwise import Bookmark, Stage, visit_stages
 from ..calibrate.sensitivity import Sensitivity
+from ..extras.images import recall_images
 from ..job import Job
 from ..journal import Journal
 from ..notes import Notes
@@ -71,6 +72,7 @@ def solve_stages(
     """Put every stage into the journal that is not there yet. `allotted` overrides the scheme."""
     source, layout = job.source, job.source.layout
     finished = {path for path in layout.stages if journal.broadcast(stage_entry(source, path))}
+    openings = recall_images(job, windows.shape, journal)
     if len(finished) == len(layout.stages):
         return
     # Each rank has other activations, and only rank 0 has a disk that is sure to be there.
@@ -84,4 +86,5 @@ def solve_stages(
         finished=finished,
         bookmark=bookmark,
         with_samples=bool(job.target.act_bits),
+        openings=openings,
     )

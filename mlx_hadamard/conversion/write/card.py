@@ -8,12 +8,13 @@ from typing import Any
 from huggingface_hub import ModelCardData
 from huggingface_hub.repocard import metadata_load
 
-from ...checkpoint.files import display_name, hub_name
+from ...checkpoint.files import MTP_FILE, display_name, hub_name, hub_revision
 from ...quant.codecs.registry import codec_name, describe
 from ...text.controls import escape_controls
 from ...version import __version__
 from ..job import Job
-from .model_file import MODEL_FILE
+from .runtimes import runtimes
+from .stock import Stock
 from .verify import Verdict
 
 CARD = "README.md"
@@ -48,7 +49,30 @@ def is_unedited(card: Path) -> bool:
     return text.endswith(_checksum(text[: -len(_checksum(b""))]))
 
 
-def write_card(folder: Path, job: Job, tokens: int, result: Verdict) -> None:
+def _closeness(result: Verdict, stock: Stock | None) -> list[str]:
+    sides: dict[str, Verdict | Stock] = {"This model": result}
+    if stock is not None:
+        sides[f"Stock rounding (`mlx_lm.convert -q`): {stock.packing}"] = stock
+    return [
+        "On held-out text of the calibration's kind, without images:\n",
+        "| Language model | Bits per weight | KL from the source, in nats | Same likeliest token |",
+        "|---|---|---|---|",
+        *(
+            f"| {name} | {x.bits_per_weight:.2f} | {x.kl:.4f} | {x.top1_agreement:.1%} |"
+            for name, x in sides.items()
+        ),
+        "",
+    ]
+
+
+def _kept(job: Job) -> list[str]:
+    extras = job.source.extras
+    return sorted({name.partition(".")[0] for name in extras.towers}) + [MTP_FILE] * bool(
+        extras.mtp
+    )
+
+
+def write_card(folder: Path, job: Job, tokens: int, result: Verdict, stock: Stock | None) -> None:
     source, target, text = job.original, job.target, job.calibration.text
     origin = "the model's own samples" if text is None else display_name(text)
     name = display_name(source.name)
@@ -58,24 +82,28 @@ def write_card(folder: Path, job: Job, tokens: int, result: Verdict) -> None:
             "base_model": name,
             "base_model_relation": "quantized" if target.scheme else None,
         }
+    task = "image-text-to-text" if job.source.extras.towers else "text-generation"
     header = ModelCardData(
-        library_name="mlx", pipeline_tag="text-generation", tags=["mlx", "mlx-hadamard"], **metadata
+        library_name="mlx", pipeline_tag=task, tags=["mlx", "mlx-hadamard"], **metadata
+    )
+    revision, images = (
+        hub_revision(source.checkpoint.folder),
+        ", with images" * bool(job.calibration.images),
     )
     packing = describe(target.scheme) if target.scheme else "unquantized"
     rows = {
         "Source": name,
+        **({"Source's revision": revision} if revision else {}),
         "Weights": f"{codec_name(target.scheme)}, mixed, within {target.bpw:g} bits each"
         if target.bpw and target.scheme
         else packing,
+        **({"Kept unquantized": ", ".join(_kept(job))} if _kept(job) else {}),
         **({"Activations": f"{target.act_bits}-bit"} if target.act_bits else {}),
         "Rotation": target.rotation,
         "Effort and seed": f"{job.calibration.effort}, {target.seed}",
-        "Calibration": f"{tokens:,} tokens of {origin}",
-        "Size": f"{result.bytes / 1e6:,.1f} MB, {result.bits_per_weight:.2f} bits per weight",
-        "KL from the source, on held-out text of that kind": f"{result.kl:.4f} nats",
-        "Same most likely token as the source": f"{result.top1_agreement:.1%}",
+        "Calibration": f"{tokens:,} tokens of {origin}{images}",
+        "Size": f"{result.bytes / 1e6:,.1f} MB",
     }
-    trust = " --trust-remote-code" if (folder / MODEL_FILE).exists() else ""
     lines = [
         f"---\n{header.to_yaml()}\n---\n",
         f"# {_literal(name)} for MLX\n",
@@ -83,12 +111,11 @@ def write_card(folder: Path, job: Job, tokens: int, result: Verdict) -> None:
         "| Recipe | |\n|---|---|",
         *(f"| {label} | {_literal(value)} |" for label, value in rows.items()),
         "",
+        *_closeness(result, stock),
         *(f"{_literal(note)}\n" for note in result.notes),
         *([_ADAPTERS] if target.rotation != "none" else []),
         "## Run it\n",
-        "With mlx-hadamard or with mlx-lm, where MODEL is this folder or its hub name:\n",
-        '```sh\nmlx-hadamard generate MODEL --prompt "Hello"',
-        f'mlx_lm.generate --model MODEL --prompt "Hello"{trust}\n```\n',
+        *runtimes(folder, job),
     ]
     card = "\n".join(lines).encode()
     (folder / CARD).write_bytes(card + _checksum(card))

@@ -95,7 +95,7 @@ def write_config(
         _note_stock_differences(job, stated_type)
     if wrapper is not None:
         config = wrapped(config, _restated(wrapper, dtype))
-    if job.source.extras.wrapper and (keys := job.source.extras.wrapper.text_keys(config)):
-        config["text_config"] |= keys
+    if job.source.extras.wrapper:
+        config = job.source.extras.wrapper.respelled(config)
     write_json(folder / INDEX, index)
     write_json(folder / "config.json", config)

@@ -13,11 +13,11 @@ from ...errors import InputError, first_line
 from .replacing import TOKENIZER_FILES
 
 
-def check_upload(repo: str) -> None:
-    """Refuse before the work an upload that would fail after it."""
+def check_upload(repo: str) -> str:
+    """Refuse before the work an upload that would fail after it. Returns the name in full."""
     try:
         validate_repo_id(repo)
-        huggingface_hub.whoami()
+        user = huggingface_hub.whoami()
     except hub_errors.HFValidationError:
         raise InputError(f"{repo!r} is not a hub name. Give one such as you/model-4bit.") from None
     except Exception as error:  # the hub's client lets its HTTP library's errors through
@@ -25,6 +25,7 @@ def check_upload(repo: str) -> None:
             f"Cannot publish {repo}. Check the network, and run `hf auth login`. "
             f"({first_line(error)})"
         ) from None
+    return repo if "/" in repo else f"{user['name']}/{repo}"
 
 
 def upload(folder: Path, names: list[str], repo: str) -> None:

@@ -1,0 +1,72 @@
+"""What `mlx_lm.convert -q` would have made of the source, scored like the conversion."""
+
+import contextlib
+import io
+from dataclasses import asdict, dataclass
+
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_flatten
+from mlx_lm.utils import quantize_model
+
+from ...checkpoint.loading import Checkpoint
+from ...checkpoint.streaming import Streamed
+from ...errors import InputError
+from ...evaluate.scoring import score
+from ...kernels import Scheme
+from ...quant.codecs.registry import config_entries, describe
+from ..job import Job
+
+_BITS, _GROUP_SIZE = (2, 3, 4, 5, 6, 8), 64
+_SCALE_BITS = 32 / _GROUP_SIZE
+_STAGE = "Scoring stock rounding"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stock:
+    packing: str
+    bits_per_weight: float
+    kl: float
+    top1_agreement: float
+
+
+@dataclass(frozen=True)
+class _Rounded(Checkpoint):
+    """Its weights are lazy, so each is rounded when its decoder layer is reached."""
+
+    scheme: Scheme | None = None
+
+    def plain_model(self) -> nn.Module:
+        assert self.scheme is not None
+        with contextlib.redirect_stdout(io.StringIO()):
+            return quantize_model(super().plain_model(), {}, **asdict(self.scheme))[0].eval()
+
+
+def _rival(scheme: Scheme, bpw: float | None) -> Scheme:
+    """The same scheme if mlx-lm has it, and otherwise its smallest that is at least as large."""
+    if bpw is None and config_entries({"": scheme})[0]:
+        return scheme
+    large_enough = (bits for bits in _BITS if bits + _SCALE_BITS >= (bpw or scheme.bits))
+    return Scheme(next(large_enough, _BITS[-1]), _GROUP_SIZE)
+
+
+def score_stock(job: Job, windows: np.ndarray) -> Stock | None:
+    """None if the conversion is not quantized, or if stock rounding gives no finite logits."""
+    if job.target.scheme is None:
+        return None
+    source, scheme = job.original, _rival(job.target.scheme, job.target.bpw)
+    rounded = _Rounded(**vars(source.checkpoint), scheme=scheme)
+    size = sum(x.nbytes for _, x in tree_flatten(rounded.plain_model().parameters()))
+    layers = source.layout.decoder_layers
+    theirs, original = Streamed(rounded, layers), Streamed(source.checkpoint, layers)
+    try:
+        found = score(theirs, windows, original, lambda _, *steps: job.progress(_STAGE, *steps))
+    except InputError:
+        return None
+    assert found.kl is not None and found.top1_agreement is not None
+    return Stock(
+        packing=describe(scheme),
+        bits_per_weight=8 * size / source.parameters,
+        kl=found.kl,
+        top1_agreement=found.top1_agreement,
+    )
