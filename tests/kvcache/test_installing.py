@@ -1,14 +1,16 @@
+import contextlib
 import io
-import json
 
 import mlx.core as mx
 import numpy as np
 import pytest
+from mlx_lm.generate import BatchGenerator
 from mlx_lm.models.cache import make_prompt_cache
 
 from mlx_hadamard import InputError, load, perplexity
-from support.models import cached_logits
-from support.oracle import kl, log_softmax
+from mlx_hadamard.run.generation import Generator, Sampling
+from support.models import TEXT, cached_logits
+from support.oracle import assert_close, kl, log_softmax
 
 TOKENS = mx.array(np.random.default_rng(0).integers(4, 260, (1, 90)))
 PACKED, SLIDING = "RotatedKVCache", "RotatingKVCache"
@@ -52,20 +54,41 @@ def test_perplexity_is_that_of_decoding(source, converted, text):
     assert found.reference_perplexity == perplexity(folder, text, **settings).perplexity
 
 
-def test_the_flags_reach_generate(source, cli):
-    def text(*flags):
-        arguments = "--prompt", "a long prompt, " * 8, "-m", 40, "--temp", 1, "--seed", 0, "--json"
-        return json.loads(cli("generate", source(), *arguments, *flags)[1])["text"]
+@pytest.mark.parametrize("command", [("generate", "--prompt", "-"), ("chat",)])
+def test_the_flags_reach_the_commands(source, cli, monkeypatch, command):
+    folder, prompt = source("qwen2"), TEXT[:120].replace("\n", " ").strip()
 
-    assert text("--kv-bits", 8) == text() != text("--key-bits", 2, "--value-bits", 2)
+    def in_python(**bits):
+        generator = Generator(*load(folder, **bits), None, Sampling(30, temp=1, seed=0))
+        return generator.complete(generator.encode([{"role": "user", "content": prompt}])).text
+
+    monkeypatch.setattr("sys.stdin", io.StringIO(prompt))
+    flags = "-m", 30, "--temp", 1, "--seed", 0, "--kv-bits", 3, "--key-bits", 2
+    output = cli(*command, folder, *flags)[1]
+    assert output[:-1] == in_python(key_bits=2, value_bits=3) != in_python()
 
 
-def test_the_flags_reach_chat(source, cli, monkeypatch):
-    def answer(*flags):
-        monkeypatch.setattr("sys.stdin", io.StringIO("a long prompt, " * 8))
-        return cli("chat", source(), "-m", 40, "--temp", 1, "--seed", 0, *flags)[1]
-
-    assert answer("--kv-bits", 8) == answer() != answer("--kv-bits", 2)
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("qwen2", {}),
+        ("mistral", {"sliding_window": 50}),  # a mask that hides more than the padding
+        ("gemma3_text", {}),
+        ("gpt_oss", {}),  # it unpacks the cache for an attention of its own
+    ],
+)
+def test_unequal_prompts_in_mlx_lms_batch_give_what_each_gives_alone(source, kind, changes):
+    model = load(source(kind, **changes), kv_bits=2)[0]
+    prompts = [TOKENS[0, :length].tolist() for length in (62, 3, 45)]
+    with contextlib.closing(BatchGenerator(model, max_tokens=5)) as batch:
+        found = {uid: [] for uid in batch.insert(prompts)}
+        while responses := batch.next_generated():
+            for response in responses:
+                found[response.uid].append((response.token, response.logprobs))
+    for prompt, steps in zip(prompts, found.values(), strict=True):
+        tokens, logprobs = zip(*steps, strict=True)
+        alone = cached_logits(model, mx.array([[*prompt, *tokens[:-1]]]), len(prompt) - 1)
+        assert_close(mx.stack(logprobs), log_softmax(alone[0, -5:]), 1e-4)
 
 
 @pytest.mark.parametrize(
