@@ -8,17 +8,23 @@ from argparse import ArgumentParser as Parser
 from argparse import ArgumentTypeError, Namespace
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ..checkpoint.loading import Checkpoint
-from ..errors import InputError
+from ..errors import InputError, some
 from ..kvcache.installing import cache_bits
-from ..run.generation import Generator, Messages
+from ..run.generation import Completion, Generator, Messages
+from ..run.images import complete_with_images
 from ..run.prompts import check_template_args
 from ..run.sampling import Sampling
 from . import console
 
 _KEY_VARIABLE = "MLX_HADAMARD_API_KEY"
+_NOT_WITH_IMAGES = (
+    *("adapter_path", "draft_model", "ignore_chat_template"),
+    *("kv_bits", "key_bits", "value_bits"),
+)
 
 
 def _running(parser: Parser, max_tokens: int) -> None:
@@ -45,6 +51,8 @@ def _chat(parser: Parser) -> None:
 
 def _generate(parser: Parser) -> None:
     parser.add_argument("-p", "--prompt", required=True, metavar="TEXT", help="- reads stdin")
+    parser.add_argument("--image", action="append", type=Path, metavar="FILE",
+        help="show this to a vision model, through mlx-vlm; repeatable")  # fmt: skip
     _chat(parser)
     parser.add_argument(
         "--ignore-chat-template", action="store_true", help="continue the bare text"
@@ -74,8 +82,8 @@ def _serve(parser: Parser) -> None:
     _running(parser, -1)
 
 
-def _generator(args: Namespace) -> Generator:
-    sampling = Sampling(
+def _sampling(args: Namespace) -> Sampling:
+    return Sampling(
         max_tokens=args.max_tokens,
         temp=args.temp,
         top_p=args.top_p,
@@ -84,6 +92,10 @@ def _generator(args: Namespace) -> Generator:
         min_p=args.min_p,
         num_draft_tokens=args.num_draft_tokens,
     )
+
+
+def _generator(args: Namespace) -> Generator:
+    sampling = _sampling(args)
     template_args = check_template_args(args.chat_template_args, "--chat-template-args")
     bits = cache_bits(args.kv_bits, args.key_bits, args.value_bits)
     opened = partial(Checkpoint.open, trust_remote_code=args.trust_remote_code)
@@ -100,13 +112,30 @@ def _opening(args: Namespace) -> Messages:
     return [] if args.system_prompt is None else [{"role": "system", "content": args.system_prompt}]
 
 
+def _about_images(args: Namespace, messages: Messages, show: Callable[[str], object]) -> Completion:
+    given = {name: getattr(args, name) for name in _NOT_WITH_IMAGES} | {"gelu": args.gelu != "mlx"}
+    if flags := [f"--{name.replace('_', '-')}" for name, value in given.items() if value]:
+        raise InputError(f"--image runs the model in mlx-vlm, so it cannot take {some(flags)}.")
+    sampling = _sampling(args)
+    template_args = check_template_args(args.chat_template_args, "--chat-template-args")
+    checkpoint = Checkpoint.open(args.model, trust_remote_code=args.trust_remote_code)
+    return complete_with_images(
+        checkpoint, messages, args.image, sampling, template_args=template_args, show=show
+    )
+
+
 def generate(args: Namespace) -> None:
     text = sys.stdin.read() if args.prompt == "-" else args.prompt
-    generator, messages = _generator(args), [*_opening(args), {"role": "user", "content": text}]
-    prompt = generator.encode(messages, template=not args.ignore_chat_template)
+    messages = [*_opening(args), {"role": "user", "content": text}]
+    show: Callable[[str], object] = len if args.json else console.stream
+    if args.image:
+        result = _about_images(args, messages, show)
+    else:
+        generator = _generator(args)
+        prompt = generator.encode(messages, template=not args.ignore_chat_template)
+        result = generator.complete(prompt, show)
     if args.json:
-        return console.print_json(generator.complete(prompt))
-    result = generator.complete(prompt, console.stream)
+        return console.print_json(result)
     console.stream("\n")
     drafted = result.tokens_from_draft
     return console.note(

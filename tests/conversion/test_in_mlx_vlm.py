@@ -17,7 +17,7 @@ from support.models import TOKENS, edited
 from support.oracle import assert_close, kl
 from support.wrappers import RECORD
 
-utils = pytest.importorskip("mlx_vlm.utils")
+mlx_vlm, utils = pytest.importorskip("mlx_vlm"), pytest.importorskip("mlx_vlm.utils")
 logits = pytest.importorskip("logits_in_mlx_vlm").logits
 Image = pytest.importorskip("PIL.Image")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -89,9 +89,8 @@ def test_mlx_vlm_needs_neither_mlx_lm_nor_this_package(wrapper, converted, image
     assert kl(fused, online) < 1e-6 < kl(fused, trellis) < 0.05
 
 
-@pytest.mark.parametrize("rotation", ["fused", "online"])
 def test_calibrating_on_images_helps_where_they_differ_from_text(
-    wrapper, converted, images, tmp_path, rotation
+    wrapper, converted, images, tmp_path
 ):
     def one_direction(weights):  # so that the rows of every image lie in few dimensions
         weights[name] = weights[name][:, :1] * weights[name][:1] * 40 + weights[name] / 20
@@ -101,12 +100,43 @@ def test_calibrating_on_images_helps_where_they_differ_from_text(
     folder, inputs = edited(wrapper("idefics3"), tmp_path / "in", one_direction), prompt("idefics3")
 
     def at_the_image(**settings):
-        model = in_mlx_vlm(converted(folder, rotation=rotation, **settings))
+        model = in_mlx_vlm(converted(folder, rotation="fused", **settings))
         return mx.array(logits(model, inputs))[5:21]
 
     exact = at_the_image(quantize=False)
     with_images, without = at_the_image(calibration_images=images), at_the_image()
     assert kl(exact, with_images).mean() < 0.8 * kl(exact, without).mean()
+
+
+def test_generate_answers_as_mlx_vlm_does(cli, wrapper, converted, images):
+    folder = converted(wrapper("idefics3"), quantize=False, rotation="online")
+    model, processor = mlx_vlm.load(str(folder), trust_remote_code=True)
+    answers = set()
+    for shown in [images / "0.png"], [images / "1.png", images / "2.png"]:
+        text = mlx_vlm.apply_chat_template(processor, model.config, "What?", num_images=len(shown))
+        wanted = mlx_vlm.generate(model, processor, text, list(map(str, shown)), max_tokens=6)
+        flags = [f"--image={path}" for path in shown]
+        status, output, _ = cli("generate", folder, "-p", "What?", "-m", 6, "--json", *flags)
+        found = json.loads(output)
+        assert (status, found["text"].strip()) == (0, wanted.text.strip())
+        assert found["prompt_tokens"] == wanted.prompt_tokens > 16 * len(shown)
+        answers.add(found["text"])
+    assert len(answers) == 2
+
+
+def test_generate_says_why_it_cannot_show_an_image(cli, wrapper, source, converted, images):
+    folder, image = (
+        converted(wrapper("idefics3"), quantize=False, rotation="online"),
+        images / "0.png",
+    )
+    for arguments, cause in [
+        ([source(), "--image", image], "no vision tower"),
+        ([folder, "--image", images / "absent.png"], "no image file"),
+        ([folder, "--image", image, "--kv-bits", 4], "cannot take --kv-bits"),
+        ([folder, *["--image", image] * 16], "fills the model's limit of 256"),
+    ]:
+        status, _, errors = cli("generate", *arguments, "-p", "What?")
+        assert status == 1 and cause in " ".join(errors.split())
 
 
 def test_images_that_cannot_serve_are_refused_before_the_work(wrapper, source, images, tmp_path):

@@ -1,6 +1,7 @@
 """What becomes of towers and of heads for multi-token prediction. None of it needs mlx-vlm."""
 
 import json
+import sys
 
 import mlx.core as mx
 import pytest
@@ -102,3 +103,9 @@ def test_heads_for_multi_token_prediction_stay_where_they_are_valid(
     index = json.loads((result / "model.safetensors.index.json").read_text())
     assert not index["weight_map"].keys() & HEADS.keys()
     assert_close(stock(result)(TOKENS), stock(source("qwen3_5"))(TOKENS), 1e-4)
+
+
+def test_an_image_without_mlx_vlm_names_what_to_install(cli, wrapper, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mlx_vlm.utils", None)
+    status, _, errors = cli("generate", wrapper("idefics3"), "-p", "What?", "--image", "a.png")
+    assert status == 1 and "Images need mlx-vlm" in errors
