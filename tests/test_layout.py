@@ -47,10 +47,10 @@ def test_imports_point_only_up_the_list():
             assert not used & set(ORDER[index + 1 :]), path
 
 
-def test_the_model_file_needs_only_public_names_of_mlx_and_mlx_lm():
+def test_the_model_file_needs_only_public_names_of_mlx_and_its_runtimes():
     source = model_file_source()
     names = list(imported(ROOT / "model.py", source))
-    assert {name[0] for name in names} - sys.stdlib_module_names == {"mlx", "mlx_lm"}
+    assert {name[0] for name in names} - sys.stdlib_module_names == {"mlx", "mlx_lm", "mlx_vlm"}
     assert not [name for name in names if name[-1].startswith("_")]
     assert not re.findall(r"\b(?:mlx_lm|mx|nn)[\w.]*(?:\.|, \")_\w+", source)
 

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from ..kernels import Scheme
 from ..progress import Progress
 from ..quant.codecs.registry import codec_of
 from ..ranks import Ranks
 from .notes import Notes
 from .recipe import Calibration, Target
 from .source.opening import Source
+from .source.packed import kept_experts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +28,11 @@ class Job:
     @property
     def dtype(self) -> mx.Dtype:
         return self.target.dtype or self.original.dtype
+
+    @property
+    def kept_experts(self) -> dict[str, Scheme]:
+        """The layers that stay in the source's own scheme, neither rotated nor scaled."""
+        return kept_experts(self.source.mxfp4_experts, self.target)
 
     @property
     def takes_gradients(self) -> bool:

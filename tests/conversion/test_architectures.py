@@ -67,7 +67,8 @@ def test_fused_rotation_leaves_the_logits_unchanged_in_stock_mlx_lm(source, conv
     folder = converted(source(kind), quantize=False, rotation="fused")
     assert_unchanged(source(kind), folder)
     assert config_of(folder)["model_type"] == kind and "model_file" not in config_of(folder)
-    tolerance = 2e-3 if kind == "gpt_neox" else 1e-4  # stock mlx-lm gives it the other GELU
+    # Stock mlx-lm gives one the other GELU, and rounds the other's embedding scale to bfloat16.
+    tolerance = 2e-3 if kind in ("gpt_neox", "gemma3_text") else 1e-4
     assert_close(stock(folder)(TOKENS), original(source(kind))(TOKENS), tolerance)
 
 
@@ -160,6 +161,14 @@ def test_fusing_beats_no_rotation_in_stock_mlx_lm(source, converted, kind):
     exact, tokens = original(source(kind)), mx.array(list(TEXT.encode()[-768:])).reshape(6, -1) + 4
     fused, plain = (stock(converted(source(kind), rotation=name)) for name in ("fused", "none"))
     assert mean_kl(exact, fused, tokens) < 0.95 * mean_kl(exact, plain, tokens)
+
+
+@pytest.mark.parametrize("rotation", ["fused", "none"])
+def test_experts_in_mxfp4_lose_nothing_in_an_ordinary_model(source, converted, rotation):
+    folders = source("gpt_oss"), converted(source("gpt_oss"), rotation=rotation)
+    before, after = (dense_weights(original(folder), mx.float32) for folder in folders)
+    names = [name for name in before if ".experts." in name]
+    assert names and all(mx.array_equal(before[name], after[name]) for name in names)
 
 
 @pytest.mark.parametrize(

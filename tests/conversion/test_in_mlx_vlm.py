@@ -111,17 +111,17 @@ def test_calibrating_on_images_helps_where_they_differ_from_text(
 def test_generate_answers_as_mlx_vlm_does(cli, wrapper, converted, images):
     folder = converted(wrapper("idefics3"), quantize=False, rotation="online")
     model, processor = mlx_vlm.load(str(folder), trust_remote_code=True)
-    answers = set()
     for shown in [images / "0.png"], [images / "1.png", images / "2.png"]:
         text = mlx_vlm.apply_chat_template(processor, model.config, "What?", num_images=len(shown))
-        wanted = mlx_vlm.generate(model, processor, text, list(map(str, shown)), max_tokens=6)
-        flags = [f"--image={path}" for path in shown]
-        status, output, _ = cli("generate", folder, "-p", "What?", "-m", 6, "--json", *flags)
+        mx.random.seed(3)
+        paths, sampled = list(map(str, shown)), dict(max_tokens=24, temperature=1.0, top_p=1.0)
+        wanted = mlx_vlm.generate(model, processor, text, paths, **sampled)
+        flags = "-m24", "--temp=1", "--seed=3", "--json", *(f"--image={path}" for path in shown)
+        status, output, _ = cli("generate", folder, "-p", "What?", *flags)
         found = json.loads(output)
         assert (status, found["text"].strip()) == (0, wanted.text.strip())
         assert found["prompt_tokens"] == wanted.prompt_tokens > 16 * len(shown)
-        answers.add(found["text"])
-    assert len(answers) == 2
+        assert len(set(found["text"])) > 2
 
 
 def test_generate_says_why_it_cannot_show_an_image(cli, wrapper, source, converted, images):

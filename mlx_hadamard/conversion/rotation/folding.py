@@ -143,12 +143,14 @@ def fold_scales(
     for index, group in enumerate(groups):  # rows first, because they change the columns' energy
         if family and group.paths[0] == fusable_output(stage, family):
             folded = rotate_values(stage.with_tensors(tensors), group, family, job.target)
-        elif group.paths[0] in mlps:
+        elif group.paths[0] in mlps.keys() - job.kept_experts.keys():
             folded = _into_rows(stage.with_tensors(tensors), group, mlps[group.paths[0]])
         else:
             continue
         groups[index], tensors = folded.group, tensors | folded.tensors
     for norm, readers in _readers(stage, family, job).items():
+        if job.kept_experts.keys() & readers:
+            continue
         current = stage.with_tensors(tensors)
         groups, scaled = _into_norm(current, groups, norm, readers, offset, job.dtype)
         tensors |= scaled

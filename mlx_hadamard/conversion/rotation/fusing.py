@@ -26,6 +26,7 @@ from ..extras.tensors import projector_tensors
 from ..notes import Notes
 from ..recipe import Target
 from ..source.opening import Source
+from ..source.packed import kept_experts
 from ..source.survey import survey
 
 
@@ -163,6 +164,12 @@ def fuse_residual(source: Source, target: Target, notes: Notes) -> Source:
     family = family_of(config)
     if family is None or family.has_post_norms:
         notes.add(_left_out(config["model_type"], family))
+        return source
+    if kept_experts(source.mxfp4_experts, target):
+        notes.add(
+            "The residual stream is not rotated, because the experts would then have to be rounded "
+            "a second time. Input scales and the value heads' rotation are folded into the rest."
+        )
         return source
     _check_projectors(source)
     wiring = _wiring(model, family)

@@ -90,7 +90,11 @@ def plan_stage(
     if (asked := job.target.scheme) is None:
         return Plan(schemes={}, uses={}, inputs={}, hot={})
     uses = {path: use_of(stage, path, job, sensitivity) for path in matrices(stage, notes)}
-    schemes = _schemes(uses, asked, allotted, notes)
+    kept = {path: scheme for path, scheme in job.kept_experts.items() if path in uses}
+    for path in kept:
+        notes.about(path, "Kept in MXFP4, as the source has them")
+    schemes = _schemes({p: x for p, x in uses.items() if p not in kept}, asked, allotted, notes)
+    schemes |= kept
     bits = job.target.act_bits if stage.path else None  # the head's input stays precise
     return Plan(
         schemes=schemes,

@@ -11,10 +11,12 @@ from ...checkpoint.huggingface import fp8
 from ...checkpoint.huggingface.doubts import doubts_about
 from ...checkpoint.loading import Checkpoint, PathLike
 from ...errors import InputError
+from ...kernels import Scheme
 from ...models.acceleration import main_dtype
 from ...quant.codecs.registry import scheme_of
 from ..extras.finding import Extras, find_extras
 from ..notes import Notes
+from .packed import mxfp4_experts
 from .survey import Survey, survey
 
 
@@ -28,6 +30,7 @@ class Source:
     precise: frozenset[str]  # tensors that come wider than the rest, such as decay rates
     layout: Survey
     extras: Extras
+    mxfp4_experts: dict[str, Scheme]
     residual_rotation: mx.array | None = None  # what the stream is multiplied by, if it is fused
 
 
@@ -80,4 +83,5 @@ def open_source(
         precise=precise,
         layout=survey(plain),
         extras=extras,
+        mxfp4_experts=mxfp4_experts(plain),
     )

@@ -11,7 +11,6 @@ from mlx_lm.utils import quantize_model
 
 from ...checkpoint.loading import Checkpoint
 from ...checkpoint.streaming import Streamed
-from ...errors import InputError
 from ...evaluate.scoring import score
 from ...kernels import Scheme
 from ...quant.codecs.registry import config_entries, describe
@@ -50,19 +49,12 @@ def _rival(scheme: Scheme, bpw: float | None) -> Scheme:
     return Scheme(next(large_enough, _BITS[-1]), _GROUP_SIZE)
 
 
-def score_stock(job: Job, windows: np.ndarray) -> Stock | None:
-    """None if the conversion is not quantized, or if stock rounding gives no finite logits."""
-    if job.target.scheme is None:
-        return None
-    source, scheme = job.original, _rival(job.target.scheme, job.target.bpw)
+def _scored(job: Job, scheme: Scheme, windows: np.ndarray) -> Stock:
+    source, layers = job.original, job.original.layout.decoder_layers
     rounded = _Rounded(**vars(source.checkpoint), scheme=scheme)
     size = sum(x.nbytes for _, x in tree_flatten(rounded.plain_model().parameters()))
-    layers = source.layout.decoder_layers
     theirs, original = Streamed(rounded, layers), Streamed(source.checkpoint, layers)
-    try:
-        found = score(theirs, windows, original, lambda _, *steps: job.progress(_STAGE, *steps))
-    except InputError:
-        return None
+    found = score(theirs, windows, original, lambda _, *steps: job.progress(_STAGE, *steps))
     assert found.kl is not None and found.top1_agreement is not None
     return Stock(
         packing=describe(scheme),
@@ -70,3 +62,16 @@ def score_stock(job: Job, windows: np.ndarray) -> Stock | None:
         kl=found.kl,
         top1_agreement=found.top1_agreement,
     )
+
+
+def score_stock(job: Job, windows: np.ndarray) -> Stock | None:
+    """None if the conversion is not quantized, or if the model does not run when mlx-lm rounds it.
+
+    That is so where an architecture reads a layer's weight directly, or where the logits overflow.
+    """
+    if job.target.scheme is None:
+        return None
+    try:
+        return _scored(job, _rival(job.target.scheme, job.target.bpw), windows)
+    except (ValueError, TypeError, AttributeError, LookupError):
+        return None
