@@ -1,13 +1,15 @@
-"""What a trellis checkpoint's own model file calls, when mlx-lm loads it beside this package.
+"""What a trellis checkpoint's own model file calls, when it is loaded beside this package.
 
-Published checkpoints name this module and `model`, so both must stay as they are.
+Published checkpoints name this module and its two functions, so they must stay as they are.
 """
 
 from typing import Any
 
 import mlx.nn as nn
 
-from .models.acceleration import accelerate
+from . import kernels
+from .models.acceleration import accelerate, main_dtype
+from .models.layers import adopt_experts, tune_layers
 from .models.settings import Config
 from .portable.layers import extend
 from .portable.model import ModelArgs, rotated_model
@@ -27,3 +29,16 @@ def model(config: Config) -> nn.Module:
     extend(empty, _AcceleratedOnceLoaded)
     vars(empty)["_pending_config"] = config
     return empty
+
+
+class _TunedOnceLoaded(nn.Module):
+    def load_weights(self, *args: Any, **kwargs: Any) -> nn.Module:
+        super().load_weights(*args, **kwargs)
+        tune_layers(self.language_model, kernels.compute_dtype(main_dtype(self)))
+        return self
+
+
+def tune_when_loaded(empty: nn.Module) -> None:
+    """For a model of mlx-vlm, whose own code runs all but the linear layers."""
+    adopt_experts(empty.language_model)
+    extend(empty, _TunedOnceLoaded)

@@ -8,15 +8,16 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import validate_repo_id
 
+from ...checkpoint.files import MTP_FILE
 from ...errors import InputError, first_line
 from .replacing import TOKENIZER_FILES
 
 
-def check_upload(repo: str) -> None:
-    """Refuse before the work an upload that would fail after it."""
+def check_upload(repo: str) -> str:
+    """Refuse before the work an upload that would fail after it. Returns the name in full."""
     try:
         validate_repo_id(repo)
-        huggingface_hub.whoami()
+        user = huggingface_hub.whoami()
     except hub_errors.HFValidationError:
         raise InputError(f"{repo!r} is not a hub name. Give one such as you/model-4bit.") from None
     except Exception as error:  # the hub's client lets its HTTP library's errors through
@@ -24,6 +25,7 @@ def check_upload(repo: str) -> None:
             f"Cannot publish {repo}. Check the network, and run `hf auth login`. "
             f"({first_line(error)})"
         ) from None
+    return repo if "/" in repo else f"{user['name']}/{repo}"
 
 
 def upload(folder: Path, names: list[str], repo: str) -> None:
@@ -36,7 +38,7 @@ def upload(folder: Path, names: list[str], repo: str) -> None:
             allow_patterns=list(map(glob.escape, names)),
             commit_message="Convert with mlx-hadamard",
             # mlx-lm would read an older model's shards and tokenizer too.
-            delete_patterns=["model*.safetensors", *TOKENIZER_FILES],
+            delete_patterns=["model*.safetensors", MTP_FILE, *TOKENIZER_FILES],
         )
     except Exception as error:
         raise InputError(
