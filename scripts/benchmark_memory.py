@@ -46,7 +46,8 @@ _STEPS = {
     "prepare": "reading",
     "check_reading": "reading",
     "recall_corpus": "sampling",
-    "recall_costs": "measuring",
+    "recall_sensitivity": "measuring",
+    "recall_costs": "trying schemes",  # it has no estimate of its own, and counts in "all"
     "solve_stages": "embeddings",
     "refine": "refining",
     "verify": "verifying",

@@ -1,8 +1,9 @@
 """Compares this package with transformers, on every type that both transformers and mlx-lm know.
 
 transformers builds and saves a small model of each type, and then one for each setting moved off
-its default. A case must match, in prefill and cached decode and on the plain and the fast path, or
-be refused, or warn with the setting's name. Building the cases needs PyTorch.
+its default. A case must match, or else be refused or warn with the setting's name. It must match
+in prefill and cached decode, on the plain and the fast path, and once converted in stock mlx-lm.
+There an ordinary model may differ if its notes say so. Building the cases needs PyTorch.
 
 The cases and the results stay in the work folder, so a run goes on where the last one stopped.
 """
@@ -11,7 +12,9 @@ import argparse
 import contextlib
 import json
 import shutil
+import string
 import sys
+import tempfile
 import time
 import warnings
 import zlib
@@ -21,6 +24,7 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import mlx_lm.utils
 import numpy as np
 import transformers
 from mlx_lm.models.cache import make_prompt_cache
@@ -30,15 +34,18 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from measuring import Row
+from mlx_hadamard import convert
 from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.errors import InputError, first_line
+from mlx_hadamard.models.families import family_of
 from mlx_hadamard.portable.corrections import architecture
+from seeded import write_tokenizer
 from sweep_cases import LENGTH, VOCABULARY, Config, moved_settings, small_settings, whole_config
 
 TOKENS = np.random.default_rng(0).integers(4, VOCABULARY, (1, LENGTH))
 MOST_ERROR = 1e-4  # of the logits, relative to their size
 MOST_PARAMETERS = 5_000_000
-RESULTS = ("matches", "warns", "refused", "SILENT")
+RESULTS = ("matches", "warns", "refused", "UNNAMED", "SILENT")
 # Types that this package reads as another one.
 _ALIASED = ("ministral", "qwen3_5_text", "qwen3_5_moe_text")
 
@@ -119,27 +126,61 @@ def _error(model: nn.Module, wanted: np.ndarray, prompt: int) -> float:
     return float(np.max(errors) / np.linalg.norm(wanted))
 
 
-def judge(name: str, folder: Path) -> Row:
+def _converted(folder: Path, rotation: str, wanted: np.ndarray, prompt: int) -> Row:
+    """The error of the output in stock mlx-lm, or in this package if a note warns of that."""
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        output, text = Path(scratch, "output"), Path(scratch, "text.txt")
+        text.write_text(string.ascii_uppercase * 2)  # its tokens are within VOCABULARY
+        quick: Config = dict(quantize=False, calibration=text, calibration_tokens=8)
+        notes = convert(folder, output, rotation=rotation, **quick).notes
+        if any(note.startswith("Stock mlx-lm does not compute") for note in notes):
+            return {
+                "noted": True,
+                rotation: _error(Checkpoint.open(output).model(), wanted, prompt),
+            }
+        model = mlx_lm.utils.load_model(output, trust_remote_code=True)[0]
+        return {rotation: _error(model, wanted, prompt)}
+
+
+def _errors(name: str, folder: Path, converted: bool) -> Row:
     wanted = np.load(folder / "logits.npy")
     # Dynamic RoPE depends on the length so far, so in transformers too pieces would differ.
     prompt = LENGTH if name.endswith("dynamic") else LENGTH - 3
+    checkpoint = Checkpoint.open(folder)
+    found = {
+        "plain": _error(checkpoint.plain_model(), wanted, prompt),
+        "fast": _error(checkpoint.model(), wanted, prompt),
+    }
+    if converted and all(error < MOST_ERROR for error in found.values()):
+        write_tokenizer(folder, chat=False)
+        family = family_of(checkpoint.config)
+        ordinary = "fused" if family and not family.attention.post_norm else "none"
+        for rotation in "online", ordinary:
+            found |= _converted(folder, rotation, wanted, prompt)
+    return found
+
+
+def judge(name: str, folder: Path, converted: bool) -> Row:
+    key, moved, _ = name.partition(" = ")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            checkpoint = Checkpoint.open(folder)
-            models = checkpoint.plain_model(), checkpoint.model()
-            error = float(np.max([_error(model, wanted, prompt) for model in models]))
+            errors = _errors(name, folder, converted)
         except InputError as refusal:
-            return {"result": "refused", "said": str(refusal)}
+            result = "refused" if key in str(refusal) or not moved else "UNNAMED"
+            return {"result": result, "said": str(refusal)}
         except Exception as crash:
             return {"result": "SILENT", "said": f"{type(crash).__name__}: {first_line(crash)}"}
     said = " ".join(str(each.message) for each in caught if each.category is UserWarning)
-    named = name.partition(" = ")[0] in said or "this type" in said or " = " not in name
-    result = "matches" if error < MOST_ERROR else "warns" if said and named else "SILENT"
-    return {"result": result, "error": error, "said": said}
+    named = key in said or "this type" in said or not moved
+    noted = errors.pop("noted", False)
+    right = all(error < MOST_ERROR for error in errors.values())
+    result = "matches" if right else "warns" if said and named else "SILENT"
+    return {"result": result, "errors": errors, "stock differs": noted, "said": said}
 
 
-def sweep_type(kind: str, work: Path, again: bool) -> list[Row]:
+def sweep_type(kind: str, work: Path, again: bool, converted: bool) -> list[Row]:
     folder = work / kind
     index, results = folder / "cases.json", folder / "results.json"
     if not index.exists():
@@ -148,7 +189,7 @@ def sweep_type(kind: str, work: Path, again: bool) -> list[Row]:
         index.write_text(json.dumps(build_cases(kind, folder)))
     if again or not results.exists():
         cases = json.loads(index.read_text()).items()
-        rows = [{"case": name} | judge(name, folder / number) for number, name in cases]
+        rows = [{"case": name} | judge(name, folder / number, converted) for number, name in cases]
         results.write_text(json.dumps(rows, indent=2))
     return json.loads(results.read_text())
 
@@ -168,6 +209,7 @@ def main() -> int:
     parser.add_argument("work", type=Path, help="a folder for the cases and their results")
     parser.add_argument("types", nargs="*", help="by default, all")
     parser.add_argument("--again", action="store_true", help="judge the kept cases afresh")
+    parser.add_argument("--only-load", action="store_true", help="convert no case")
     parser.add_argument("--seconds", type=float, help="start no further type after this long")
     parser.add_argument("--json", action="store_true")
     args, began = parser.parse_intermixed_args(), time.monotonic()
@@ -181,14 +223,14 @@ def main() -> int:
             if args.seconds and time.monotonic() - began > args.seconds:
                 print(f"Stopped before {kind}. Run again to go on.")
                 return 2
-            found = sweep_type(kind, args.work, args.again)
+            found = sweep_type(kind, args.work, args.again, not args.only_load)
             print(summary(kind, found), flush=True)
             rows += [{"type": kind} | row for row in found]
         counts = Counter(row["result"] for row in rows)
         print(", ".join(f"{result}: {counts[result]}" for result in RESULTS))
     if args.json:
         print(json.dumps(rows, indent=2))
-    return 1 if counts["SILENT"] else 0
+    return 1 if counts["SILENT"] or counts["UNNAMED"] else 0
 
 
 if __name__ == "__main__":

@@ -18,12 +18,11 @@ from ..models.settings import context_limit
 from ..quant import feedback
 from .calibrate import sampling
 from .calibrate.layerwise import windows_at_once
-from .calibrate.statistics import SAMPLE_TOKENS
 from .job import Job
 from .recipe import EFFORTS
 
 RECYCLED_BYTES = 128 << 20  # of freed buffers, that MLX may keep
-_GRADIENT_WINDOW = 256  # tokens in each backward pass of a budget
+_GRADIENT_WINDOW = 256  # tokens in each backward pass that measures sensitivity
 
 
 @dataclass(frozen=True)
@@ -164,14 +163,9 @@ def _backward_pass(sizes: _Sizes, window: int) -> float:
 
 
 def _measuring(sizes: _Sizes) -> float:
-    source, tokens = sizes.job.source, min(sizes.tokens, SAMPLE_TOKENS)
-    row_energies = 2 * 4 * sizes.largest(list(source.layout.shapes))  # a matrix and its squares
+    """The gradients. A budget's trial pass is no larger than the solving that follows it."""
     gradients = _backward_pass(sizes, min(sizes.window, _GRADIENT_WINDOW))
-    return max(
-        _making_sampler(sizes),
-        sampling.sampler_bytes(source) + max(row_energies, gradients),
-        _solving_layers(sizes, tokens),
-    )
+    return max(_making_sampler(sizes), sampling.sampler_bytes(sizes.job.source) + gradients)
 
 
 def _verifying(sizes: _Sizes) -> float:
@@ -199,7 +193,7 @@ def memory_by_step(job: Job) -> dict[str, int]:
     steps = {
         "reading": _reading(sizes),
         "sampling": _sampling(sizes) if job.calibration.text is None else None,
-        "measuring": _measuring(sizes) if job.target.bpw else None,
+        "measuring": _measuring(sizes) if job.takes_gradients else None,
         "decoder layers": _solving_layers(sizes, sizes.tokens),
         "embeddings": _solving(sizes, "", sizes.tokens),
         "refining": _refining(sizes) if job.calibration.refines else None,

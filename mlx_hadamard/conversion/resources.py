@@ -11,13 +11,6 @@ from ..kernels import free_memory
 from .job import Job
 from .memory import memory_by_step
 
-_CURES = {  # by step
-    "sampling": "Give --calibration FILE",
-    "measuring": "Give --bits instead of --bpw",
-    "decoder layers": "Lower --calibration-tokens",
-    "refining": "Use --effort default",
-}
-
 
 def disk_needed(job: Job) -> int:
     """The weights twice: stage by stage as they are finished, and then as shards.
@@ -32,14 +25,24 @@ def disk_needed(job: Job) -> int:
     return int(job.source.parameters * (2 * (job.target.bpw or bits) / 8 + job.calibration.refines))
 
 
+def _cure(job: Job, step: str) -> str | None:
+    """The flag that makes a step smaller, or does without it."""
+    cures = {
+        "sampling": "Give --calibration FILE",
+        "measuring": f"Give {job.without_gradients}",
+        "decoder layers": "Lower --calibration-tokens",
+        "refining": "Use --effort default",
+    }
+    in_float32 = job.target.rotation == "fused"
+    return cures.get(step, "Use --rotation online" if in_float32 else None)
+
+
 def _check_memory(job: Job) -> None:
     steps, free = memory_by_step(job), free_memory()
     too_large = [step for step, size in steps.items() if size > free]
     if not too_large:
         return
-    cures = [_CURES.get(step) for step in too_large]
-    if job.target.rotation == "fused":  # it holds its weights in float32
-        cures = [cure or "Use --rotation online" for cure in cures]
+    cures = [_cure(job, step) for step in too_large]
     what = "--effort best" if too_large == ["refining"] else "This"
     advice = ". ".join(dict.fromkeys(filter(None, cures))) + ", or use" if all(cures) else "Use"
     raise InputError(

@@ -7,7 +7,9 @@ import re
 import runpy
 import subprocess
 import sys
+import sysconfig
 from dataclasses import replace
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -233,3 +235,19 @@ def test_any_other_error_keeps_its_traceback(cli, source, tmp_path, monkeypatch)
     monkeypatch.setattr(pipeline, "run", failing(RuntimeError("a mistake about memory")))
     with pytest.raises(RuntimeError, match="a mistake"):
         cli("convert", source(), "-o", tmp_path / "out")
+
+
+def test_the_documented_launch_needs_no_virtual_environment(source, text, tmp_path):
+    """The rank runs on this machine, with the bare PATH that ssh would give it."""
+    page = (Path(__file__).parents[2] / "docs/large-models.md").read_text()
+    (program,) = re.findall(r"^mlx\.launch .* -- (.*?) convert ", page, re.MULTILINE)
+    launch = "mlx.launch --hosts 127.0.0.1 --backend ring --env PATH=/usr/bin:/bin"
+    quick = "--no-quantize", "--calibration", text, "--calibration-tokens", "8"
+    subprocess.run(
+        ["sh", "-c", f'{launch} -- {program} convert "$@"', "sh", source(), "-o", "out", *quick],
+        env=os.environ | {"PATH": sysconfig.get_path("scripts") + os.pathsep + os.defpath},
+        cwd=tmp_path,
+        stdin=subprocess.DEVNULL,
+        timeout=120,
+    )
+    assert (tmp_path / "out/config.json").exists()

@@ -5,31 +5,71 @@ from types import SimpleNamespace
 import mlx.core as mx
 import pytest
 
-from mlx_hadamard import InputError, convert, load
+from mlx_hadamard import InputError, convert, kernels, load
 from mlx_hadamard.conversion import resources
 from mlx_hadamard.conversion.calibrate import sampling
 from mlx_hadamard.conversion.notes import Notes
 from mlx_hadamard.conversion.source.opening import open_source
+from mlx_hadamard.quant import feedback
+from mlx_hadamard.rotate import rows
 from support.models import edited, mean_kl
+
+
+def peak_of_converting(folder, output, **settings):
+    gc.collect()  # or what an earlier test left would count as the base
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    convert(folder, output, **settings)
+    return mx.get_peak_memory() - before
 
 
 @pytest.mark.parametrize("rotation", ["online", "fused"])
 def test_peak_memory_does_not_follow_the_depth(source, text, tmp_path, rotation):
-    peaks = []
-    for depth in 2, 16:
-        folder = source(num_hidden_layers=depth, intermediate_size=512)
-        gc.collect()  # or what an earlier test left would count as the base
-        mx.reset_peak_memory()
-        before = mx.get_active_memory()
-        convert(
-            folder,
+    settings = dict(rotation=rotation, calibration=text, calibration_tokens=64)
+    shallow, deep = (
+        peak_of_converting(
+            source(num_hidden_layers=depth, intermediate_size=512),
             tmp_path / str(depth),
-            rotation=rotation,
-            calibration=text,
-            calibration_tokens=64,
+            **settings,
         )
-        peaks.append(mx.get_peak_memory() - before)
-    assert peaks[1] < 1.2 * peaks[0]
+        for depth in (2, 8)
+    )
+    assert deep < 1.1 * shallow
+
+
+@pytest.fixture
+def estimated(monkeypatch):
+    """The bytes of each step, as the latest conversion has estimated them."""
+    steps, estimate = {}, resources.memory_by_step
+
+    def noting(job):
+        steps.clear()
+        steps.update(estimate(job))
+        return steps
+
+    monkeypatch.setattr(resources, "memory_by_step", noting)
+    return steps
+
+
+@pytest.mark.skipif(not kernels.on_cpu(), reason="a GPU takes slices larger than these models")
+@pytest.mark.parametrize(
+    ("kind", "sizes", "weights", "most"),
+    [
+        ("llama", dict(vocab_size=1 << 14, hidden_size=256), 1 << 22, 3.5),
+        ("mixtral", dict(num_local_experts=32, intermediate_size=256), 3 << 20, 4),
+    ],
+    ids=["embedding", "experts"],
+)
+@pytest.mark.filterwarnings("ignore:Rounded without data")
+def test_large_tensors_are_never_widened_whole_and_the_estimate_holds(
+    source, text, tmp_path, monkeypatch, estimated, kind, sizes, weights, most
+):
+    for module, name in (feedback, "_SLICE"), (rows, "_VALUES_AT_ONCE"):
+        monkeypatch.setattr(module, name, 1 << 15)
+    folder = source(kind, "bfloat16", num_hidden_layers=1, **sizes)
+    peak = peak_of_converting(folder, tmp_path / "out", calibration=text, calibration_tokens=8)
+    assert peak < most * weights
+    assert 0.6 < peak / max(estimated.values()) < 1  # the estimate also counts freed buffers
 
 
 def test_a_large_source_is_sampled_through_a_small_copy(source, tmp_path, monkeypatch):
@@ -84,14 +124,33 @@ def test_a_model_that_overflows_float16_gets_a_warning(source, text, tmp_path):
         )
 
 
-def test_best_is_refused_where_only_the_default_fits(source, text, tmp_path, monkeypatch):
-    settings, steps = dict(calibration=text, calibration_tokens=1024), {}
-    estimate = resources.memory_by_step
-    monkeypatch.setattr(
-        resources, "memory_by_step", lambda job: steps.update(estimate(job)) or steps
-    )
-    monkeypatch.setattr(resources, "free_memory", lambda: steps["decoder layers"])
+def test_best_is_refused_where_only_the_default_fits(
+    source, text, tmp_path, monkeypatch, estimated
+):
+    settings = dict(calibration=text, calibration_tokens=1024)
+    monkeypatch.setattr(resources, "free_memory", lambda: estimated["decoder layers"])
     with pytest.raises(InputError, match=r"--effort best needs.*Use --effort default"):
         convert(source(), tmp_path / "out", effort="best", progress=nothing_ran, **settings)
-    steps.clear()
     assert convert(source(), tmp_path / "out", **settings).kl < 0.05
+
+
+@pytest.mark.parametrize(
+    ("settings", "advice", "following_it"),
+    [
+        (dict(bpw=5), "--bits instead of --bpw", dict(bits=5)),
+        (dict(mode="trellis"), "--effort fast", dict(mode="trellis", effort="fast")),
+        (dict(mode="trellis", bpw=5), "--effort fast", dict(mode="trellis", bpw=5, effort="fast")),
+    ],
+)
+def test_gradients_that_do_not_fit_are_refused_with_advice_that_helps(
+    source, text, tmp_path, monkeypatch, estimated, settings, advice, following_it
+):
+    folder = source(num_hidden_layers=8)
+    common = dict(calibration=text, calibration_tokens=128, progress=nothing_ran)
+    monkeypatch.setattr(resources, "free_memory", lambda: estimated["measuring"] - 1)
+    with pytest.raises(InputError, match=f"are free.*Give {advice}, or use a larger machine"):
+        convert(folder, tmp_path / "out", **common, **settings)
+    free = estimated["measuring"] - 1
+    monkeypatch.setattr(resources, "free_memory", lambda: free)
+    with pytest.raises(AssertionError, match="work began"):
+        convert(folder, tmp_path / "out", **common, **following_it)
