@@ -16,6 +16,7 @@ from ..models.hooks import Hook, hooked
 from ..models.layers import EMBEDDINGS, EXPERTS
 from ..models.settings import context_limit
 from ..quant import feedback
+from ..quant.codecs.registry import codec_of
 from .calibrate import sampling
 from .calibrate.layerwise import windows_at_once
 from .job import Job
@@ -65,8 +66,29 @@ class _Sizes:
         return self.job.source.layout.vocabulary * self.computed
 
 
+def packed_size(job: Job) -> float:
+    """The bytes of one weight of the result, with its share of the scales."""
+    scheme = job.target.scheme
+    return (job.target.bpw or (scheme.bits + 0.5 if scheme else 8 * job.dtype.size)) / 8
+
+
+def refitted_paths(job: Job) -> list[str]:
+    """The layers that `--effort best` solves twice: the decoder layers' linears, but no experts."""
+    layout = job.source.layout
+    paths = layout.shapes if job.calibration.refines and layout.chained else ()
+    return [path for path in paths if layout.stage_of(path) and len(layout.shapes[path]) == 2]
+
+
+def trained_size(job: Job) -> int:
+    """The bytes of the values that distillation moves, in float32."""
+    scheme = job.target.scheme
+    if not scheme or not job.calibration.refines or codec_of(scheme).weighs_rows:
+        return 0  # a value for each row is next to nothing
+    return 4 * len(codec_of(scheme).trained) * job.source.parameters // scheme.group_size
+
+
 def _sizes(job: Job) -> _Sizes:
-    source, target, per_token = job.source, job.target, {}
+    source, per_token = job.source, {}
     model = source.checkpoint.plain_model()
     modules = {path: m for path, m in model.named_modules() if path in source.layout.shapes}
 
@@ -77,7 +99,6 @@ def _sizes(job: Job) -> _Sizes:
     with hooked((m, partial(count, p)) for p, m in modules.items() if isinstance(m, EXPERTS)):
         model(mx.zeros((1, 2), mx.int32))  # lazily
     window = EFFORTS[job.calibration.effort].window
-    bits = target.bpw or (target.scheme.bits + 0.5 if target.scheme else 8 * job.dtype.size)
     return _Sizes(
         job=job,
         window=min(
@@ -88,7 +109,7 @@ def _sizes(job: Job) -> _Sizes:
         experts_per_token=per_token,
         stored=source.dtype.size,
         computed=kernels.compute_dtype(source.dtype).size,
-        packed=bits / 8,
+        packed=packed_size(job),
     )
 
 
@@ -138,7 +159,8 @@ def _solving(sizes: _Sizes, stage: str, tokens: int) -> float:
     tallest = max((math.prod(sizes.shape(path)[-2:]) for path in paths), default=0)
     rows = 4 * min(feedback.rows_at_once(widest) * widest, tallest)
     results = sizes.packed * sizes.weights(paths)
-    solving = max(4 * hessian, hessian + 6 * rows + results)
+    joining = sizes.packed * sizes.largest(paths)  # a matrix's slices are joined by a copy
+    solving = max(4 * hessian, hessian + results + max(6 * rows, joining))
     weights = (4 if sizes.job.target.rotation == "fused" else sizes.stored) * sizes.weights(paths)
     if not stage:
         return max(_held(sizes, paths), weights + statistics + solving)
@@ -177,14 +199,27 @@ def _verifying(sizes: _Sizes) -> float:
     return max(original, sizes.packed * outer + logits + max(sizes.packed * layer, logits))
 
 
+def _refitting(sizes: _Sizes, paths: list[str]) -> float:
+    """These linears of one decoder layer. It runs with its rounded and its exact weights."""
+    layout, outer = sizes.job.source.layout, sizes.weights(sizes.paths(""))
+    stream = 2 * sizes.tokens * sizes.job.ranks.size * layout.width * sizes.computed
+    hessian = 4 * max(sizes.shape(path)[-1] for path in paths) ** 2
+    layer = sizes.weights(sizes.paths(layout.stage_of(paths[0])))
+    held = sizes.packed * (outer + layer) + sizes.computed * sizes.weights(paths)
+    solving = 2 * stream + 6 * hessian + 3 * 4 * sizes.largest(paths)
+    return max((sizes.stored + sizes.packed) * outer + stream, held + max(solving, 4 * stream))
+
+
 def _refining(sizes: _Sizes) -> float:
-    source, layout = sizes.job.original, sizes.job.source.layout
-    # For twice the calibration text, a wide layer's input and three residual streams.
-    streams = 2 * sizes.job.calibration.tokens * (layout.widest + 3 * layout.width) * sizes.computed
-    refitting = streams + _solving_layers(sizes, 0)
+    source, refitted = sizes.job.original, set(refitted_paths(sizes.job))
+    layers = ([p for p in sizes.paths(s) if p in refitted] for s in source.layout.decoder_layers)
+    refitting = max((_refitting(sizes, paths) for paths in layers if paths), default=0)
+    # The refitted tensors stay beside the written model, until they are chosen or dropped.
+    models = sizes.packed * (source.parameters + sizes.weights(list(refitted)))
     original = sampling.sampler_bytes(source) if sampling.held_whole(source) else 0
-    training = source.parameters * sizes.packed + _backward_pass(sizes, sizes.window)
-    return max(refitting, original + training, source.parameters * sizes.packed + _verifying(sizes))
+    # Each trained value has an offset, a gradient, Adam's two moments, and its moved copy.
+    training = 5 * trained_size(sizes.job) + _backward_pass(sizes, sizes.window)
+    return max(refitting, models + max(original + training, _verifying(sizes)))
 
 
 def memory_by_step(job: Job) -> dict[str, int]:

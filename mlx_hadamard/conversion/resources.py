@@ -9,20 +9,20 @@ from .. import kernels
 from ..errors import InputError
 from ..kernels import free_memory
 from .job import Job
-from .memory import memory_by_step
+from .memory import memory_by_step, packed_size, refitted_paths, trained_size
 
 
 def disk_needed(job: Job) -> int:
     """The weights twice: stage by stage as they are finished, and then as shards.
 
-    Refitting also keeps about a quarter of them in float32.
+    A refitted weight is also kept in float16, as it was solved again, and in the final patch.
+    Distillation's state has three values for each that it trains, and is there twice in a save.
     """
-    bits = (
-        job.target.scheme.bits
-        if job.target.scheme
-        else 8 * (job.target.dtype or job.source.dtype).size
-    )
-    return int(job.source.parameters * (2 * (job.target.bpw or bits) / 8 + job.calibration.refines))
+    shapes, packed = job.source.layout.shapes, packed_size(job)
+    refitted = sum(math.prod(shapes[path]) for path in refitted_paths(job))
+    training = 3 * trained_size(job)
+    patching = max(packed * refitted, training)
+    return int(2 * packed * job.source.parameters + (2 + packed) * refitted + training + patching)
 
 
 def _cure(job: Job, step: str) -> str | None:

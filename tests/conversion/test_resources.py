@@ -1,4 +1,5 @@
 import gc
+import os
 import shutil
 from types import SimpleNamespace
 
@@ -70,6 +71,27 @@ def test_large_tensors_are_never_widened_whole_and_the_estimate_holds(
     peak = peak_of_converting(folder, tmp_path / "out", calibration=text, calibration_tokens=8)
     assert peak < most * weights
     assert 0.6 < peak / max(estimated.values()) < 1  # the estimate also counts freed buffers
+
+
+@pytest.mark.parametrize("effort", ["default", "best"])
+def test_the_disk_that_is_asked_for_is_what_the_work_takes(
+    source, text, tmp_path, monkeypatch, effort
+):
+    asked, sizes, estimate, sync = [], [], resources.disk_needed, os.fsync
+
+    def asking(job):
+        asked.append(estimate(job))
+        return asked[0]
+
+    def weighing(descriptor):  # each file is synced when it is whole, before it replaces another
+        sizes.append(sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()))
+        sync(descriptor)
+
+    folder = source("llama", "bfloat16", intermediate_size=512)
+    monkeypatch.setattr(resources, "disk_needed", asking)
+    monkeypatch.setattr(os, "fsync", weighing)
+    convert(folder, tmp_path / "out", effort=effort, calibration=text, calibration_tokens=16)
+    assert max(sizes) == pytest.approx(asked[0], rel=0.15)
 
 
 def test_a_large_source_is_sampled_through_a_small_copy(source, tmp_path, monkeypatch):
