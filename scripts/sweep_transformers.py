@@ -73,7 +73,8 @@ def _seeded_model(kind: str, settings: Config) -> Any:
     torch.manual_seed(0)
     model = auto.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
     for name, x in model.named_parameters():
-        noise = torch.randn(x.shape, generator=torch.manual_seed(zlib.crc32(name.encode())))
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        noise = torch.randn(x.shape, generator=generator)
         x.data = noise * x.shape[-1] ** -0.5 if x.ndim > 1 else x.data + 0.2 * noise
     return model
 

@@ -5,6 +5,7 @@ import os
 import shlex
 import sys
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -30,6 +31,9 @@ def _named(args: Namespace, *names: str) -> dict[str, Any]:
 def _launched() -> mx.distributed.Group | None:
     """The ranks, under `mlx.launch`."""
     if not {"MLX_RANK", "OMPI_COMM_WORLD_RANK"} & os.environ.keys():
+        return None
+    hosts = Path(os.environ.get("MLX_HOSTFILE", ""))
+    if hosts.is_file() and not hosts.read_bytes().strip():  # a ring of one, which MLX rejects
         return None
     try:
         return mx.distributed.init()
