@@ -82,8 +82,11 @@ def _write(folder: Path, config: shapes.Config) -> None:
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
     seeded.write_tokenizer(folder)
-    weights = {}
+    weights, rng = {}, np.random.default_rng(0)
     for name, tensor in shapes.dense_weights(config).items():
+        if tensor.ndim > 1:  # on a CPU, MLX's own random numbers take minutes
+            noise = mx.array(rng.integers(-128, 128, tensor.shape, np.int8))
+            tensor = noise.astype(tensor.dtype) * (tensor.shape[-1] ** -0.5 / 128)
         mx.eval(tensor)
         if ".switch_mlp." in name:  # as they are published
             weights |= {name.replace("switch_mlp", f"experts.{i}"): x for i, x in enumerate(tensor)}
@@ -97,9 +100,9 @@ def _converting(source: Path, output: Path, settings: dict[str, Any]) -> list[Ro
     meter, peaks, jobs = Meter(), {}, []
 
     def measured(step: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def run(job: Any, *args: Any) -> Any:
+        def run(job: Any, *args: Any, **kwargs: Any) -> Any:
             jobs.append(job)
-            result = function(job, *args)
+            result = function(job, *args, **kwargs)
             peaks[step] = max(peaks.get(step, 0), meter.take())
             return result
 

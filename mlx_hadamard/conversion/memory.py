@@ -20,6 +20,7 @@ from ..quant.codecs.registry import codec_of
 from .calibrate import sampling
 from .calibrate.layerwise import windows_at_once
 from .job import Job
+from .reading import TEXT
 from .recipe import EFFORTS
 
 RECYCLED_BYTES = 128 << 20  # of freed buffers, that MLX may keep
@@ -124,7 +125,9 @@ def _reading(sizes: _Sizes) -> float:
     """The source scores a short text, with one decoder layer in memory at a time."""
     layers = map(sizes.paths, sizes.job.source.layout.decoder_layers)
     layer = max((sizes.weights(paths) + sizes.largest_stack(paths) for paths in layers), default=0)
-    return sizes.stored * (sizes.weights(sizes.paths("")) + layer)
+    tokens = len(sizes.job.source.tokenizer.encode(TEXT, add_special_tokens=False, verbose=False))
+    outer = sizes.stored * sizes.weights(sizes.paths(""))
+    return outer + max(sizes.stored * layer, tokens * sizes.logits)
 
 
 def _making_sampler(sizes: _Sizes) -> float:
