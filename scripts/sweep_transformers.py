@@ -192,7 +192,9 @@ def sweep_type(kind: str, work: Path, again: bool, converted: bool) -> list[Row]
         cases = json.loads(index.read_text()).items()
         rows = [{"case": name} | judge(name, folder / number, converted) for number, name in cases]
         results.write_text(json.dumps(rows, indent=2))
-    return json.loads(results.read_text())
+    rows = json.loads(results.read_text())
+    # If the type itself is refused, a refusal need not name the setting that was moved.
+    return rows[:1] if all(row["result"] in ("refused", "UNNAMED") for row in rows) else rows
 
 
 def summary(kind: str, rows: list[Row]) -> str:

@@ -17,8 +17,8 @@ WINDOW_EVERYWHERE = ("ministral3 mistral mixtral phi3 phimoe qwen3_moe starcoder
 WINDOW_BY_LAYER = ("dots1 gemma2 gemma3 qwen2 qwen2_moe qwen2_vl qwen2_5_vl qwen3 smollm3").split()
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "query_key_value", "dense")
 WITH_ATTENTION_BIAS = (
-    "afmoe dots1 gemma gemma2 gemma3 gemma4 gemma4_unified gpt_neox gpt_oss mellum qwen3 "
-    "qwen3_moe qwen3_vl qwen3_vl_moe"
+    "afmoe apertus dots1 gemma gemma2 gemma3 gemma4 gemma4_unified gpt_neox gpt_oss mellum "
+    "qwen3 qwen3_moe qwen3_vl qwen3_vl_moe"
 ).split()
 WITH_HEAD_DIM = ("internlm3", "mixtral", "phi3", "qwen2")
 
