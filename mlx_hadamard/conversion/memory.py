@@ -125,7 +125,8 @@ def _reading(sizes: _Sizes) -> float:
     """The source scores a short text, with one decoder layer in memory at a time."""
     layers = map(sizes.paths, sizes.job.source.layout.decoder_layers)
     layer = max((sizes.weights(paths) + sizes.largest_stack(paths) for paths in layers), default=0)
-    tokens = len(sizes.job.source.tokenizer.encode(TEXT, add_special_tokens=False, verbose=False))
+    text = sizes.job.source.tokenizer.encode(TEXT, add_special_tokens=False, verbose=False)
+    tokens = len(text[: context_limit(sizes.job.source.checkpoint.config)])
     outer = sizes.stored * sizes.weights(sizes.paths(""))
     return outer + max(sizes.stored * layer, tokens * sizes.logits)
 

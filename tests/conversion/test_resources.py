@@ -69,6 +69,7 @@ def test_large_tensors_are_never_widened_whole_and_the_estimate_holds(
         monkeypatch.setattr(module, name, 1 << 15)
     folder = source(kind, "bfloat16", num_hidden_layers=1, **sizes)
     peak = peak_of_converting(folder, tmp_path / "out", calibration=text, calibration_tokens=8)
+    del estimated["reading"]  # the tests leave that step out
     assert peak < most * weights
     assert 0.6 < peak / max(estimated.values()) < 1  # the estimate also counts freed buffers
 

@@ -25,8 +25,15 @@ def _other_rotary_dim(settings: Config) -> bool:
     return settings.get("rotary_dim") not in (None, int(settings.get("head_dim", 0) * share))
 
 
+def _other_dense_layers(settings: Config) -> bool:
+    dense = [each == "dense" for each in settings.get("mlp_layer_types") or []]
+    return dense != [i < settings.get("first_k_dense_replace", 1) for i in range(len(dense))]
+
+
 _DIFFERS: dict[str, dict[str, Callable[[Config], bool]]] = {
     "cohere2": {"layer_types": _irregular},
+    **dict.fromkeys(("deepseek_v32", "glm_moe_dsa"), {"mlp_layer_types": _other_dense_layers}),
+    "ernie4_5_moe": {"use_bias": _other_than("use_bias", False)},
     "falcon_h1": {
         "attention_in_multiplier": _other_than("attention_in_multiplier", 1),
         "time_step_limit": _other_than("time_step_limit", [0, math.inf]),
@@ -38,7 +45,10 @@ _DIFFERS: dict[str, dict[str, Callable[[Config], bool]]] = {
     },
     "qwen3_next": {"layer_types": _irregular},
     # transformers keeps 1e-6 in the norms of the latents, and no more than that is at stake.
-    "glm4_moe_lite": {"rms_norm_eps": lambda settings: settings.get("rms_norm_eps", 0) > 1e-5},
+    "glm4_moe_lite": {
+        "rms_norm_eps": lambda settings: settings.get("rms_norm_eps", 0) > 1e-5,
+        "mlp_layer_types": _other_dense_layers,
+    },
     "minimax_m3_vl": {"rotary_dim beside head_dim and rope_parameters": _other_rotary_dim},
     "nemotron": {"hidden_act": _other_than("hidden_act", "relu2")},
     # In a long text transformers keeps the short factors here, and this package does not.

@@ -26,7 +26,9 @@ _HARMLESS = re.compile(
     r"|expand$|^head_dim$|^(num_key_value_heads|no_rope_layer_interval)$"
 )
 # If one of these mattered, the tensors would not fit the model. So they only explain a refusal.
-_SHOWN_BY_TENSORS = re.compile(r"bias$|intermediate_size|lru_width|v_head_dim|first_k_dense")
+_SHOWN_BY_TENSORS = re.compile(
+    r"bias$|intermediate_size|lru_width|v_head_dim|first_k_dense|mlp_layer_types"
+)
 _CORRECTED = {
     "sliding_window": (*attention.WINDOW_EVERYWHERE, *attention.WINDOW_BY_LAYER),
     "attention_bias": attention.WITH_ATTENTION_BIAS,

@@ -44,7 +44,9 @@ def _interval_as(key: str) -> Callable[[Config], Config]:
 def _exaone(settings: Config) -> Config:
     heads, size = settings.get("num_attention_heads"), settings.get("head_dim")
     if heads and size and heads * size != settings["hidden_size"]:
-        raise InputError("mlx-lm runs exaone only if head_dim is hidden_size over the heads.")
+        raise InputError(
+            "mlx-lm runs exaone only if head_dim is hidden_size / num_attention_heads."
+        )
     return {}
 
 
@@ -53,7 +55,10 @@ def _exaone4(settings: Config) -> Config:
     if isinstance(settings.get("sliding_window_pattern"), str):
         return {}
     if "G" not in letters:
-        raise InputError("mlx-lm runs exaone4 only if layer_types has a layer with full attention.")
+        raise InputError(
+            "mlx-lm runs exaone4 only if layer_types or sliding_window_pattern gives some layer "
+            "full attention."
+        )
     return {"sliding_window_pattern": letters if "L" in letters else None}
 
 
