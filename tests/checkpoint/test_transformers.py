@@ -13,6 +13,7 @@ from mlx_lm.models.cache import BatchKVCache, make_prompt_cache, trim_prompt_cac
 import seeded_sources
 from mlx_hadamard import InputError, convert, load
 from mlx_hadamard.checkpoint.config import read_config
+from mlx_hadamard.checkpoint.huggingface.doubts import doubts_about
 from mlx_hadamard.checkpoint.huggingface.settings import for_mlx_lm
 from mlx_hadamard.checkpoint.loading import Checkpoint
 from seeded_sources import SOURCES, log_probabilities, long_rope
@@ -144,6 +145,19 @@ def test_a_setting_that_cannot_be_computed_is_named(source, text, tmp_path, kind
     with pytest.warns(UserWarning, match=f"cannot compute {key}"):
         convert(folder, tmp_path / "out", quantize=False, calibration=text, calibration_tokens=32)
     assert f"cannot compute {key}" in (tmp_path / "out/README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("kind", "usual", "moved"),
+    [
+        ("granitemoehybrid", {"mamba_n_groups": 1}, {"mamba_n_groups": 2}),
+        ("minicpm3", {}, {"rope_parameters": {"rope_type": "yarn", "mscale_all_dim": 1.5}}),
+    ],
+)
+def test_a_key_that_mlx_lm_reads_but_computes_otherwise_is_named(kind, usual, moved):
+    (key,) = moved
+    assert not doubts_about({"model_type": kind} | usual)
+    assert key in doubts_about({"model_type": kind} | moved)[0]
 
 
 def test_a_refusal_names_the_setting_behind_it(source, tmp_path):

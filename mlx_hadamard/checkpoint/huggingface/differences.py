@@ -30,6 +30,17 @@ def _other_dense_layers(settings: Config) -> bool:
     return dense != [i < settings.get("first_k_dense_replace", 1) for i in range(len(dense))]
 
 
+def _scaled_without_alpha(settings: Config) -> bool:
+    rope = rope_of_layer(settings, 0)
+    return rope["rope_type"] != "default" and "alpha" not in rope
+
+
+def _other_expert_layers(settings: Config) -> bool:
+    """mlx-lm adds the offset, where transformers subtracts it."""
+    offset, period = settings.get("expert_layer_offset", 0), settings.get("expert_layer_period")
+    return 2 * offset % (period or 1) != 0
+
+
 _DIFFERS: dict[str, dict[str, Callable[[Config], bool]]] = {
     "cohere2": {"layer_types": _irregular},
     **dict.fromkeys(("deepseek_v32", "glm_moe_dsa"), {"mlp_layer_types": _other_dense_layers}),
@@ -39,6 +50,20 @@ _DIFFERS: dict[str, dict[str, Callable[[Config], bool]]] = {
         "time_step_limit": _other_than("time_step_limit", [0, math.inf]),
     },
     "gpt_bigcode": {"multi_query": _other_than("multi_query", True)},
+    "granitemoehybrid": {
+        "mamba_n_groups": lambda settings: settings.get("mamba_n_groups") not in (None, 1)
+    },
+    "hunyuan_v1_dense": {"rope_parameters": _scaled_without_alpha},
+    "jamba": {"expert_layer_period": _other_expert_layers},
+    "laguna": {
+        "attention_bias": _other_than("attention_bias", False),
+        "gating": lambda settings: settings.get("gating") is False,
+    },
+    "minicpm3": {
+        "mscale_all_dim in rope_parameters": lambda s: bool(
+            rope_of_layer(s, 0).get("mscale_all_dim")
+        )
+    },
     "mamba2": {
         "layer_norm_epsilon": _other_than("layer_norm_epsilon", 1e-5),
         "n_groups": _other_than("n_groups", 1),

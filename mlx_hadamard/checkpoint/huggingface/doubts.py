@@ -28,6 +28,7 @@ _HARMLESS = re.compile(
 # If one of these mattered, the tensors would not fit the model. So they only explain a refusal.
 _SHOWN_BY_TENSORS = re.compile(
     r"bias$|intermediate_size|lru_width|v_head_dim|first_k_dense|mlp_layer_types"
+    r"|expert_layer_period|^gating$"
 )
 _CORRECTED = {
     "sliding_window": (*attention.WINDOW_EVERYWHERE, *attention.WINDOW_BY_LAYER),
