@@ -9,27 +9,32 @@ from .. import kernels
 from ..errors import InputError
 from ..kernels import free_memory
 from .job import Job
-from .memory import memory_by_step
-
-_CURES = {  # by step
-    "sampling": "Give --calibration FILE",
-    "measuring": "Give --bits instead of --bpw",
-    "decoder layers": "Lower --calibration-tokens",
-    "refining": "Use --effort default",
-}
+from .memory import memory_by_step, packed_size, refitted_paths, trained_size
 
 
 def disk_needed(job: Job) -> int:
     """The weights twice: stage by stage as they are finished, and then as shards.
 
-    Refitting also keeps about a quarter of them in float32.
+    A refitted weight is also kept in float16, as it was solved again, and in the final patch.
+    Distillation's state has three values for each that it trains, and is there twice in a save.
     """
-    bits = (
-        job.target.scheme.bits
-        if job.target.scheme
-        else 8 * (job.target.dtype or job.source.dtype).size
-    )
-    return int(job.source.parameters * (2 * (job.target.bpw or bits) / 8 + job.calibration.refines))
+    shapes, packed = job.source.layout.shapes, packed_size(job)
+    refitted = sum(math.prod(shapes[path]) for path in refitted_paths(job))
+    training = 3 * trained_size(job)
+    patching = max(packed * refitted, training)
+    return int(2 * packed * job.source.parameters + (2 + packed) * refitted + training + patching)
+
+
+def _cure(job: Job, step: str) -> str | None:
+    """The flag that makes a step smaller, or does without it."""
+    cures = {
+        "sampling": "Give --calibration FILE",
+        "measuring": f"Give {job.without_gradients}",
+        "decoder layers": "Lower --calibration-tokens",
+        "refining": "Use --effort default",
+    }
+    in_float32 = job.target.rotation == "fused"
+    return cures.get(step, "Use --rotation online" if in_float32 else None)
 
 
 def _check_memory(job: Job) -> None:
@@ -37,9 +42,7 @@ def _check_memory(job: Job) -> None:
     too_large = [step for step, size in steps.items() if size > free]
     if not too_large:
         return
-    cures = [_CURES.get(step) for step in too_large]
-    if job.target.rotation == "fused":  # it holds its weights in float32
-        cures = [cure or "Use --rotation online" for cure in cures]
+    cures = [_cure(job, step) for step in too_large]
     what = "--effort best" if too_large == ["refining"] else "This"
     advice = ". ".join(dict.fromkeys(filter(None, cures))) + ", or use" if all(cures) else "Use"
     raise InputError(

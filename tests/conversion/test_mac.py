@@ -7,7 +7,9 @@ import re
 import runpy
 import subprocess
 import sys
+import sysconfig
 from dataclasses import replace
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -15,8 +17,7 @@ import pytest
 
 from mlx_hadamard import InputError, convert, kernels, macos
 from mlx_hadamard.conversion import pipeline
-from mlx_hadamard.conversion.budget import costs
-from mlx_hadamard.conversion.calibrate import sampling
+from mlx_hadamard.conversion.calibrate import sampling, sensitivity
 from mlx_hadamard.conversion.calibrate.layerwise import visit_stages, windows_at_once
 from mlx_hadamard.conversion.calibrate.statistics import Moments
 from mlx_hadamard.conversion.notes import Notes
@@ -198,7 +199,7 @@ def test_sinks_get_gradients_where_metal_has_none(mac, source, quick, tmp_path, 
 @pytest.mark.filterwarnings("ignore:.*did not help")
 @pytest.mark.parametrize(
     ("module", "name", "settings"),
-    [(costs, "measure_sensitivity", {"bpw": 6}), (selection, "distill", {"effort": "best"})],
+    [(sensitivity, "measure_sensitivity", {"bpw": 6}), (selection, "distill", {"effort": "best"})],
 )
 def test_a_missing_gradient_is_a_note_and_a_lack_of_memory_is_not(
     source, quick, tmp_path, monkeypatch, module, name, settings
@@ -233,3 +234,19 @@ def test_any_other_error_keeps_its_traceback(cli, source, tmp_path, monkeypatch)
     monkeypatch.setattr(pipeline, "run", failing(RuntimeError("a mistake about memory")))
     with pytest.raises(RuntimeError, match="a mistake"):
         cli("convert", source(), "-o", tmp_path / "out")
+
+
+def test_the_documented_launch_needs_no_virtual_environment(source, text, tmp_path):
+    """The rank runs on this machine, with the bare PATH that ssh would give it."""
+    page = (Path(__file__).parents[2] / "docs/large-models.md").read_text()
+    (program,) = re.findall(r"^mlx\.launch .* -- (.*?) convert ", page, re.MULTILINE)
+    launch = "mlx.launch --hosts 127.0.0.1 --backend ring --env PATH=/usr/bin:/bin"
+    quick = "--no-quantize", "--calibration", text, "--calibration-tokens", "8"
+    subprocess.run(
+        ["sh", "-c", f'{launch} -- {program} convert "$@"', "sh", source(), "-o", "out", *quick],
+        env=os.environ | {"PATH": sysconfig.get_path("scripts") + os.pathsep + os.defpath},
+        cwd=tmp_path,
+        stdin=subprocess.DEVNULL,
+        timeout=120,
+    )
+    assert (tmp_path / "out/config.json").exists()
