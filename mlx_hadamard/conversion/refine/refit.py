@@ -130,7 +130,8 @@ def _corrected(
     damping = mx.diag(channel_damping(energy[0] / tokens))
     for _ in range(2):
         damping = mx.contiguous(kernels.transform(damping, rotation=rotation).T)
-    hessian, tensors = moments.hessian() + damping, {}
+    hessian = moments.hessian() + damping
+    tensors: Weights = {}
     del moments, damping
     correction = products / (tokens + _TOKENS_PER_COLUMN * len(hessian))
     ridge = factorize(hessian, 1, _RIDGE)

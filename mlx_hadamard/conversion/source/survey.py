@@ -83,7 +83,7 @@ class _Watcher:
         results = {path: ys[0] for path, ys in self.normed.items() if len(ys) == 1}
         readers = defaultdict(list)
         for path in linears:
-            if len(seen := self.inputs.get(path, ())) == 1:
+            if len(seen := self.inputs.get(path, [])) == 1:
                 readers[id(seen[0])].append(path)
         uses = _uses(logits, [*results.values(), *(modules[path].weight for path in results)])
         counts = zip(results.items(), uses, uses[len(results) :], strict=False)
