@@ -34,7 +34,7 @@ def read_rate(parts: list[np.ndarray]) -> float:
         return sum(part.nbytes for part in parts) / seconds(lambda: list(pool.map(np.max, parts)))
 
 
-def decoding(converted: Path, stock: str, gguf: Path | None) -> Row:
+def decoding(converted: Path, stock: str, gguf: Path | None, others: list[Path]) -> Row:
     size = weight_bytes(converted)
     memory = [np.ones(1 << 27, np.int32) for _ in range(thread_count())]
     trials = {
@@ -42,6 +42,7 @@ def decoding(converted: Path, stock: str, gguf: Path | None) -> Row:
         "stock": partial(decode_rate, mlx_lm.load(stock)[0], PROMPT, 8),
         "bandwidth_limit": lambda: read_rate(memory) / size,
     }
+    trials |= {other.name: partial(decode_rate, load(other)[0], PROMPT, 128) for other in others}
     rates = medians(trials | ({"llama_cpp": partial(llama_cpp_rate, gguf)} if gguf else {}), 5)
     return {"what": "decode, tokens/s", **rates, "ratio": rates["ours"] / rates["stock"]}
 
@@ -63,12 +64,13 @@ def main() -> None:
     parser.add_argument("converted", type=Path, help="the output of `mlx-hadamard convert`")
     parser.add_argument("stock", help="the output of `mlx_lm.convert -q`")
     parser.add_argument("--gguf", type=Path, help="the same model as Q4_0; needs llama-bench")
+    parser.add_argument("--also", type=Path, nargs="+", default=[], help="further conversions")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
 
     def rows() -> Iterator[Row]:
         yield reloading(args.converted)
-        yield decoding(args.converted, args.stock, args.gguf)
+        yield decoding(args.converted, args.stock, args.gguf, args.also)
 
     report(rows(), args.json)
 
