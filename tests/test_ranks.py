@@ -51,15 +51,20 @@ def two_ranks(scratch, *arguments, dies=""):
     return [(rank.returncode, *streams) for rank, streams in zip(ranks, printed, strict=True)]
 
 
-@pytest.mark.parametrize(("kind", "dies"), [("llama", "1"), ("mixtral", "0")])
+@pytest.mark.parametrize(
+    ("kind", "mode", "dies"),
+    [("llama", "affine", "1"), ("mixtral", "affine", "0"), ("llama", "trellis", "1")],
+)
 def test_a_dead_rank_ends_the_job_and_it_resumes_to_one_ranks_quality(
-    source, converted, tmp_path, kind, dies
+    source, converted, tmp_path, kind, mode, dies
 ):
     command = (
         "convert",
         source(kind),
         "-o",
         tmp_path / "out",
+        "--mode",
+        mode,
         "--effort",
         "fast",
         "--calibration-tokens",
@@ -70,7 +75,7 @@ def test_a_dead_rank_ends_the_job_and_it_resumes_to_one_ranks_quality(
     assert status == 1 and "lost another rank" in errors and "Traceback" not in errors
     first, second = two_ranks(tmp_path, *command)
     assert first[0] == 0 and "Sampling" not in first[2] and second == (0, "", "")
-    alone = converted(source(kind), calibration=None, calibration_tokens=640)
+    alone = converted(source(kind), mode=mode, calibration=None, calibration_tokens=640)
     assert json.loads(first[1])["bytes"] == (alone / "model.safetensors").stat().st_size
     assert config_of(alone) == config_of(tmp_path / "out")
     exact = load(source(kind))[0]

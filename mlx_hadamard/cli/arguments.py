@@ -20,7 +20,8 @@ def _convert(parser: Parser) -> None:
         help="the folder to make (default: mlx_model)")  # fmt: skip
     add("--bits", "--q-bits", type=int, choices=range(2, 9), help="default: 4")
     add("--group-size", "--q-group-size", type=int, metavar="N", help="32, 64 (default) or 128")
-    add("--mode", "--q-mode", choices=CODECS, default="affine", help="default: affine")
+    add("--mode", "--q-mode", choices=CODECS, default="affine",
+        help="affine (default) is MLX's format; trellis is closer at the same size")  # fmt: skip
     add("--bpw", type=float, metavar="X", help="mixed precision within X bits per weight")
     add("--act-bits", type=int, choices=recipe.ACTIVATION_BITS, help="round the layers' inputs too")
     quantize = parser.add_mutually_exclusive_group()

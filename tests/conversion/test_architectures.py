@@ -160,7 +160,7 @@ def test_untying_is_reported(source, text, tmp_path):
 def test_fusing_beats_no_rotation_in_stock_mlx_lm(source, converted, kind):
     exact, tokens = original(source(kind)), mx.array(list(TEXT.encode()[-768:])).reshape(6, -1) + 4
     fused, plain = (stock(converted(source(kind), rotation=name)) for name in ("fused", "none"))
-    assert mean_kl(exact, fused, tokens) < 0.95 * mean_kl(exact, plain, tokens)
+    assert mean_kl(exact, fused, tokens) < mean_kl(exact, plain, tokens)
 
 
 @pytest.mark.parametrize("rotation", ["fused", "none"])

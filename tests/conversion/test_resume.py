@@ -52,7 +52,12 @@ def work_done(monkeypatch):
 
 @pytest.mark.parametrize(
     ("kind", "settings", "blocks_run"),
-    [("llama", {}, 3), ("qwen2", {"rotation": "fused", "bpw": 6}, 3), ("gemma4_text", {}, 4)],
+    [
+        ("llama", {}, 3),
+        ("llama", {"mode": "trellis", "bpw": 3}, 3),
+        ("qwen2", {"rotation": "fused", "bpw": 6}, 3),
+        ("gemma4_text", {}, 4),
+    ],
 )
 def test_the_same_call_goes_on_and_writes_the_same_bytes(
     source, tmp_path, monkeypatch, work_done, kind, settings, blocks_run
@@ -114,7 +119,7 @@ def test_a_step_whose_file_is_cut_off_is_done_again(source, tmp_path, work_done)
         convert(source(), tmp_path / "stopped", progress=stop_at("Scoring", 0), **settings)
     cases = {
         "stage-0": (-9, ["model.layers.0"]),  # saved activations lie beyond it
-        "dense-model.layers.1.mlp.down_proj": (20, ["model.layers.1"]),
+        "unrounded-model.layers.1.mlp.down_proj": (20, ["model.layers.1"]),
         "text": (0, []),
     }
     for name, (end, again) in cases.items():
@@ -177,7 +182,7 @@ def test_the_shards_keep_every_tensor_aligned(tmp_path):
         "d": mx.array(7),
     }
     mx.save_safetensors(str(tmp_path / "part"), tensors, {"facts": ""})
-    shards.write_shards(tmp_path, [tmp_path / "part.safetensors"], 8)
+    shards.write_shards(tmp_path, shards.Contents(stages=[tmp_path / "part.safetensors"]), 8)
     header, start = shards.read_header(tmp_path / "model.safetensors")
     for name, x in mx.load(str(tmp_path / "model.safetensors")).items():
         assert (

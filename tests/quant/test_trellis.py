@@ -42,7 +42,9 @@ def test_outliers_are_not_clipped_and_zeros_stay_zero():
 
 def test_rows_with_large_gradients_get_less_error():
     weight, gradients = normal(64, 256), np.where(np.arange(64) % 8, 1.0, 256.0)
-    squares = np.square(oracle.unpack_trellis(solved(weight, gradients=gradients)) - wide(weight))
+    # With few bits a code also shrinks the largest rows, and the law below no longer holds.
+    matrix = solved(weight, bits=5, gradients=gradients)
+    squares = np.square(oracle.unpack_trellis(matrix) - wide(weight))
     assert squares[::8].mean() == pytest.approx(squares[1::8].mean() / 16, rel=0.25)
 
 

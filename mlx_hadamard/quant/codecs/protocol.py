@@ -85,8 +85,11 @@ class Codec(Protocol):
         """The nearest scheme that can hold the matrix, if any can. It may be another codec's."""
 
     def alternatives(self, use: Use) -> dict[Scheme, dict[Scheme, float]]:
-        """What a budget may choose from: schemes to try on a sample of 64 rows, each with those
-        that it stands for, and their squared errors over its own."""
+        """The schemes that a budget may choose from.
+
+        Each key is a scheme whose error is measured, on a sample of 64 rows. Its value holds the
+        choices that this measurement stands for, each with its squared error relative to the key's.
+        """
 
     def input_scheme(self, bits: int, width: int) -> Scheme | None:
         """How a layer in this format rounds its input to `bits`, if it can."""
