@@ -233,7 +233,7 @@ def main() -> int:
         print(", ".join(f"{result}: {counts[result]}" for result in RESULTS))
     if args.json:
         print(json.dumps(rows, indent=2))
-    return 1 if counts["SILENT"] or counts["UNNAMED"] else 0
+    return 1 if counts["SILENT"] or counts["UNNAMED"] or not rows else 0
 
 
 if __name__ == "__main__":
