@@ -6,6 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.utils import tree_flatten
 
 from ..models.acceleration import accelerate
 from ..models.hooks import Hook, hooked
@@ -20,9 +21,17 @@ def release(modules: Iterable[nn.Module]) -> None:
             module[name] = mx.zeros((0,))
 
 
+def read_weights_of(*modules: nn.Module) -> None:
+    """Before they are used: Metal ends GPU work that waits for the disk for a few seconds."""
+    for module in modules:
+        for _, tensor in tree_flatten(module.parameters()):
+            mx.eval(tensor)  # singly, since stacking experts holds them twice
+
+
 def _releasing(layer: nn.Module, calls: int) -> Hook:
     def hook(call: Hook, *args: Any, **kwargs: Any) -> Any:
         nonlocal calls
+        read_weights_of(layer)
         result, calls = call(*args, **kwargs), calls - 1
         mx.eval(result)
         if not calls:
@@ -37,9 +46,7 @@ class Streamed:
     """Stands in for a model without a cache. Each call reads the weights again, layer by layer."""
 
     checkpoint: Checkpoint
-    calls: dict[
-        str, int
-    ]  # by the path of each decoder layer: a looped model runs one several times
+    calls: dict[str, int]  # by each decoder layer's path. A looped model runs one several times.
 
     def __call__(self, tokens: mx.array, cache: None = None) -> mx.array:
         model = accelerate(self.checkpoint.plain_model(), self.checkpoint.config, merged=False)

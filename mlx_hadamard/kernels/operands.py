@@ -136,8 +136,12 @@ class Matrix(Operand):
 
     def rows(self, index: Any) -> "Matrix":
         """Part of the first axis: experts, or rows in a format that stores each by itself."""
-        tensors = {name: x[index] for name, x in self.tensors.items()}
-        return self.with_tensors(tensors, bias=None if self.bias is None else self.bias[index])
+
+        def part(x: mx.array) -> mx.array:  # in MLX a slice is a view, but an integer makes a copy
+            return x[index : index + 1].squeeze(0) if isinstance(index, int) else x[index]
+
+        tensors = {name: part(x) for name, x in self.tensors.items()}
+        return self.with_tensors(tensors, bias=None if self.bias is None else part(self.bias))
 
 
 def stored_order(matrix: Matrix) -> mx.array | None:

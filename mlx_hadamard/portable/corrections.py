@@ -152,6 +152,8 @@ def corrected_model(config: dict[str, Any]) -> tuple[nn.Module, list[str]]:
         extend(body, _ExactEmbeddingScale)
         scale = body.args.hidden_size**0.5
         body.lost = scale / mx.array(scale, mx.bfloat16).item()
+    if kind in _NO_SCALING and not settings.get("rope_scaling"):
+        keys.add("rope_scaling")
     if kind == "jamba":
         keys |= correct_jamba_routers(model.layers)
     if not is_corrected(kind):

@@ -168,6 +168,8 @@ def _quantize_rows(
 
 
 def _joined(pieces: list[Matrix]) -> Matrix:
+    if len(pieces) > 1:
+        mx.clear_cache()  # the copy is a tall matrix's peak, and no kept buffer is of its size
     joined = stack(pieces)
     assert joined is not None
     mx.eval(joined.tensors)  # which frees the pieces

@@ -1,8 +1,12 @@
+import json
+
 import mlx.core as mx
 import numpy as np
 import pytest
+from mlx_lm.models import dbrx
+from mlx_lm.utils import save_model
 
-from mlx_hadamard import load
+from mlx_hadamard import convert, load
 from mlx_hadamard.conversion.calibrate.corpus import Corpus, recall_corpus
 from mlx_hadamard.conversion.calibrate.layerwise import visit_stages
 from mlx_hadamard.conversion.calibrate.statistics import Moments, RoutedInputs
@@ -16,6 +20,7 @@ from mlx_hadamard.conversion.source.opening import open_source
 from mlx_hadamard.progress import silent
 from mlx_hadamard.ranks import ONE_RANK
 from mlx_hadamard.rotate.rows import as_array
+from seeded import write_tokenizer
 from support import oracle
 from support.models import mean_kl
 from support.oracle import assert_close, normal, wide
@@ -72,6 +77,23 @@ def test_each_expert_gets_the_hessian_of_its_own_tokens():
     for statistics in routed, alone:
         assert_close(statistics.hessian(1) * mx.array(off_diagonal), wanted * off_diagonal)
     assert routed.hessian(3) is None
+
+
+def test_an_expert_that_is_a_layer_of_its_own_may_never_be_called(tmp_path):
+    config = dict(
+        model_type="dbrx", vocab_size=260, d_model=64, n_layers=2, n_heads=4, max_seq_len=128,
+        attn_config=dict(kv_n_heads=2, rope_theta=1e4, clip_qkv=8.0),
+        ffn_config=dict(ffn_hidden_size=64, moe_num_experts=16, moe_top_k=1),
+    )  # fmt: skip
+    mx.random.seed(0)
+    model, folder = dbrx.Model(dbrx.ModelArgs.from_dict(config)), tmp_path / "in"
+    save_model(folder, model)
+    (folder / "config.json").write_text(json.dumps(config))
+    write_tokenizer(folder)
+    (tmp_path / "text.txt").write_text("a" * 64)  # one token, so one expert in each layer
+    with pytest.warns(UserWarning):
+        convert(folder, tmp_path / "out", quantize=False, calibration=tmp_path / "text.txt")
+    assert mean_kl(model, load(tmp_path / "out")[0]) < 1e-8
 
 
 def test_fewer_tokens_than_columns_are_no_worse_than_plain_rounding(source, converted):

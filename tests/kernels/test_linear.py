@@ -102,6 +102,14 @@ def test_each_token_goes_through_its_experts(quantized, inputs_each):
         assert_close(found, wanted + wide(bias)[chosen][..., None, :])
 
 
+def test_experts_that_have_run_are_not_held_twice():
+    stack, x = affine_matrix(Scheme(4, 64), *mx.quantize(normal(8, 512, 512))), normal(1, 1, 512)
+    mx.eval(stack.tensors, x)
+    before = mx.get_active_memory()
+    mx.eval(kernels.expert_linear(x, mx.arange(8, dtype=mx.uint32), stack, None, False))
+    assert mx.get_active_memory() - before < stack.weight.nbytes / 2
+
+
 @pytest.mark.parametrize("input_scheme", [Scheme(4, 64), Scheme(8, 64), Scheme(8, 32)])
 @pytest.mark.parametrize("scheme", [Scheme(4, 32), Scheme(4, 64), Scheme(4, 128), Scheme(3, 64)])
 def test_a_rounded_input(linear, scheme, input_scheme):

@@ -20,7 +20,7 @@ from mlx.utils import tree_flatten, tree_map
 
 from ... import kernels
 from ...checkpoint.building import dense_weights
-from ...checkpoint.streaming import release
+from ...checkpoint.streaming import read_weights_of, release
 from ...models.acceleration import accelerate
 from ...models.hooks import Hook, hooked
 from ...models.layers import EMBEDDINGS, EXPERTS, LINEARS
@@ -65,13 +65,6 @@ class Bookmark:
         if time.monotonic() - self._saved_at >= _BOOKMARK_EVERY_SECONDS:
             self._journal.save(self._name, layer, {"x": hidden})
             self._saved_at = time.monotonic()
-
-
-def read_weights_of(*modules: nn.Module) -> None:
-    """Before they are used: Metal ends GPU work that waits for the disk for a few seconds."""
-    for module in modules:
-        for _, tensor in tree_flatten(module.parameters()):
-            mx.eval(tensor)  # singly, since stacking experts holds them twice
 
 
 def read_outer_weights(model: nn.Module, layout: Survey) -> None:
@@ -156,7 +149,13 @@ class _Pending:
             return {name: items.pop(name) for name in list(items) if f"{name}.".startswith(prefix)}
 
         groups = [group for group in self._inputs if self._layout.stage_of(group[0]) == path]
-        inputs = {group: self._inputs.pop(group).joined(ranks) for group in groups}
+        seen = {group: self._inputs.pop(group) for group in groups}
+        # Where each expert is a linear layer of its own, the router may never call one.
+        inputs = {
+            group: statistics.joined(ranks)
+            for group, statistics in seen.items()
+            if ranks.total(mx.array([int(statistics.empty)])).item() == 0
+        }
         modules, weights = taken(self.modules), taken(self._weights)
         return Stage(
             path=path,

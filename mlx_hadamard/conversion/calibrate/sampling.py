@@ -7,6 +7,7 @@ from mlx.utils import tree_unflatten
 from mlx_lm.models.cache import make_prompt_cache
 
 from ... import kernels
+from ...checkpoint.streaming import read_weights_of
 from ...errors import InputError
 from ...kernels import free_memory
 from ...models.acceleration import accelerate
@@ -14,7 +15,6 @@ from ...progress import Progress
 from ...quant.codecs.registry import scheme_of
 from ...ranks import Ranks
 from ..source.opening import Source
-from .layerwise import read_weights_of
 from .openings import FREE, open_windows
 
 _FEWEST_ROWS, _MOST_ROWS = 8, 128

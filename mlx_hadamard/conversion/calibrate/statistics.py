@@ -54,6 +54,10 @@ class Moments:
         if mx.diagonal(self._total).max() > _HALF_MAX**2:  # seldom, and much quicker to ask
             self.overflows_half |= _overflows_half(rows)
 
+    @property
+    def empty(self) -> bool:
+        return not self._tokens
+
     def joined(self, ranks: Ranks) -> "Moments":
         self._total = ranks.total(self._total)
         counts = ranks.total(mx.array([self._tokens, self.overflows_half]))
@@ -89,6 +93,10 @@ class RoutedInputs:
         self._experts.append(np.array(mx.broadcast_to(indices, shape)).ravel())
         self.overflows_half |= _overflows_half(x)
         self._energy = None
+
+    @property
+    def empty(self) -> bool:
+        return not self._rows
 
     def joined(self, ranks: Ranks) -> "RoutedInputs":
         if ranks.size > 1:

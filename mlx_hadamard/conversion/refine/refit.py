@@ -21,14 +21,14 @@ import numpy as np
 from ... import kernels
 from ...checkpoint.building import Weights
 from ...checkpoint.loading import Checkpoint
-from ...checkpoint.streaming import release
+from ...checkpoint.streaming import read_weights_of, release
 from ...kernels import Matrix
 from ...models.acceleration import accelerate
 from ...models.families import family_of
 from ...models.hooks import Hook, hooked
 from ...models.layers import matrix_of, rotation_of
 from ...quant.feedback import channel_damping, divided, factorize, quantize
-from ..calibrate.layerwise import read_outer_weights, read_weights_of, windows_at_once
+from ..calibrate.layerwise import read_outer_weights, windows_at_once
 from ..calibrate.statistics import Moments
 from ..job import Job
 from ..journal import Journal
