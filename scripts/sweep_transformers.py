@@ -10,6 +10,7 @@ The cases and the results stay in the work folder, so a run goes on where the la
 
 import argparse
 import contextlib
+import gc
 import json
 import shutil
 import string
@@ -189,6 +190,8 @@ def sweep_type(kind: str, work: Path, again: bool, converted: bool) -> list[Row]
         folder.mkdir(parents=True)
         index.write_text(json.dumps(build_cases(kind, folder)))
     if again or not results.exists():
+        gc.collect()
+        gc.freeze()  # or each conversion's collection would walk through all of PyTorch
         cases = json.loads(index.read_text()).items()
         rows = [{"case": name} | judge(name, folder / number, converted) for number, name in cases]
         results.write_text(json.dumps(rows, indent=2))
