@@ -18,6 +18,8 @@ SERIES = (
     ("auto-round", r"auto-round", "+", "#d55e00"),
     ("mlx-hadamard --bpw", r"bpw=[\d.]+", "D--", "#56b4e9"),
     ("mlx-hadamard --bpw --effort best", r"bpw=[\d.]+,effort=best", "D-", "#0072b2"),
+    ("mlx-hadamard --rotation fused", r"rotation=fused", "P", "#0072b2"),
+    ("mlx-hadamard --mode trellis", r"mode=trellis,bpw=[\d.]+", "*-", "#000000"),
 )
 
 
@@ -35,7 +37,7 @@ def main() -> None:
             axes.plot(*zip(*points, strict=True), style, color=colour, label=label)
     axes.set(xlabel="Bits per weight", ylabel="KL from the original, nats (lower is closer)")
     axes.set(title=f"{args.results.parent.name} on WikiText-2", yscale="log")
-    axes.set_yticks([0.05, 0.1, 0.2, 0.5, 1, 2])
+    axes.set_yticks([0.02, 0.05, 0.1, 0.2, 0.5, 1, 2])
     axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
