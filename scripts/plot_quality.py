@@ -30,7 +30,7 @@ def main() -> None:
     args = parser.parse_args()
     results = json.loads(args.results.read_text())
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.family": "sans-serif"}
-    figure, axes = plt.subplots(figsize=(7.5, 4.5), layout="constrained")
+    figure, axes = plt.subplots(figsize=(9, 4.5), layout="constrained")
     for label, pattern, style, colour in SERIES:
         rows = [row for recipe, row in results.items() if re.fullmatch(pattern, recipe)]
         if points := sorted((row["bpw"], row["kl"]) for row in rows if "kl" in row):
@@ -41,7 +41,7 @@ def main() -> None:
     axes.yaxis.set_major_formatter(FormatStrFormatter("%g"))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
-    axes.legend(frameon=False, fontsize=9)
+    figure.legend(loc="outside right center", frameon=False, fontsize=9)
     figure.savefig(args.output, metadata={"Date": None, "Creator": None})
 
 
