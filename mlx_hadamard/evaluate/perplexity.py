@@ -123,7 +123,7 @@ def perplexity(
         bos=bos,
     )
     scored, *original = (checkpoint.model() for checkpoint in checkpoints)
-    with kernels.recycling_buffers(384 << 20):
+    with kernels.recycling_buffers(320 << 20):
         return score(
             scored, rows, original[0] if original else None, progress or silent, Ranks(group)
         )
