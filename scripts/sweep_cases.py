@@ -135,6 +135,8 @@ def whole_config(kind: str, settings: Config) -> transformers.PreTrainedConfig:
     for name in config_class.sub_configs:
         if name != "text_config" and (tower := getattr(default, name)) is not None:
             sizes = {key: value for key, value in _TOWER.items() if key in _fields(type(tower))}
+            if kind == "qwen2_vl":  # there it is the width of the tower's output
+                sizes["hidden_size"] = _TOWER["out_hidden_size"]
             parts[name] = type(tower)(**sizes)
     text = text_class(kind)(**settings)
     tied = getattr(text, "tie_word_embeddings", False)

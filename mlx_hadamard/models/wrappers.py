@@ -54,6 +54,8 @@ def _qwen2_config(config: Config) -> Config:
     flat, rope = inner | config, inner.get("rope_scaling") or inner.get("rope_parameters") or {}
     if "mrope_section" in rope and rope.get("rope_type", "default") == "default":
         flat["rope_scaling"] = {"type": "mrope", "mrope_section": rope["mrope_section"]}
+    elif rope.get("rope_type", "default") != "default":
+        del flat["text_config"]  # transformers fails on a scaled RoPE that is stated at both levels
     return _qwen_config(flat)
 
 

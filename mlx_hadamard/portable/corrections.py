@@ -116,6 +116,15 @@ def _correct_hybrid_layers(model: nn.Module, layer_types: list[str]) -> bool:
     return True
 
 
+def _correct_norms(layers: list[nn.Module], eps: float) -> set[str]:
+    """mlx-lm's RecurrentGemma gives the config's epsilon only to the last norm."""
+    norms = [layer[name] for layer in layers for name in ("temporal_pre_norm", "channel_pre_norm")]
+    keys = {"rms_norm_eps" for norm in norms if norm.eps != eps}
+    for norm in norms:
+        norm.eps = eps
+    return keys
+
+
 def _stock_model(config: dict[str, Any], with_scaling: bool) -> nn.Module:
     model_class, args_class = architecture(config)
     config = copy.deepcopy(config)  # some architectures change theirs
@@ -156,6 +165,8 @@ def corrected_model(config: dict[str, Any]) -> tuple[nn.Module, list[str]]:
         keys.add("rope_scaling")
     if kind == "jamba":
         keys |= correct_jamba_routers(model.layers)
+    if kind == "recurrent_gemma":
+        keys |= _correct_norms(model.layers, settings["rms_norm_eps"])
     if not is_corrected(kind):
         return model, sorted(keys)
     for index, layer in enumerate(model.layers):

@@ -9,6 +9,7 @@ import mlx_lm
 import numpy as np
 import pytest
 from mlx_lm.models.cache import BatchKVCache, make_prompt_cache, trim_prompt_cache
+from transformers import Qwen2_5_VLConfig
 
 import seeded_sources
 from mlx_hadamard import InputError, convert, load
@@ -16,6 +17,8 @@ from mlx_hadamard.checkpoint.config import read_config
 from mlx_hadamard.checkpoint.huggingface.doubts import doubts_about
 from mlx_hadamard.checkpoint.huggingface.settings import for_mlx_lm
 from mlx_hadamard.checkpoint.loading import Checkpoint
+from mlx_hadamard.models.wrappers import WRAPPERS
+from mlx_hadamard.portable.corrections import corrected_model
 from seeded_sources import SOURCES, log_probabilities, long_rope
 from support.models import cached_logits, config_of, edited, stock, weights_of
 from support.oracle import assert_close, distance
@@ -152,12 +155,33 @@ def test_a_setting_that_cannot_be_computed_is_named(source, text, tmp_path, kind
     [
         ("granitemoehybrid", {"mamba_n_groups": 1}, {"mamba_n_groups": 2}),
         ("minicpm3", {}, {"rope_parameters": {"rope_type": "yarn", "mscale_all_dim": 1.5}}),
+        ("recurrent_gemma", {"conv1d_width": 4}, {"conv1d_width": 8}),
     ],
 )
 def test_a_key_that_mlx_lm_reads_but_computes_otherwise_is_named(kind, usual, moved):
     (key,) = moved
     assert not doubts_about({"model_type": kind} | usual)
     assert key in doubts_about({"model_type": kind} | moved)[0]
+
+
+@pytest.mark.parametrize(("eps", "stock_differs"), [(1e-5, False), (0.1, True)])
+def test_every_norm_of_recurrent_gemma_has_the_stated_epsilon(eps, stock_differs):
+    sizes = dict(hidden_size=32, intermediate_size=32, num_attention_heads=2, vocab_size=32)
+    config = sizes | dict(model_type="recurrent_gemma", num_hidden_layers=3, rms_norm_eps=eps)
+    model, keys = corrected_model(for_mlx_lm(config))
+    norms = [module for name, module in model.named_modules() if name.endswith("norm")]
+    assert len(norms) == 7 and ("rms_norm_eps" in keys) == stock_differs
+    for norm in norms:
+        norm.weight = mx.zeros(32)
+        np.testing.assert_allclose(norm(mx.full(32, 0.1)), 0.1 / np.sqrt(0.01 + eps), rtol=1e-5)
+
+
+def test_transformers_reads_a_scaled_rope_in_the_layout_for_mlx_vlm():
+    rope = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=32)
+    inner = dict(max_position_embeddings=128, rope_parameters=rope | {"mrope_section": [4, 2, 2]})
+    config = for_mlx_lm(dict(model_type="qwen2_5_vl", text_config=inner, vision_config={}))
+    read = Qwen2_5_VLConfig.from_dict(WRAPPERS["qwen2_5_vl"].respelled(config)).text_config
+    assert read.rope_parameters.items() >= rope.items() and read.max_position_embeddings == 128
 
 
 def test_a_refusal_names_the_setting_behind_it(source, tmp_path):

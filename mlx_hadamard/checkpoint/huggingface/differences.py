@@ -69,6 +69,12 @@ _DIFFERS: dict[str, dict[str, Callable[[Config], bool]]] = {
         "n_groups": _other_than("n_groups", 1),
     },
     "qwen3_next": {"layer_types": _irregular},
+    "qwen3_vl_moe": {"tie_word_embeddings": _other_than("tie_word_embeddings", False)},
+    "recurrent_gemma": {
+        "attention_bias": _other_than("attention_bias", False),
+        "conv1d_width": _other_than("conv1d_width", 4),
+        "num_key_value_heads": _other_than("num_key_value_heads", 1),
+    },
     # transformers keeps 1e-6 in the norms of the latents, and no more than that is at stake.
     "glm4_moe_lite": {
         "rms_norm_eps": lambda settings: settings.get("rms_norm_eps", 0) > 1e-5,
@@ -76,10 +82,18 @@ _DIFFERS: dict[str, dict[str, Callable[[Config], bool]]] = {
     },
     "minimax_m3_vl": {"rotary_dim beside head_dim and rope_parameters": _other_rotary_dim},
     "nemotron": {"hidden_act": _other_than("hidden_act", "relu2")},
+    "nemotron_h": {
+        "attention_bias": _other_than("attention_bias", False),
+        "mamba_proj_bias beside use_bias": lambda settings: (
+            bool(settings.get("mamba_proj_bias")) != bool(settings.get("use_bias"))
+        ),
+    },
     # In a long text transformers keeps the short factors here, and this package does not.
     "phimoe": {
         "rope_parameters": lambda settings: "long_factor" in rope_of_layer(settings, 0),
         "num_experts_per_tok": _other_than("num_experts_per_tok", 2),
+        "attention_bias": _other_than("attention_bias", True),
+        "lm_head_bias": _other_than("lm_head_bias", True),
     },
 }
 

@@ -32,7 +32,8 @@ _SHOWN_BY_TENSORS = re.compile(
 )
 _CORRECTED = {
     "sliding_window": (*attention.WINDOW_EVERYWHERE, *attention.WINDOW_BY_LAYER),
-    "attention_bias": attention.WITH_ATTENTION_BIAS,
+    "attention_bias": (*attention.WITH_ATTENTION_BIAS, "phimoe"),
+    "lm_head_bias": ("phimoe",),
     "final_logit_softcapping": ("gemma3",),
     "attn_logit_softcapping": ("gemma3",),  # which transformers does not apply either
     "scale_attn_weights": ("gpt2", "gpt_bigcode"),
