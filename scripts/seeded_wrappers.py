@@ -157,10 +157,11 @@ def _image_inputs(kind: str) -> dict[str, np.ndarray]:
         )
     if kind == "gemma4":
         rows, columns = np.divmod(np.arange(_PATCHES**2), _PATCHES)
+        sound = np.sin(np.arange(16 * 128) ** 1.3)  # in float32, it would differ by processor
         return dict(
             pixel_values=grid.transpose(1, 3, 2, 4, 0).reshape(1, _PATCHES**2, -1),
             image_position_ids=np.stack([columns, rows], axis=-1)[None],
-            input_features=np.sin(np.arange(16 * 128, dtype=np.float32) ** 1.3).reshape(1, 16, -1),
+            input_features=sound.astype(np.float32).reshape(1, 16, -1),
             input_features_mask=np.ones((1, 16), bool),
         )
     values = (
