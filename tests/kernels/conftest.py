@@ -3,9 +3,11 @@ import sys
 import mlx.core as mx
 import pytest
 
+import support.nvrtc
 from mlx_hadamard import kernels
 from mlx_hadamard.kernels import reference, selfcheck
 from mlx_hadamard.kernels.gpu import backend as gpu
+from mlx_hadamard.kernels.gpu import nvrtc
 from support import metal_shim
 
 
@@ -38,3 +40,15 @@ def backend(request, monkeypatch):
         kernels.backend()  # for its BLAS
         yield reference
     assert not selfcheck.failures
+
+
+@pytest.fixture
+def cuda_compiler(monkeypatch, tmp_path):
+    """NVRTC with an empty cache. Without a GPU, it compiles for an H100."""
+    if sys.platform != "linux":
+        pytest.skip("NVRTC needs Linux")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    if not kernels.on_cuda():
+        monkeypatch.setattr(nvrtc, "_library", support.nvrtc.library)
+        monkeypatch.setattr(nvrtc, "architecture", lambda: 90)
+    return nvrtc

@@ -20,9 +20,9 @@ def on_gpu(request, monkeypatch):
     monkeypatch.setattr(dispatch, "backend", lambda: gpu)
     monkeypatch.setattr(selfcheck, "_verdicts", {})
     monkeypatch.setattr(selfcheck, "failures", [])
-    jit._kernel.cache_clear()
+    jit._metal_kernel.cache_clear()
     yield
-    jit._kernel.cache_clear()
+    jit._metal_kernel.cache_clear()
 
 
 def falls_back_with_one_warning(cause):

@@ -9,6 +9,7 @@ import sys
 import warnings
 from pathlib import Path
 
+from ..disk import cache_folder
 from . import build, structs
 
 # Arguments: p is a pointer, i a 64-bit integer, b a bool.
@@ -69,8 +70,7 @@ def _library_path() -> Path:
     shipped = build.FOLDER / build.library_name(variant())
     if shipped.exists():
         return shipped
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return build.compile_library(variant(), cache / "mlx-hadamard")  # a checkout, never installed
+    return build.compile_library(variant(), cache_folder())  # a checkout, never installed
 
 
 def _openblas() -> ctypes.CDLL:

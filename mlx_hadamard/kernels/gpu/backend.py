@@ -235,9 +235,9 @@ def trellis_sweep(*arguments: Any) -> Results | None:
 
     def trial() -> tuple[Any, Results]:
         small = exact_trellis_sweep(2, 2)
-        launch = trellis.sweep(small, 5, 9)
+        launch = trellis.sweep(small, words, window)
         assert launch is not None
-        return lambda: launch()[:2], reference.trellis_sweep(*small, 5, 9)
+        return lambda: launch()[:2], reference.trellis_sweep(*small, words, window)
 
     result = _run(trellis.sweep(tuple(arrays), words, window), trial)
     return result[:2] if result else None

@@ -6,12 +6,13 @@ import mlx.core as mx
 
 from ...portable.trellis import BAND, band_table
 from ..operands import Matrix, Prologue, Rotation, output_width, stored_order
-from .jit import Launch
+from .jit import Launch, is_cuda
 from .launches import ceil_div, prepare
 
 _MOST_THREADS, _MOST_ITEMS = 512, 8
 _MATVEC_GROUPS = 256  # for one row of x
 _SEARCH_GROUPS, _MOST_STATES = 512, 2048  # two steps' costs take half of a Metal group's memory
+_MOST_KEPT = 64  # values of windows in a thread's registers
 
 
 def _codes(matrix: Matrix) -> tuple[dict[str, float], dict[str, mx.array]]:
@@ -116,10 +117,18 @@ def sweep(arrays: tuple[mx.array, ...], words: int, window: int) -> Launch | Non
     if not 2 * BAND <= states <= _MOST_STATES:
         return None
     groups = min(bands, _SEARCH_GROUPS)
+    threads = min(states >> words % 2, _MOST_THREADS)  # each has whole states, at every step
+    constants = {
+        "THREADS": threads,
+        "WORDS": words,
+        "WINDOW": window,
+        "KEPT": is_cuda() and 2**window // threads <= _MOST_KEPT,
+        "MOST_GROUPS": _SEARCH_GROUPS,
+    }
     return Launch(
         "trellis_sweep.h",
-        constants={"THREADS": 512, "MOST_STATES": _MOST_STATES, "MOST_GROUPS": _SEARCH_GROUPS},
-        inputs=inputs | {"settings": mx.array([words, window])},
+        constants=constants,
+        inputs=inputs,
         outputs={
             "rings": (bands * words, columns),
             "errors": (bands * BAND, columns),

@@ -7,7 +7,7 @@
 #define BARRIER() __syncthreads()
 #define DEVICE_BARRIER() __syncthreads()
 #define FUNNEL(low, high, shift) __funnelshift_r(low, high, shift)
-#define HALF(bits) __ushort_as_half((unsigned short)(bits))
+#define HALF(bits) float16_t::from_bits(bits)
 #define PREFETCH(address) asm volatile("prefetch.global.L2 [%0];" ::"l"(address))
 #define SHUFFLE_XOR(value, mask) __shfl_xor_sync(0xffffffffu, value, mask)
 #define EXP(x) __expf(x)
@@ -20,6 +20,45 @@
 #define BITS_FLOAT(x) __uint_as_float(x)
 
 typedef long long i64;
+typedef unsigned char uint8_t;
+typedef unsigned short uint16_t;
+typedef unsigned uint32_t;
+typedef int int32_t;
+typedef float float32_t;
+
+// CUDA's own headers for these two take longer to compile than any kernel.
+struct float16_t {
+  unsigned short bits;
+  float16_t() = default;
+  FUNCTION explicit float16_t(float x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); }
+  FUNCTION static float16_t from_bits(unsigned short bits) {
+    float16_t x;
+    x.bits = bits;
+    return x;
+  }
+  FUNCTION operator float() const {
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+    return x;
+  }
+  FUNCTION float16_t operator+(float16_t other) const {
+    asm("add.f16 %0, %0, %1;" : "+h"(other.bits) : "h"(bits));
+    return other;
+  }
+};
+
+struct bfloat16_t {
+  unsigned short bits;
+  bfloat16_t() = default;
+  FUNCTION explicit bfloat16_t(float x) {
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+#else
+    bits = x != x ? 0x7fff : (FLOAT_BITS(x) + 0x7fff + (FLOAT_BITS(x) >> 16 & 1)) >> 16;
+#endif
+  }
+  FUNCTION operator float() const { return BITS_FLOAT((unsigned)bits << 16); }
+};
 
 template <typename T>
 struct alignas(16) Eight {
