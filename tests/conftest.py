@@ -7,14 +7,19 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 import functools
 import gc
 import json
+import sys
 
 import mlx.core as mx
 import pytest
 
 import mlx_hadamard
 import seeded
+from mlx_hadamard import kernels
 from mlx_hadamard.cli import main
 from mlx_hadamard.conversion import pipeline, reading
+from mlx_hadamard.kernels import selfcheck
+from mlx_hadamard.kernels.gpu import backend as gpu
+from support import cuda_shim, metal_shim
 from support.models import TEXT
 from support.wrappers import write_wrapper
 
@@ -94,3 +99,15 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def on_cuda(monkeypatch):
+    """The CUDA back end, real or shimmed. No kernel may fail its self-check meanwhile."""
+    monkeypatch.setattr(selfcheck, "failures", [])
+    if not kernels.on_cuda():
+        if sys.platform != "linux" or metal_shim.compiler() is None:
+            pytest.skip("the shim needs Linux and a C++ compiler")
+        cuda_shim.install(monkeypatch)
+    yield gpu
+    assert not selfcheck.failures

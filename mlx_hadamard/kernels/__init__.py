@@ -1,5 +1,6 @@
 """Internal. One signature for each operation, run by the best back end for the default device."""
 
+from .appending import update_and_fetch
 from .device import (
     explain_failure,
     free_memory,
@@ -42,6 +43,7 @@ from .operations import (
     decode,
     divergence,
     expert_linear,
+    finish_step,
     gram,
     linear,
     look_up,

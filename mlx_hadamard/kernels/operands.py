@@ -61,7 +61,7 @@ class TrellisScheme(Scheme):
 class Operand:
     """Arrays that outlive a call. A back end keeps its own form of them in `memo`."""
 
-    memo: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
+    memo: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"memo": {}}  # it holds raw addresses, which a copy must not share
@@ -187,6 +187,8 @@ class Projection:
 class LayerSteps(Protocol):
     """A decoder layer's work as ordinary operations, for a back end to compile or fall back on."""
 
+    def project(self, x: mx.array) -> mx.array: ...
+
     def before_cache(self, x: mx.array, offset: int | mx.array) -> tuple[mx.array, ...]: ...
 
     def attend(self, q: mx.array, k: mx.array, v: mx.array, mask: Mask, cache: Any) -> mx.array: ...
@@ -198,9 +200,9 @@ class LayerSteps(Protocol):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class DecoderLayer(Operand):
-    """Attention and an MLP that are made of four projections, so that a back end can run all."""
+    """Attention and an MLP, which a back end can run whole if they are four projections."""
 
-    projections: tuple[Projection, ...]  # into and out of attention, then into and out of the MLP
+    projections: tuple[Projection, ...]  # into and out of attention, then of the MLP. Or none.
     heads: Heads
     scale: float
     softcap: float

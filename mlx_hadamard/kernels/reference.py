@@ -214,9 +214,14 @@ def decode(layer: DecoderLayer, x: mx.array, mask: Mask, cache: Any) -> mx.array
     """One new token for each sequence, through a whole decoder layer.
 
     Decoding is bound by the cost of calls, not by arithmetic. So the CPU makes this one C call,
-    and a GPU two compiled graphs.
+    CUDA one launch, and Metal two compiled graphs.
     """
     return layer.steps(x, mask, cache)
+
+
+def finish_step(y: mx.array) -> mx.array:
+    """`y`, which is the last decoder layer's output for one new token of each sequence."""
+    return y
 
 
 def _log_probabilities(logits: mx.array) -> mx.array:

@@ -9,7 +9,7 @@ from mlx_lm.models.base import scaled_dot_product_attention
 
 from .. import kernels
 from ..kernels import DecoderLayer, Heads, Mask, Norm
-from .projection import Merged, Step
+from .projection import AfterMPSGraph, Merged, Step
 
 
 def _add(x: mx.array, step: Step, y: mx.array, post_norm: Norm | None) -> mx.array:
@@ -35,14 +35,17 @@ class Steps:
     mlp_out: Step | None  # None if `mlp_in` is the whole of a mixture of experts
     mlp_post_norm: Norm | None
 
+    def project(self, x: mx.array) -> mx.array:
+        return self.qkv(x, None)
+
     def before_cache(self, x: mx.array, offset: int | mx.array) -> tuple[mx.array, ...]:
-        return kernels.split_heads(self.qkv(x, None), self.heads, offset)
+        return kernels.split_heads(self.project(x), self.heads, offset)
 
     def attend(self, q: mx.array, k: mx.array, v: mx.array, mask: Mask, cache: Any) -> mx.array:
         if hasattr(cache, "update_and_attend"):
             return cache.update_and_attend(q, k, v, self.scale, mask, self.softcap)
         if cache is not None:
-            k, v = cache.update_and_fetch(k, v)
+            k, v = kernels.update_and_fetch(cache, k, v)
         if isinstance(k, mx.array):
             return kernels.attention(q, k, v, self.scale, mask, self.softcap)
         if self.softcap:
@@ -83,10 +86,10 @@ class _Decoding:
 def fastest(steps: Steps) -> Forward:
     four = steps.qkv, steps.attention_out, steps.mlp_in, steps.mlp_out
     projections = tuple(step for step in four if isinstance(step, Merged))
-    if len(projections) < len(four):
-        return steps
+    if any(isinstance(step, AfterMPSGraph) for step in four):
+        return steps  # that waits for the GPU, so it cannot be compiled
     layer = DecoderLayer(
-        projections=projections,
+        projections=projections if len(projections) == len(four) else (),
         heads=steps.heads,
         scale=steps.scale,
         softcap=steps.softcap,

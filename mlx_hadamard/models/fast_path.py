@@ -9,6 +9,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from .. import kernels
 from ..errors import InputError
 from ..kernels import Activation, Mask, Norm
 from ..portable.attention import Windowed
@@ -71,6 +72,7 @@ class FastDecoderLayer(nn.Module):
     _merged: Forward | None
     _steps: Steps | None
     _snapshot: Any
+    _is_last: bool
 
     def _run(self, x: mx.array, mask: Mask, cache: Any, query_scale: mx.array | None) -> mx.array:
         if self._merged is not None and not self._snapshot.matches(self):
@@ -79,8 +81,11 @@ class FastDecoderLayer(nn.Module):
         if isinstance(attention, Windowed):
             mask = attention.windowed(x, mask, cache)
         if self._merged is not None and query_scale is None:
-            return self._merged(x, mask, cache)
-        return (self._steps or _plan(self, self._layout, Separate))(x, mask, cache, query_scale)
+            y = self._merged(x, mask, cache)
+        else:
+            y = (self._steps or _plan(self, self._layout, Separate))(x, mask, cache, query_scale)
+        ends_step = self._is_last and cache is not None and x.shape[1] == 1
+        return kernels.finish_step(y) if ends_step else y
 
     def __call__(self, x: mx.array, mask: Mask = None, cache: Any = None) -> mx.array:
         return self._run(x, mask, cache, None)
@@ -122,6 +127,7 @@ def install_fast_path(model: nn.Module, config: dict[str, Any], merged: bool, ge
         heads = head_counts(layer[family.attention.module], family)
         extend(layer, _ScaledQueries if family.scaled_queries else FastDecoderLayer)
         layer._layout = _Layout(family, activated, heads)
+        layer._is_last = merged and layer is model.layers[-1]
         layer._steps = _plan(layer, layer._layout, merge) if merged else None
         layer._merged = fastest(layer._steps) if merged else None
         layer._snapshot = Snapshot(layer) if merged else None

@@ -55,21 +55,6 @@ def test_attention(backend, length, total, mask, softcap):
     assert_close(backend.attention(q, k, v, 0.3, given, softcap), wanted)
 
 
-@pytest.mark.parametrize(
-    ("size", "length", "dtype"),
-    [(32, 1, mx.float32), (128, 300, mx.bfloat16), (256, 67, mx.float32)],
-)
-def test_one_token_over_the_start_of_a_cache(backend, size, length, dtype):
-    if not hasattr(getattr(backend, "module", None), "attend_prefix"):
-        pytest.skip("only the GPU back end has it")
-    q = normal(2, 4, 1, size, dtype=dtype)
-    k, v = (normal(2, 2, 320, size, dtype=dtype, seed=i) for i in (1, 2))
-    scores = wide(q) @ wide(k)[:, :, :length].repeat(2, 1).swapaxes(2, 3)
-    wanted = np.exp(oracle.log_softmax(0.3 * scores)) @ wide(v)[:, :, :length].repeat(2, 1)
-    k[:, :, length:] = v[:, :, length:] = float("nan")
-    assert_close(backend.attend_prefix(q, k, v, mx.array([length]), 0.3), wanted.reshape(2, 1, -1))
-
-
 def packed_tokens(size, bits, near, far, dtype, seed):
     """Tokens in buffers with room to spare, and what they stand for."""
     group = min(size, 64)
@@ -93,7 +78,7 @@ def packed_tokens(size, bits, near, far, dtype, seed):
     ],
 )
 def test_attention_over_a_packed_cache(backend, size, bits, length, far, dtype):
-    if length > 1 and hasattr(getattr(backend, "module", None), "attend_prefix"):
+    if length > 1 and hasattr(getattr(backend, "module", None), "finish_step"):
         pytest.skip("the GPU kernel takes one token")
     q = normal(2, 6, length, size, dtype=dtype)
     (keys, k), (values, v) = (packed_tokens(size, n, 37, far, dtype, i) for i, n in enumerate(bits))

@@ -8,6 +8,7 @@ from mlx_hadamard import kernels
 from mlx_hadamard.kernels import Activation, Matrix, Norm, Rotation, Scheme, affine_matrix
 from mlx_hadamard.kernels.gpu import backend as gpu
 from support import oracle
+from support.matrices import packed
 from support.oracle import assert_close, normal, wide
 
 # Each count takes another path on the CPU.
@@ -17,13 +18,6 @@ ROWS = [1, 3, 37, 1100]
 @pytest.fixture
 def linear():
     return getattr(kernels.backend(), "linear", kernels.linear)
-
-
-def packed(outputs, inputs, scheme, dtype, bias=None):
-    weight, scales, biases = mx.quantize(
-        normal(outputs, inputs, dtype=dtype), scheme.group_size, scheme.bits
-    )
-    return replace(affine_matrix(scheme, weight, scales, biases), bias=bias)
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])

@@ -1,12 +1,13 @@
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import mlx.core as mx
 import pytest
 
-from mlx_hadamard.kernels import TrellisScheme, diagnosis, selfcheck
+from mlx_hadamard.kernels import Norm, Scheme, selfcheck
 from mlx_hadamard.kernels.gpu import backend as gpu
-from mlx_hadamard.kernels.gpu import jit, trellis
+from mlx_hadamard.kernels.gpu import checked, cuda, jit, trellis
+from support.matrices import LOW, coded, packed
+from support.oracle import normal
 
 SOURCE = 'extern "C" __global__ void fill(float* y) { y[threadIdx.x] = 1; }'
 
@@ -63,30 +64,28 @@ def test_the_compiler_says_what_is_wrong(cuda_compiler):
 
 
 @pytest.mark.parametrize("architecture", [75, 90])
-def test_the_kernels_compile_for_cuda(cuda_compiler, monkeypatch, architecture):
+def test_the_kernels_compile(cuda_compiler, monkeypatch, architecture):
     files = set()
 
     def compile_only(launch):
-        axes = tuple(launch.inputs[name].ndim for name in jit._measured(launch.file))
         if launch.file not in files:
-            assert cuda_compiler.machine_code(jit.cuda_source(launch.variant, axes))
+            assert cuda_compiler.machine_code(cuda.source_alone(launch.cuda_call()[0]))
         files.add(launch.file)
-        return [mx.zeros(launch.outputs[name], dtype) for name, dtype in launch.variant.outputs]
+        return launch.promised
 
     monkeypatch.setattr(cuda_compiler, "architecture", lambda: architecture)
+    monkeypatch.setattr(cuda, "multiprocessors", lambda: 132)
     monkeypatch.setattr(jit.Launch, "__call__", compile_only)
-    monkeypatch.setattr(gpu, "trusted", lambda *_: True)
-    for module in gpu, trellis:
+    monkeypatch.setattr(checked, "trusted", lambda *_: True)
+    for module in checked, trellis:
         monkeypatch.setattr(module, "is_cuda", lambda: True)
-    for _, operation, arguments in diagnosis._cases():
-        if hasattr(gpu, operation):
-            getattr(gpu, operation)(*arguments)
-        if operation == "linear":
-            gpu.unpacked(arguments[1], mx.bfloat16)
-            if layout := arguments[1].trellis:
-                table = replace(arguments[1], scheme=TrellisScheme.of(layout._replace(mixed=False)))
-                gpu.look_up(table, mx.arange(3), mx.float16)
-    q = selfcheck.noise((1, 2, 1, 64))
-    gpu.attend_prefix(q, q, q, mx.array([1]), 1.0)
-    parts = {"begin.cu", "dialect.cu", "helpers.h", "prepare.h"}
-    assert files == {path.name for path in jit._SOURCES.glob("*.[ch]*")} - parts
+    x, table = normal(2, 96, dtype=mx.float16), coded(LOW, mixed=False, dtype=mx.float16)
+    for matrix in table, packed(8, 96, Scheme(3, 32), mx.float16):
+        files.discard("product.cu")
+        gpu.linear(x, matrix)
+        gpu.unpacked(matrix, mx.bfloat16)
+    gpu.look_up(table, mx.arange(3), mx.float16)
+    gpu.trellis_sweep(*selfcheck.exact_trellis_sweep(2, 2), 5, 9)
+    gpu.transform(x, Norm(x[0], 1e-5))
+    wanted = {"stage.cu", "product.cu"} if architecture > 75 else {"matvec.cu", "trellis_matvec.h"}
+    assert files >= wanted | {"trellis_sweep.h", "trellis_look_up.h", "unpack.cu", "transform.h"}

@@ -8,32 +8,15 @@ import pytest
 from mlx_hadamard import kernels
 from mlx_hadamard.kernels import (
     Activation,
-    Matrix,
     Norm,
     Rotation,
-    TrellisScheme,
     selfcheck,
     viterbi,
 )
 from mlx_hadamard.kernels.gpu import backend as gpu
-from mlx_hadamard.portable.trellis import Run, TrellisLayout
 from support import oracle
+from support.matrices import HIGH, LOW, coded
 from support.oracle import assert_close, normal, wide
-
-LOW, HIGH = (Run(1, 2, 10), Run(2, 7, 13)), (Run(1, 11, 16), Run(1, 16, 16), Run(1, 5, 12))
-
-
-def coded(runs, width=96, *, mixed=True, experts=(), dtype=mx.float32, rows=170):
-    rng, words = np.random.default_rng(0), sum(run.bands * run.words for run in runs)
-    parts = {
-        "cell_scales": normal(*experts, 3, width // 32, dtype=dtype),
-        "output_scales": normal(*experts, rows, dtype=dtype),
-    }
-    if not mixed:
-        parts["positions"] = mx.array(rng.permutation(rows), mx.uint16)
-    weight = mx.array(rng.integers(0, 2**32, (*experts, words, width), np.uint32))
-    scheme = TrellisScheme.of(TrellisLayout(rows, 32, runs, mixed, not mixed))
-    return Matrix(weight, scheme=scheme, parts=parts)
 
 
 @pytest.mark.parametrize(("runs", "mixed"), [(LOW, True), (HIGH, False)])

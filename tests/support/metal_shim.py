@@ -36,6 +36,16 @@ def compiler():
     return None
 
 
+def shared_library(text, *options):
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "kernel.cpp").write_text(text)
+        flags = ["-std=c++17", "-shared", "-fPIC", "-w", "-fvisibility-inlines-hidden", *options]
+        command = [*compiler(), *flags, "kernel.cpp", "-o", "kernel.so"]
+        done = subprocess.run(command, cwd=scratch, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return ctypes.CDLL(f"{scratch}/kernel.so")
+
+
 def _generated_source(kernel, inputs, call):
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as printed:
         stdout = os.dup(1)
@@ -73,13 +83,7 @@ def _build(source):
     text = (
         f'#include "{_SHIM}"\n{body}\nvoid shim::call() {{ {instance}({", ".join(arguments)}); }}'
     )
-    with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "kernel.cpp").write_text(text)
-        flags = ["-std=c++17", "-shared", "-fPIC", "-w", "-fvisibility-inlines-hidden"]
-        command = [*compiler(), *flags, "kernel.cpp", "-o", "kernel.so"]
-        done = subprocess.run(command, cwd=scratch, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return ctypes.CDLL(f"{scratch}/kernel.so"), buffers
+    return shared_library(text), buffers
 
 
 def _guarded(data):

@@ -1,29 +1,14 @@
-"""A decoding step as one C call, which appends to mlx-lm's `KVCache` in place.
+"""A decoding step as one C call, which appends to mlx-lm's `KVCache` in place."""
 
-Going through MLX to update the cache costs more than the layer's arithmetic. But other arrays may
-share the cache's buffers: a deep copy, or a saved state. All that they can read lies below the
-furthest position that was ever written. So a step writes in place only at that position, and only
-for the cache object that last wrote there. Other steps go through MLX, which copies if it must.
-"""
-
-import weakref
 from typing import Any
 
 import mlx.core as mx
 from mlx_lm.models.cache import KVCache
 
+from .. import appending
 from ..operands import DecoderLayer, Mask
 from . import library, structs
 from .buffers import Pins, output
-
-_last_writes: weakref.WeakKeyDictionary[KVCache, tuple[Any, Any, int]] = weakref.WeakKeyDictionary()
-
-
-def _appends(cache: KVCache) -> bool:
-    if cache not in _last_writes:
-        return False
-    keys, values, offset = _last_writes[cache]
-    return keys() is cache.keys and values() is cache.values and offset == cache.offset
 
 
 def _runs_in_c(layer: DecoderLayer) -> bool:
@@ -41,10 +26,10 @@ def decode(layer: DecoderLayer, x: mx.array, mask: Mask, cache: Any) -> mx.array
         return None
     if heads.rope is not None and heads.frequencies is None:
         return None
-    if not _runs_in_c(layer):
+    if not layer.projections or not _runs_in_c(layer):
         return None
     pin = Pins()
-    if _appends(cache) and _fits(layer, x, cache):
+    if appending.claimed(cache, cache.offset) and _fits(layer, x, cache):
         assert kernels is not None
         y, out = output(x.shape)
         buffers = pin(cache.keys), pin(cache.values), cache.keys.shape[2]
@@ -53,7 +38,7 @@ def decode(layer: DecoderLayer, x: mx.array, mask: Mask, cache: Any) -> mx.array
     else:
         y = layer.steps(x, mask, cache)
         cache.keys, cache.values = mx.contiguous(cache.keys), mx.contiguous(cache.values)
-    _last_writes[cache] = weakref.ref(cache.keys), weakref.ref(cache.values), cache.offset
+    appending.claim(cache, cache.offset)
     return y
 
 

@@ -1,5 +1,6 @@
 """For each kernel, the launch that computes an operation, or None if it does not fit the input."""
 
+import functools
 import math
 from typing import Any
 
@@ -85,7 +86,9 @@ def transform(
     rotation: Rotation | None,
     transposed: bool,
     scheme: Scheme | None,
+    residual: mx.array | None = None,
 ) -> Launch | None:
+    """With a `residual`, which is added last, it can be a link of a chain."""
     if (prepared := prepare(x, before, rotation, transposed, scheme)) is None:
         return None
     constants, inputs = prepared
@@ -94,15 +97,18 @@ def transform(
     if isinstance(before, Norm):  # a thread group takes a row, and its threads whole blocks
         unit = max(32, block // 8)
         threads = min(ceil_div(chunks, 4 * unit) * unit, _MOST_THREADS)
+        threads = threads if residual is None else _MOST_THREADS
         items, groups = ceil_div(chunks, threads), rows
     else:
         threads, items = _LARGE_BLOCKS.get(block, (256, 2))
         groups = ceil_div(rows * chunks, threads * items)
     if items > _MOST_ITEMS or groups * threads >= 2**31:
         return None
-    constants |= {"THREADS": threads, "ITEMS": items}
+    constants |= {"THREADS": threads, "ITEMS": items, "RESIDUAL": residual is not None}
+    if residual is not None:  # Gemma's residual stream overflows float16, and mlx-lm saturates it
+        constants["LIMIT"], inputs["residual"] = float(mx.finfo(x.dtype).max), residual
     outputs = {"y": (*x.shape[:-1], 8 * chunks)}
-    return Launch("transform.h", constants, inputs, outputs, x.dtype, (groups, 1))
+    return Launch("transform.h", constants, inputs, outputs, x.dtype, groups)
 
 
 def matvec(
@@ -121,9 +127,6 @@ def matvec(
         return None
     if residual is not None and residual.shape != shape:
         return None
-    if rotation and rotation.block > 256 and shared_bytes > 30 << 10:
-        # With the exchange buffer this passes 48 KiB, which MLX asks for only above 48,000 bytes.
-        shared_bytes = max(shared_bytes, 48 << 10)
     constants, inputs = prepared
     constants |= {
         "THREADS": _MOST_THREADS,
@@ -138,8 +141,17 @@ def matvec(
     inputs |= matrix.tensors
     inputs |= {name: array for name, array in optional.items() if array is not None}
     needed = ceil_div(outputs, _MATVEC_ROWS * _MOST_THREADS // 32)
-    groups = ceil_div(needed, ceil_div(needed, _MATVEC_GROUPS)), x.size // x.shape[-1]
-    return Launch("matvec.cu", constants, inputs, {"y": shape}, x.dtype, groups, shared_bytes)
+    sharing = ceil_div(needed, ceil_div(needed, _MATVEC_GROUPS))
+    return Launch(
+        "matvec.cu",
+        constants,
+        inputs,
+        outputs={"y": shape},
+        dtype=x.dtype,
+        groups=sharing * (x.size // x.shape[-1]),
+        scalars={"sharing": sharing},
+        shared_bytes=shared_bytes,
+    )
 
 
 def unpack(matrix: Matrix, dtype: mx.Dtype) -> Launch | None:
@@ -152,16 +164,26 @@ def unpack(matrix: Matrix, dtype: mx.Dtype) -> Launch | None:
         "BITS": scheme.bits,
         "GROUP_SIZE": scheme.group_size,
     }
-    groups = ceil_div(rows * width, 8 * 256 * 4), 1
+    groups = ceil_div(rows * width, 8 * 256 * 4)
     return Launch("unpack.cu", constants, matrix.tensors, {"y": (rows, width)}, dtype, groups)
 
 
-def split_heads(qkv: mx.array, heads: Heads, offsets: mx.array) -> Launch | None:
-    (batch, length, width), count = qkv.shape, heads.queries + 2 * heads.keys
+@functools.lru_cache(maxsize=4)
+def _one_offset(offset: int) -> mx.array:
+    return mx.array([offset], mx.int32)  # every layer of a step asks for the same one
+
+
+def offsets_of(offset: int | mx.array) -> mx.array:
+    return _one_offset(offset) if isinstance(offset, int) else offset.astype(mx.int32).reshape(-1)
+
+
+def turning(qkv: mx.array, heads: Heads) -> tuple[Constants, dict[str, mx.array]] | None:
+    """The constants and inputs of turn_head.h."""
     query_norm, key_norm, frequencies = heads.query_norm, heads.key_norm, heads.frequencies
-    if not qkv.size or qkv.dtype not in _FLOATS or width != count * heads.size:
+    width = (heads.queries + 2 * heads.keys) * heads.size
+    if not qkv.size or qkv.dtype not in _FLOATS or qkv.shape[-1] != width:
         return None
-    if (heads.rope is not None and frequencies is None) or offsets.size not in (1, batch):
+    if heads.rope is not None and frequencies is None:
         return None
     inputs = {"qkv": qkv}
     if query_norm and key_norm and query_norm.eps == key_norm.eps and not query_norm.centred:
@@ -169,9 +191,8 @@ def split_heads(qkv: mx.array, heads: Heads, offsets: mx.array) -> Launch | None
     elif query_norm or key_norm:
         return None
     if frequencies is not None:
-        inputs |= {"frequencies": frequencies, "offsets": offsets}
+        inputs["frequencies"] = frequencies
     constants = {
-        "THREADS": 128,
         "QUERIES": heads.queries,
         "KEYS": heads.keys,
         "SIZE": heads.size,
@@ -180,37 +201,25 @@ def split_heads(qkv: mx.array, heads: Heads, offsets: mx.array) -> Launch | None
         "EPS": float(query_norm.eps) if query_norm else 0.0,
         "PAIRS": 0 if frequencies is None else frequencies.size,
         "MAGNITUDE": float(heads.magnitude),
-        "OFFSET_PER_ROW": offsets.size > 1,
     }
+    return constants, inputs
+
+
+def split_heads(qkv: mx.array, heads: Heads, offsets: mx.array) -> Launch | None:
+    batch, length, width = qkv.shape
+    if (turned := turning(qkv, heads)) is None or offsets.size not in (1, batch):
+        return None
+    constants = turned[0] | {"THREADS": 128, "OFFSET_PER_ROW": offsets.size > 1}
+    inputs = turned[1] | ({} if heads.frequencies is None else {"offsets": offsets})
     counts = {"q": heads.queries, "k": heads.keys, "v": heads.keys}
     outputs = {name: (batch, n, length, heads.size) for name, n in counts.items()}
-    groups = ceil_div(batch * length * count, 4), 1
+    groups = ceil_div(batch * length * width // heads.size, 4)
     return Launch("split_heads.h", constants, inputs, outputs, qkv.dtype, groups)
-
-
-def attend(
-    q: mx.array, keys: mx.array, values: mx.array, lengths: mx.array, scale: float
-) -> Launch | None:
-    batch, queries, _, size = q.shape
-    if size not in (32, 64, 128, 256) or not q.dtype == keys.dtype == values.dtype or not q.size:
-        return None
-    if keys.shape != values.shape or (len(keys), keys.shape[3]) != (batch, size):
-        return None
-    constants = {
-        "THREADS": 512,
-        "QUERIES": queries,
-        "KEYS": keys.shape[1],
-        "SIZE": size,
-        "SCALE": float(scale),
-    }
-    inputs = {"q": q, "keys": keys, "values": values, "lengths": lengths}
-    outputs = {"y": (batch, 1, queries * size)}
-    return Launch("attend.h", constants, inputs, outputs, q.dtype, (batch * queries, 1))
 
 
 def attend_packed(
     q: mx.array, keys: CachedTokens, values: CachedTokens, lengths: mx.array, scale: float
-) -> Launch | None:
+) -> list[Launch] | None:
     (batch, queries, length, size), (_, heads, near, _) = q.shape, keys.precise.shape
     sharing, block = queries // heads, keys.scheme.group_size
     if length != 1 or near > SEGMENT or keys.length % 16 or size > _MOST_THREADS:
@@ -236,16 +245,20 @@ def attend_packed(
         inputs |= {f"{name}_offsets": x.offsets, f"{name}_multiplier": x.multiplier}
     slots = batch * queries, ceil_div(keys.length, SEGMENT) + 1
     outputs = {"means": (*slots, size), "tops": slots, "masses": slots}
-    groups = batch * heads * slots[1], 1
-    return Launch("attend_packed.h", constants, inputs, outputs, mx.float32, groups)
+    groups = batch * heads * slots[1]
+    first = Launch("attend_packed.h", constants, inputs, outputs, mx.float32, groups)
+    return [first, join_parts((batch, queries, size), q.dtype, first.promised, size)]
 
 
-def join_parts(q: mx.array, parts: list[mx.array]) -> Launch:
-    """`parts` are the results of `attend_packed`."""
-    batch, queries, _, size = q.shape
+def join_parts(
+    shape: tuple[int, int, int], dtype: mx.Dtype, parts: list[mx.array], threads: int
+) -> Launch:
+    """`shape` is (batch, queries, size), and `parts` are their means, tops and masses."""
+    batch, queries, size = shape
     inputs = dict(zip(("means", "tops", "masses"), parts, strict=True))
+    constants: Constants = {"THREADS": threads, "SIZE": size}
     outputs = {"y": (batch, 1, queries * size)}
-    return Launch("join_parts.h", {"THREADS": size}, inputs, outputs, q.dtype, (batch * queries, 1))
+    return Launch("join_parts.h", constants, inputs, outputs, dtype, batch * queries)
 
 
 def sweep(arrays: tuple[mx.array, ...], scheme: Scheme) -> Launch:
@@ -261,4 +274,4 @@ def sweep(arrays: tuple[mx.array, ...], scheme: Scheme) -> Launch:
     }
     inputs = dict(zip(names, arrays, strict=True))
     outputs = dict.fromkeys(("levels", "errors"), arrays[0].shape) | {"choices": (rows,)}
-    return Launch("sweep.h", constants, inputs, outputs, mx.float32, (rows, 1))
+    return Launch("sweep.h", constants, inputs, outputs, mx.float32, rows)

@@ -15,12 +15,14 @@ _SEARCH_GROUPS, _MOST_STATES = 512, 2048  # two steps' costs take half of a Meta
 _MOST_KEPT = 64  # values of windows in a thread's registers
 
 
-def _codes(matrix: Matrix) -> tuple[dict[str, float], dict[str, mx.array]]:
+def codes(matrix: Matrix) -> tuple[dict[str, float], dict[str, mx.array]]:
     """The constants and inputs that all readers share. Each array has an axis for experts."""
     if "gpu" not in matrix.memo:
         layout, parts = matrix.trellis, matrix.parts
         assert layout is not None
+        together = all(3 * run.words // 2 + run.window <= 32 for run in layout.runs)
         constants = {
+            "SPAN": 4 if together else 2,  # rows whose windows lie within 32 bits
             "GROUP_SIZE": layout.group_size,
             "MIXED": layout.mixed,
             "REORDERED": layout.reordered,
@@ -59,15 +61,13 @@ def matvec(
     )
     if items > _MOST_ITEMS or (residual is not None and residual.shape != shape):
         return None
-    together = all(3 * run.words // 2 + run.window <= 32 for run in layout.runs)
-    shared_constants, shared_inputs = _codes(matrix)
+    shared_constants, shared_inputs = codes(matrix)
     constants = (
         prepared[0]
         | shared_constants
         | {
             "THREADS": ceil_div(width // 8, items * unit) * unit,
             "ITEMS": items,
-            "SPAN": 4 if together else 2,
             "MOST_GROUPS": _MATVEC_GROUPS,
             "EXPERTS": experts is not None,
             "BIASED": matrix.bias is not None,
@@ -80,29 +80,27 @@ def matvec(
     )
     tiles = 2 * ceil_div(outputs, BAND)
     groups = ceil_div(tiles, ceil_div(tiles, _MATVEC_GROUPS)) * (x.size // x.shape[-1])
-    return Launch("trellis_matvec.h", constants, inputs, {"y": shape}, x.dtype, (groups, 1))
+    return Launch("trellis_matvec.h", constants, inputs, {"y": shape}, x.dtype, groups)
 
 
 def unpack(matrix: Matrix, dtype: mx.Dtype) -> Launch:
-    (constants, inputs), (rows, width) = _codes(matrix), matrix.shape
+    (constants, inputs), (rows, width) = codes(matrix), matrix.shape
     experts = matrix.weight.shape[:-2]
     groups = math.prod(experts) * 2 * ceil_div(rows, BAND) * ceil_div(width, 128)
     outputs = {"y": (*experts, rows, width)}
-    return Launch(
-        "trellis_unpack.h", constants | {"THREADS": 128}, inputs, outputs, dtype, (groups, 1)
-    )
+    return Launch("trellis_unpack.h", constants | {"THREADS": 128}, inputs, outputs, dtype, groups)
 
 
 def look_up(matrix: Matrix, rows: mx.array, dtype: mx.Dtype) -> Launch | None:
     if matrix.trellis is None or matrix.trellis.mixed or not rows.size:
         return None
-    constants, inputs = _codes(matrix)
+    constants, inputs = codes(matrix)
     inputs = inputs | {"rows": rows.astype(mx.uint32).reshape(-1)}
     if matrix.trellis.reordered:
         inputs["positions"] = matrix.parts["positions"]
     outputs = {"y": (*rows.shape, matrix.shape[1])}
     return Launch(
-        "trellis_look_up.h", constants | {"THREADS": 256}, inputs, outputs, dtype, (rows.size, 1)
+        "trellis_look_up.h", constants | {"THREADS": 256}, inputs, outputs, dtype, rows.size
     )
 
 
@@ -135,6 +133,6 @@ def sweep(arrays: tuple[mx.array, ...], words: int, window: int) -> Launch | Non
             "trail": (groups, BAND, states),
         },
         dtype=mx.float32,
-        groups=(groups, 1),
+        groups=groups,
         other_dtypes={"rings": mx.uint32, "trail": mx.uint8},
     )

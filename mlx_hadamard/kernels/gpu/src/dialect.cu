@@ -8,7 +8,7 @@
 #define DEVICE_BARRIER() __syncthreads()
 #define FUNNEL(low, high, shift) __funnelshift_r(low, high, shift)
 #define HALF(bits) float16_t::from_bits(bits)
-#define PREFETCH(address) asm volatile("prefetch.global.L2 [%0];" ::"l"(address))
+#define PREFETCH(address) prefetch(address)
 #define SHUFFLE_XOR(value, mask) __shfl_xor_sync(0xffffffffu, value, mask)
 #define EXP(x) __expf(x)
 #define DIVIDE(a, b) __fdividef(a, b)
@@ -26,37 +26,27 @@ typedef unsigned uint32_t;
 typedef int int32_t;
 typedef float float32_t;
 
-// CUDA's own headers for these two take longer to compile than any kernel.
+#include "ptx.cu"
+
 struct float16_t {
+  static constexpr bool BFLOAT = false;
   unsigned short bits;
   float16_t() = default;
-  FUNCTION explicit float16_t(float x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); }
+  FUNCTION explicit float16_t(float x) : bits(to_half(x)) {}
   FUNCTION static float16_t from_bits(unsigned short bits) {
     float16_t x;
     x.bits = bits;
     return x;
   }
-  FUNCTION operator float() const {
-    float x;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
-    return x;
-  }
-  FUNCTION float16_t operator+(float16_t other) const {
-    asm("add.f16 %0, %0, %1;" : "+h"(other.bits) : "h"(bits));
-    return other;
-  }
+  FUNCTION operator float() const { return from_half(bits); }
+  FUNCTION float16_t operator+(float16_t other) const { return from_bits(add_halves(bits, other.bits)); }
 };
 
 struct bfloat16_t {
+  static constexpr bool BFLOAT = true;
   unsigned short bits;
   bfloat16_t() = default;
-  FUNCTION explicit bfloat16_t(float x) {
-#if __CUDA_ARCH__ >= 800
-    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
-#else
-    bits = x != x ? 0x7fff : (FLOAT_BITS(x) + 0x7fff + (FLOAT_BITS(x) >> 16 & 1)) >> 16;
-#endif
-  }
+  FUNCTION explicit bfloat16_t(float x) : bits(to_bfloat(x)) {}
   FUNCTION operator float() const { return BITS_FLOAT((unsigned)bits << 16); }
 };
 
@@ -90,4 +80,17 @@ FUNCTION void load_words(const unsigned* source, unsigned* words) {
   const uint4 a = ((const uint4*)source)[0], b = ((const uint4*)source)[1];
   words[0] = a.x, words[1] = a.y, words[2] = a.z, words[3] = a.w;
   words[4] = b.x, words[5] = b.y, words[6] = b.z, words[7] = b.w;
+}
+
+// A thread group starts `count` values on their way from memory.
+template <typename T>
+FUNCTION void prefetch_all(const T* first, int count) {
+  for (int at = threadIdx.x * (64 / sizeof(T)); at < count; at += blockDim.x * (64 / sizeof(T))) prefetch(first + at);
+}
+
+// In a chain: wait until the first `earlier` thread groups have written their results.
+FUNCTION void await(const unsigned* done, unsigned earlier) {
+  if (threadIdx.x == 0 && earlier)
+    while (load_acquiring(done) < earlier) continue;
+  BARRIER();
 }

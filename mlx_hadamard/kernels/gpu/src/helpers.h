@@ -93,8 +93,10 @@ FUNCTION void hadamard(PRIVATE float (*v)[8], SHARED_POINTER float* exchange, in
 #define HASH_SCALE 4096.0f
 #define MIXING_SCALE 0.176776695f  // 1 / sqrt(32)
 
+FUNCTION unsigned window_hash(unsigned window) { return window * 0x51C58871u & 0x8FF88FF8u; }
+
 // A window's value over HASH_SCALE. The two halves add up exactly in float16.
 FUNCTION float window_value(unsigned window) {
-  const unsigned hashed = window * 0x51C58871u & 0x8FF88FF8u;
+  const unsigned hashed = window_hash(window);
   return (float)(HALF(hashed) + HALF(hashed >> 16));
 }

@@ -1,4 +1,5 @@
-// y = transform(x) @ W.T + bias + residual for one row of x (blockIdx.y), with W affine-packed.
+// y = transform(x) @ W.T + bias + residual for one row of x, with W affine-packed.
+// This is for float32 and for GPUs before Ampere, which product.cu does not serve.
 // Every thread block transforms x for itself, into shared memory: that is cheaper than a launch.
 //
 // A lane reads 32 codes at a time, and never converts one. A code masked in place, within the low
@@ -7,19 +8,20 @@ constexpr int RUNS = WIDTH / 32, GROUPS = WIDTH / GROUP_SIZE, WORDS = RUNS * BIT
 #define OFFSET(i) ((i) * BITS % 32)
 #define PLACE(i) (OFFSET(i) + BITS <= 24 ? OFFSET(i) : OFFSET(i) - 16)
 const int outputs = weight_shape[0], lane = t % 32;
-const int first_output = (group * (THREADS / 32) + t / 32) * ROWS;
-const int stride = gridDim.x * (THREADS / 32) * ROWS;
+const i64 token = group / sharing;
+const int first_output = (group % sharing * (THREADS / 32) + t / 32) * ROWS;
+const int stride = sharing * (THREADS / 32) * ROWS;
 
 // Start the first weights on their way while x is prepared.
 for (int at = lane * 32; at < ROWS * WORDS; at += 32 * 32)
   if ((i64)first_output * WORDS + at < (i64)outputs * WORDS)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(weight + (i64)first_output * WORDS + at));
+    prefetch(weight + (i64)first_output * WORDS + at);
 
-const i64 first = (i64)blockIdx.y * (WIDTH / 8), end = first + WIDTH / 8;
+const i64 first = token * (WIDTH / 8), end = first + WIDTH / 8;
 
 #include "prepare.h"
 
-extern __shared__ float4 staged[];  // [8][RUNS], so that a warp reads consecutive addresses
+float4* staged = (float4*)dynamic_shared;  // [8][RUNS], so that a warp reads consecutive addresses
 float* run_sums = (float*)(staged + 8 * RUNS);
 UNROLL for (int item = 0; item < ITEMS; item++) {
   const int chunk = item * THREADS + t, run = chunk / 4, quarter = chunk % 4;
@@ -71,7 +73,7 @@ for (int top = first_output; top < outputs; top += stride) {
   UNROLL for (int r = 0; r < ROWS; r++) {
     float total = warp_sum(totals[r]);
     if (lane != r || top + r >= outputs) continue;
-    const i64 at = (i64)blockIdx.y * outputs + top + r;
+    const i64 at = token * outputs + top + r;
 #if BIASED
     total += (float)bias[top + r];
 #endif

@@ -1,0 +1,133 @@
+"""Launches that have passed their self-check. Each function gives None for those that have not."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import mlx.core as mx
+
+from .. import reference
+from ..operands import Matrix, Prologue, Rotation, Scheme
+from ..selfcheck import Results, noise, noisy_trellis, trusted
+from . import launches, trellis
+from .jit import Launch, is_cuda, one_by_one
+from .product import product
+
+Launches = Sequence[Launch]
+# Small launches of the same variants, and what the reference makes of them.
+Trial = Callable[[], tuple[Launch | Launches | None, Results]]
+
+_ONE_AT_A_TIME = 4  # rows of x that each read the weights for themselves, without tensor cores
+
+
+def _listed(given: Launch | Launches | None) -> Launches:
+    return [given] if isinstance(given, Launch) else given or []
+
+
+def checked(given: Launch | Launches | None, trial: Trial) -> Launches | None:
+    def compare() -> tuple[Results, Results]:
+        small, expected = trial()
+        return one_by_one(_listed(small))[: len(expected)], expected
+
+    if not (sequence := _listed(given)):
+        return None
+    name, variants = sequence[-1].file.partition(".")[0], tuple(x.variant for x in sequence)
+    return sequence if trusted(name, variants, compare) else None
+
+
+def run(given: Launch | Launches | None, trial: Trial) -> list[mx.array] | None:
+    sequence = checked(given, trial)
+    return one_by_one(sequence) if sequence else None
+
+
+def sample_of(matrix: Matrix) -> Matrix:
+    """A small matrix that takes the same variant of each kernel."""
+    if matrix.trellis:
+        return noisy_trellis(matrix, (3,) * (matrix.weight.ndim - 2))
+    return matrix.rows(slice(67) if matrix.weight.ndim == 2 else (slice(3), slice(67)))
+
+
+def _in_float32(matrix: Matrix) -> Matrix:
+    return replace(matrix, weight=reference.dequantize(matrix, mx.float32), scheme=None, parts={})
+
+
+def _few_rows(
+    x: mx.array,
+    matrix: Matrix,
+    before: Prologue,
+    rotation: Rotation | None,
+    residual: mx.array | None,
+) -> Launches:
+    if is_cuda() and (found := product(x, matrix, before, rotation, residual)):
+        return found
+    if x.size > _ONE_AT_A_TIME * x.shape[-1] or not (matrix.trellis or is_cuda()):
+        return []
+    matvec = trellis.matvec if matrix.trellis else launches.matvec
+    return _listed(matvec(x, matrix, before, rotation, residual))
+
+
+def linear(
+    x: mx.array,
+    matrix: Matrix,
+    before: Prologue,
+    rotation: Rotation | None,
+    residual: mx.array | None,
+) -> Launches | None:
+    """For the few rows of a decoding step. The weights stay packed."""
+
+    def trial() -> tuple[Launches, Results]:
+        small, top = noise(x.shape, x.dtype), sample_of(matrix)
+        extra = None if residual is None else noise((*x.shape[:-1], top.shape[0]), residual.dtype)
+        wide = small.astype(mx.float32)
+        expected = reference.linear(wide, _in_float32(top), before, rotation, extra)
+        return _few_rows(small, top, before, rotation, extra), [expected]
+
+    return checked(_few_rows(x, matrix, before, rotation, residual), trial)
+
+
+def _few_experts(
+    x: mx.array, indices: mx.array, stack: Matrix, rotation: Rotation | None
+) -> Launches:
+    shape = mx.broadcast_shapes(x.shape[:-2], indices.shape)
+    experts = mx.broadcast_to(indices.astype(mx.uint32), shape)[..., None]
+    if x.shape[:-2] != (*shape[:-1], 1) or not is_cuda():
+        x = mx.broadcast_to(x, (*shape, *x.shape[-2:]))
+    if is_cuda() and (found := product(x, stack, None, rotation, None, experts)):
+        return found
+    rows = mx.broadcast_to(x, (*shape, *x.shape[-2:]))
+    return _listed(trellis.matvec(rows, stack, None, rotation, None, experts.reshape(-1)))
+
+
+def expert_linear(
+    x: mx.array, indices: mx.array, stack: Matrix, rotation: Rotation | None
+) -> Launches | None:
+    """`x` has one row for each choice of an expert, or one for all the choices of a token."""
+
+    def trial() -> tuple[Launches, Results]:
+        small, top = noise(x.shape, x.dtype), sample_of(stack)
+        chosen = (2 * mx.arange(1, indices.size + 1) % len(top.weight)).reshape(indices.shape)
+        wide = small.astype(mx.float32)
+        expected = reference.expert_linear(wide, chosen, _in_float32(top), rotation, False)
+        return _few_experts(small, chosen, top, rotation), [expected]
+
+    return checked(_few_experts(x, indices, stack, rotation), trial)
+
+
+def transform(
+    x: mx.array,
+    before: Prologue,
+    rotation: Rotation | None = None,
+    transposed: bool = False,
+    scheme: Scheme | None = None,
+    residual: mx.array | None = None,
+) -> Launches | None:
+    steps = before, rotation, transposed, scheme
+
+    def trial() -> tuple[Launch | None, Results]:
+        small = noise((3, x.shape[-1]), x.dtype)
+        expected = reference.transform(small.astype(mx.float32), *steps)
+        if residual is None:
+            return launches.transform(small, *steps), [expected]
+        extra = noise(expected.shape, residual.dtype, 1)
+        return launches.transform(small, *steps, extra), [expected + extra]
+
+    return checked(launches.transform(x, *steps, residual), trial)

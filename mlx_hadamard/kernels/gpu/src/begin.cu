@@ -1,2 +1,0 @@
-const int t = threadIdx.x;
-const i64 group = blockIdx.x;

@@ -1,0 +1,80 @@
+// All the instructions that the kernels name. CUDA's own headers for the 16-bit types take longer
+// to compile than any kernel.
+FUNCTION unsigned short to_half(float x) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+
+FUNCTION float from_half(unsigned short bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+FUNCTION unsigned short add_halves(unsigned short a, unsigned short b) {
+  asm("add.f16 %0, %0, %1;" : "+h"(a) : "h"(b));
+  return a;
+}
+
+FUNCTION unsigned short to_bfloat(float x) {
+  unsigned short bits;
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+#else
+  bits = x != x ? 0x7fff : (FLOAT_BITS(x) + 0x7fff + (FLOAT_BITS(x) >> 16 & 1)) >> 16;
+#endif
+  return bits;
+}
+
+FUNCTION void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// Sixteen bytes that will not be read again.
+FUNCTION uint4 load_once(const void* address) {
+  uint4 v;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(address));
+  return v;
+}
+
+FUNCTION unsigned load_acquiring(const unsigned* address) {
+  unsigned value;
+  asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+
+FUNCTION void count_releasing(unsigned* address) {
+  asm volatile("red.release.gpu.add.u32 [%0], 1;" ::"l"(address) : "memory");
+}
+
+// (x & mask) | bits. The compiler would take two instructions for two constants.
+FUNCTION unsigned masked_into(unsigned x, unsigned mask, unsigned bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(x) : "r"(mask), "r"(bits));
+  return x;
+}
+
+// a * b + c for pairs of 16-bit floats.
+template <bool BFLOAT>
+FUNCTION unsigned fma_pairs(unsigned a, unsigned b, unsigned c) {
+  if (BFLOAT) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  else asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// A warp adds A (16 x 16) times B (16 x 8) to `sums`. With g = lane / 4 and c = 2 * (lane % 4):
+//   a0, a1: A[g][c, c + 1], A[g + 8][c, c + 1]    b0: B[c, c + 1][g]
+//   a2, a3: the same from c + 8                   b1: the same from c + 8
+//   sums:   [g][c], [g][c + 1], [g + 8][c], [g + 8][c + 1]
+template <bool BFLOAT>
+FUNCTION void mma(float* sums, unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {
+#define MMA(type)                                                                           \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                        \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                     \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                          \
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
+  if (BFLOAT) MMA("bf16");
+  else MMA("f16");
+#undef MMA
+}
+
+extern __shared__ uint4 dynamic_shared[];

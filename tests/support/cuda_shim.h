@@ -1,0 +1,76 @@
+// Enough of CUDA to run a kernel as C++. It also stands in for ptx.cu, after NVIDIA's PTX manual.
+#include "fibers.h"
+
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __shared__ static
+#define __launch_bounds__(threads)
+#define threadIdx (uint3{(uint)shim::current})
+#define blockIdx shim::position
+#define blockDim (uint3{(uint)shim::threads})
+#define __expf expf
+#define __float_as_uint as_type<uint, float>
+#define __uint_as_float as_type<float, uint>
+
+struct uint2 { uint x, y; };
+struct uint4 { uint x, y, z, w; };
+struct float4 { float x, y, z, w; };
+uint4 dynamic_shared[1 << 13];
+
+template <typename T> T min(T a, T b) { return a < b ? a : b; }
+template <typename T> T max(T a, T b) { return a > b ? a : b; }
+inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline void __syncthreads() { shim::wait(shim::whole, shim::threads); }
+inline uint atomicAdd(uint* at, uint n) { return (*at += n) - n; }
+inline uint __funnelshift_r(uint low, uint high, uint n) { return ((uint64_t)high << 32 | low) >> n % 32; }
+
+template <typename T>
+T __shfl_xor_sync(uint, T value, int mask) { return shim::exchange(value)[shim::current % 32 ^ mask]; }
+
+inline uint __byte_perm(uint low, uint high, uint selector) {
+  uint result = 0;
+  for (int i = 0; i < 4; i++) result |= (((uint64_t)high << 32 | low) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
+  return result;
+}
+
+inline uint16_t to_half(float x) { return as_type<uint16_t>((_Float16)x); }
+inline float from_half(uint16_t bits) { return as_type<_Float16>(bits); }
+inline uint16_t add_halves(uint16_t a, uint16_t b) { return to_half(from_half(a) + from_half(b)); }
+inline uint16_t to_bfloat(float x) { return (as_type<uint>(x) + 0x7fff + (as_type<uint>(x) >> 16 & 1)) >> 16; }
+inline void prefetch(const void*) {}
+inline uint4 load_once(const void* at) { return *(const uint4*)at; }
+inline uint load_acquiring(const uint* at) { return *at; }
+inline void count_releasing(uint* at) { ++*at; }
+inline uint masked_into(uint x, uint mask, uint bits) { return x & mask | bits; }
+
+template <bool BFLOAT>
+float part(uint pair, int side) {
+  return BFLOAT ? as_type<float>(pair >> 16 * side << 16) : from_half(pair >> 16 * side);
+}
+
+template <bool BFLOAT>
+uint fma_pairs(uint a, uint b, uint c) {
+  uint result = 0;
+  for (int side = 0; side < 2; side++) {
+    const float exact = part<BFLOAT>(a, side) * part<BFLOAT>(b, side) + part<BFLOAT>(c, side);
+    result |= (uint)(BFLOAT ? to_bfloat(exact) : to_half(exact)) << 16 * side;
+  }
+  return result;
+}
+
+template <bool BFLOAT>
+void mma(float* sums, uint a0, uint a1, uint a2, uint a3, uint b0, uint b1) {
+  struct Fragments { float a[4][2], b[2][2]; } own;
+  const uint given[] = {a0, a1, a2, a3, b0, b1};
+  for (int i = 0; i < 12; i++) ((float*)&own)[i] = part<BFLOAT>(given[i / 2], i % 2);
+  const Fragments* lanes = shim::exchange(own);
+  const int lane = shim::current % 32;
+  for (int i = 0; i < 4; i++)
+    for (int k = 0; k < 16; k++) {
+      const int holder = k % 8 / 2, column = lane % 4 * 2 + i % 2;
+      sums[i] += lanes[lane / 4 * 4 + holder].a[i / 2 + k / 8 * 2][k % 2] * lanes[4 * column + holder].b[k / 8][k % 2];
+    }
+}
