@@ -5,7 +5,7 @@
 #define __global__
 #define __forceinline__ inline
 #define __shared__ static
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define threadIdx (uint3{(uint)shim::current})
 #define blockIdx shim::position
 #define blockDim (uint3{(uint)shim::threads})
@@ -40,6 +40,7 @@ inline uint16_t to_half(float x) { return as_type<uint16_t>((_Float16)x); }
 inline float from_half(uint16_t bits) { return as_type<_Float16>(bits); }
 inline uint16_t add_halves(uint16_t a, uint16_t b) { return to_half(from_half(a) + from_half(b)); }
 inline uint16_t to_bfloat(float x) { return (as_type<uint>(x) + 0x7fff + (as_type<uint>(x) >> 16 & 1)) >> 16; }
+inline int thread_index() { return shim::current; }
 inline void prefetch(const void*) {}
 inline uint4 load_once(const void* at) { return *(const uint4*)at; }
 inline uint load_acquiring(const uint* at) { return *at; }

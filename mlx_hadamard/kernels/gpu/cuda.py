@@ -54,7 +54,7 @@ class Function(NamedTuple):
             f"{variant.defines}#define AWAIT() {awaiting}",
             f"FUNCTION void {name}({', '.join(parameters)}) {{",
             f"using T = {type_name(variant.dtype)};",
-            "const int t = threadIdx.x;",
+            "const int t = thread_index();",
         ]
         for key, count in self.shapes:
             sizes = ", ".join(f"{key}_{axis}" for axis in range(count))
@@ -64,7 +64,8 @@ class Function(NamedTuple):
 
 
 def module(name: str, functions: str, threads: float, parameters: Iterable[str], body: str) -> str:
-    start = f'extern "C" __global__ __launch_bounds__({threads}) void {name}'
+    bounds = f"{threads}, 1" if "product" in name or "chain" in name else threads
+    start = f'extern "C" __global__ __launch_bounds__({bounds}) void {name}'
     kernel = f"{start}({', '.join(parameters)}) {{\n{body}\n}}\n"
     return read("dialect.cu") + read("helpers.h") + functions + kernel
 

@@ -4,21 +4,20 @@
 // A group may start at once, but at AWAIT it waits until all groups of earlier links are done.
 // Those have lower tickets, so they are running: it cannot wait forever, however few are resident.
 constexpr int DRAWN = 0, DONE = 32;  // a cache line apart
-#define LINK(groups, function, ...)                                                   \
-  if (ticket >= earlier && ticket < earlier + groups)                                 \
-    function(__VA_ARGS__, ticket - earlier, shared_counters + DONE, earlier);         \
-  earlier += groups;
 SHARED unsigned drawn;
-if (blockIdx.x == 0 && threadIdx.x == 0) next_counters[DRAWN] = next_counters[DONE] = 0;
 unsigned* const shared_counters = (unsigned*)counters;
-for (;;) {
+auto draw = [&](bool finished) -> int {
+  BARRIER();
+  if (threadIdx.x == 32 && finished) count_releasing(shared_counters + DONE);
   if (threadIdx.x == 0) drawn = atomicAdd(shared_counters + DRAWN, 1);
   BARRIER();
-  const int ticket = drawn;
-  int earlier = 0;
-  BARRIER();
-  LINKS
-  if (ticket >= earlier) return;
-  BARRIER();
-  if (threadIdx.x == 0) count_releasing(shared_counters + DONE);
-}
+  return drawn;
+};
+#define LINK(groups, function, ...)                                           \
+  for (; ticket < earlier + groups; ticket = draw(true))                      \
+    function(__VA_ARGS__, ticket - earlier, shared_counters + DONE, earlier); \
+  earlier += groups;
+
+if (blockIdx.x == 0 && threadIdx.x == 0) next_counters[DRAWN] = next_counters[DONE] = 0;
+int ticket = draw(false), earlier = 0;
+LINKS

@@ -27,6 +27,15 @@ FUNCTION unsigned short to_bfloat(float x) {
   return bits;
 }
 
+// Unlike threadIdx.x, it keeps the compiler from hoisting a link's addresses out of a chain's loop,
+// where they would spill.
+FUNCTION int thread_index() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index < 1024);
+  return index;
+}
+
 FUNCTION void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Sixteen bytes that will not be read again.
