@@ -14,22 +14,20 @@ class Claim(NamedTuple):
     keys: weakref.ref[Any]
     values: weakref.ref[Any]
     position: int
-    extra: Any  # the back end's own
 
 
 _claims: weakref.WeakKeyDictionary[Any, Claim] = weakref.WeakKeyDictionary()
 
 
-def claim(cache: Any, position: int, extra: Any = None) -> None:
+def claim(cache: Any, position: int) -> None:
     """Note that no array has yet seen `position` of the cache's buffers, which are contiguous."""
-    _claims[cache] = Claim(weakref.ref(cache.keys), weakref.ref(cache.values), position, extra)
+    _claims[cache] = Claim(weakref.ref(cache.keys), weakref.ref(cache.values), position)
 
 
-def claimed(cache: Any, position: int) -> Claim | None:
-    found = _claims.get(cache)
-    if found and found.position == position:
-        return found if found.keys() is cache.keys and found.values() is cache.values else None
-    return None
+def claimed(cache: Any, position: int) -> bool:
+    if (found := _claims.get(cache)) is None or found.position != position:
+        return False
+    return found.keys() is cache.keys and found.values() is cache.values
 
 
 def update_and_fetch(cache: Any, keys: Any, values: Any) -> Any:

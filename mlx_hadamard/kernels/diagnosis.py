@@ -17,7 +17,6 @@ from .device import on_cpu
 from .dispatch import backend
 from .operands import (
     Activation,
-    CachedTokens,
     Heads,
     Matrix,
     Norm,
@@ -68,8 +67,7 @@ def _cases() -> Iterator[tuple[str, str, tuple[Any, ...]]]:
     yield "heads and RoPE", "split_heads", (x[None, :64], heads)
     q = noise((1, 8, 256, 64), dtype)
     yield "attention", "attention", (q, q[:, :2], q[:, 2:4], 0.125, "causal")
-    like = CachedTokens(q[:, :2, :20], matrix, q[:, :2], q[:, :2, :1], 0)
-    sides = (selfcheck.noisy_tokens(like, seed) for seed in (1, 2))
+    sides = (selfcheck.noisy_tokens(q[:, :2, :20], 4, 64, seed) for seed in (1, 2))
     yield "attention, 4-bit cache", "packed_attention", (q[:, :, :1], *sides, 0.125)
     yield "cross-entropy", "cross_entropy", (pairs, mx.arange(rows))
     yield "solver", "sweep", (*selfcheck.exact_sweep(rows, 64, 64), Scheme(4, 64))

@@ -1,6 +1,6 @@
 """What the kernels take besides plain arrays."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal, Protocol
 
@@ -83,6 +83,7 @@ class Norm(Operand):
     eps: float
     centred: bool = False
     shift: mx.array | None = None
+    sum_factor: mx.array | None = None  # only for `normed_sum`
 
 
 @dataclass(frozen=True)
@@ -173,6 +174,17 @@ class Heads(Operand):
     rope: Callable[..., mx.array] | None = None
     frequencies: mx.array | None = None
     magnitude: float = 1.0
+    gated: bool = False  # each query head is followed by the gate of its output
+    parts: int = 3  # of q, k and v. With 2, the keys' projection is the values' too.
+    values_normed: bool = False  # like the keys, but without a gain
+
+    @property
+    def width(self) -> int:
+        return (self.queries * (1 + self.gated) + self.keys * (self.parts - 1)) * self.size
+
+    @property
+    def usual(self) -> bool:
+        return self.parts == 3 and not self.gated and not self.values_normed
 
 
 @dataclass(frozen=True)
@@ -184,35 +196,106 @@ class Projection:
     matrix: Matrix
 
 
-class LayerSteps(Protocol):
-    """A decoder layer's work as ordinary operations, for a back end to compile or fall back on."""
+@dataclass(frozen=True)
+class Clamped:
+    """gpt-oss's gating: `gate * sigmoid(slope * gate) * (up + 1)`, with both held to `limit`."""
 
-    def project(self, x: mx.array) -> mx.array: ...
+    slope: float
+    limit: float
 
-    def before_cache(self, x: mx.array, offset: int | mx.array) -> tuple[mx.array, ...]: ...
 
-    def attend(self, q: mx.array, k: mx.array, v: mx.array, mask: Mask, cache: Any) -> mx.array: ...
+@dataclass(frozen=True, eq=False)
+class Routing:
+    """A token's `chosen` experts are weighted by a softmax over them, or `among_all`."""
 
-    def after_cache(self, x: mx.array, attended: mx.array) -> mx.array: ...
-
-    def __call__(self, x: mx.array, mask: Mask, cache: Any) -> mx.array: ...
+    chosen: int
+    among_all: bool
+    scales: mx.array | None = None  # for each expert
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class DecoderLayer(Operand):
-    """Attention and an MLP, which a back end can run whole if they are four projections."""
+class DeltaRule:
+    """What a gated delta net has besides its linear layers."""
 
-    projections: tuple[Projection, ...]  # into and out of attention, then of the MLP. Or none.
+    key_heads: int
+    taps: mx.array  # (channels, taps, 1), of the convolution over q, k and v
+    log_rates: mx.array  # of each value head's decay
+    step_biases: mx.array
+    norm: Norm
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Attention:
     heads: Heads
     scale: float
-    softcap: float
+    softcap: float = 0.0
+    sinks: mx.array | None = None
+    lends: bool = False  # later layers read its keys and values
+
+
+class AttendingSteps(Protocol):
+    """A decoder layer as ordinary operations, for a back end to record, compile or fall back on."""
+
+    def project(self, x: mx.array) -> mx.array: ...
+
+    def before_cache(self, x: mx.array, offset: int | mx.array) -> tuple[mx.array, ...]:
+        """The projection, and then its heads."""
+
+    def attend(self, heads: Sequence[mx.array], visit: "Visit") -> mx.array: ...
+
+    def finish(
+        self, x: mx.array, qkv: mx.array, attended: mx.array, layer_input: mx.array | None = None
+    ) -> mx.array: ...
+
+    def decode(self, x: mx.array, visit: "Visit") -> mx.array: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlainLayer:
+    """Usual attention and an MLP, as data."""
+
+    projections: tuple[Projection, ...]  # into and out of attention, then of the MLP
     attention_post_norm: Norm | None
     mlp_post_norm: Norm | None
     parallel: bool  # the MLP reads the layer's input, not the attention's result
-    steps: LayerSteps
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AttendingLayer(Operand):
+    attention: Attention
+    steps: AttendingSteps
+    plain: PlainLayer | None
+
+
+@dataclass(frozen=True, eq=False)
+class RecurrentLayer(Operand):
+    """`recur` takes the input and the two arrays of the cache, and gives all three anew."""
+
+    recur: Callable[[mx.array, mx.array, mx.array], tuple[mx.array, ...]]
+
+
+@dataclass(eq=False, slots=True)
+class Visit:
+    """What a decoder layer is called with, besides its input."""
+
+    layer: AttendingLayer | RecurrentLayer
+    mask: Mask
+    cache: Any
+    query_scale: mx.array | None = None
+    layer_input: mx.array | None = None  # from an embedding of the layer's own
+    lender: "Visit | None" = None  # whose keys and values it reads, having none
+    seen: tuple[Any, ...] = ()  # the keys, values and offset of a layer that lends, once it has run
+
+    @property
+    def offset(self) -> Any:
+        return self.lender.seen[2] if self.lender else self.cache.offset
+
+
+# A packed cache keeps the FIRST tokens precise, and the RECENT ones, until a STEP more have come.
+FIRST, RECENT, STEP = 4, 12, 32
 SEGMENT = 128  # packed tokens that share an offset
+CLIP = 0.35  # of a step between levels, given up at each end of a group's range
+RANGE_DTYPE = mx.bfloat16
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,10 @@
-"""The operations that the rest of the package calls. `reference.py` says what each computes."""
+"""The operations that the rest of the package calls. Their references say what each computes."""
 
-from . import reference
+import mlx.core as mx
+
+from . import reference, reference_steps
 from .dispatch import tuned
+from .operands import Norm, Projection
 
 transform = tuned(reference.transform)
 linear = tuned(reference.linear)
@@ -10,11 +13,28 @@ look_up = tuned(reference.look_up)
 split_heads = tuned(reference.split_heads)
 attention = tuned(reference.attention)
 packed_attention = tuned(reference.packed_attention)
-decode = tuned(reference.decode)
-finish_step = tuned(reference.finish_step)
+route = tuned(reference_steps.route)
+gated = tuned(reference_steps.gated)
+combine = tuned(reference_steps.combine)
+delta_rule = tuned(reference_steps.delta_rule)
+decode = tuned(reference_steps.decode)
 cross_entropy = tuned(reference.cross_entropy)
 divergence = tuned(reference.divergence)
 sample = tuned(reference.sample)
 gram = tuned(reference.gram)
 sweep = tuned(reference.sweep)
 trellis_sweep = tuned(reference.trellis_sweep)
+
+
+@tuned
+def normed_sum(x: mx.array, norm: Norm, residual: mx.array | None) -> mx.array:
+    """`residual + norm(x)`, times the norm's factor for the sum."""
+    return reference.saturated_sum(transform(x, norm), residual, norm.sum_factor)
+
+
+@tuned
+def chosen_linear(x: mx.array, indices: mx.array, experts: Projection) -> mx.array:
+    """`linear` with each expert of `indices`. `x` has a row for each, or one for each token."""
+    x = transform(x, experts.before, experts.rotation)
+    x = mx.expand_dims(x, -2 if x.ndim > indices.ndim else (-2, -3))
+    return expert_linear(x, indices, experts.matrix, None, False).squeeze(-2)

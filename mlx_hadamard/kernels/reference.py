@@ -11,11 +11,12 @@ import mlx.nn as nn
 from ..portable.transform import rotate, round_activations
 from ..portable.trellis import trellis_rows, trellis_span
 from .operands import (
+    CLIP,
     MLX_MODES,
+    RANGE_DTYPE,
     SEGMENT,
     Activation,
     CachedTokens,
-    DecoderLayer,
     Heads,
     Mask,
     Matrix,
@@ -27,13 +28,13 @@ from .operands import (
 )
 from .viterbi import trellis_sweep as trellis_sweep
 
-_FUNCTIONS = {"silu": nn.silu, "gelu": nn.gelu, "gelu_tanh": nn.gelu_approx}
+FUNCTIONS = {"silu": nn.silu, "gelu": nn.gelu, "gelu_tanh": nn.gelu_approx}
 _WIDENED_WHOLE, _WIDENED_AT_ONCE = 1 << 25, 1 << 20  # weights
 
 
 @functools.partial(mx.compile, shapeless=True)
 def _gate(gate: mx.array, up: mx.array, function: str) -> mx.array:
-    return _FUNCTIONS[function](gate.astype(mx.float32)) * up
+    return FUNCTIONS[function](gate.astype(mx.float32)) * up
 
 
 def _prologue(x: mx.array, before: Prologue) -> mx.array:
@@ -41,7 +42,7 @@ def _prologue(x: mx.array, before: Prologue) -> mx.array:
         if before.gated:
             gate, up = mx.split(x, 2, axis=-1)
             return _gate(gate, up, before.function)
-        return _FUNCTIONS[before.function](x.astype(mx.float32))
+        return FUNCTIONS[before.function](x.astype(mx.float32))
     if isinstance(before, Norm):
         if before.centred:
             return mx.fast.layer_norm(x, before.gain, before.shift, before.eps)
@@ -67,6 +68,14 @@ def transform(
     if scheme is not None:
         y = round_activations(y, scheme.bits, scheme.group_size, scheme.mode)
     return y.astype(x.dtype)
+
+
+def saturated_sum(x: mx.array, residual: mx.array | None, factor: mx.array | None) -> mx.array:
+    """Gemma's residual stream overflows float16, and mlx-lm saturates it."""
+    if residual is not None:
+        x, limit = x + residual, mx.finfo(mx.float16).max
+        x = mx.clip(x, -limit, limit) if x.dtype == mx.float16 else x
+    return x if factor is None else x * factor
 
 
 def _as_mlx_takes_it(matrix: Matrix) -> dict[str, Any]:
@@ -149,34 +158,47 @@ def expert_linear(
     return y if stack.bias is None else y + stack.bias[indices][..., None, :]
 
 
-def split_heads(
-    qkv: mx.array, heads: Heads, offset: int | mx.array = 0
-) -> tuple[mx.array, mx.array, mx.array]:
+def split_heads(qkv: mx.array, heads: Heads, offset: int | mx.array = 0) -> tuple[mx.array, ...]:
     """(batch, length, all heads) to queries, keys and values, each (batch, heads, length, size).
 
-    Queries and keys go through their norms and RoPE. `offset` is the first token's position.
+    Queries and keys go through their norms and RoPE. `offset` is the first token's position. Heads
+    of one part give only the queries.
     """
     if heads.interleaved:
-        parts = mx.split(mx.unflatten(qkv, -1, (heads.queries, -1)), 3, axis=-1)
+        q, k, v = mx.split(mx.unflatten(qkv, -1, (heads.queries, -1)), 3, axis=-1)
     else:
-        bounds = [heads.queries, heads.queries + heads.keys]
-        parts = mx.split(mx.unflatten(qkv, -1, (-1, heads.size)), bounds, axis=-2)
-    norms = heads.query_norm, heads.key_norm, None
-    q, k, v = (transform(x, norm).swapaxes(1, 2) for x, norm in zip(parts, norms, strict=True))
-    if heads.rope is not None:
-        q, k = heads.rope(q, offset=offset), heads.rope(k, offset=offset)
-    return q, k, v
+        first = heads.queries * (1 + heads.gated)
+        q, k, v = mx.split(mx.unflatten(qkv, -1, (-1, heads.size)), [first, first + heads.keys], -2)
+        q, v = q[..., ::2, :] if heads.gated else q, k if heads.parts == 2 else v
+
+    def turned(x: mx.array, norm: Norm | None) -> mx.array:
+        x = transform(x, norm).swapaxes(1, 2)
+        return x if heads.rope is None else heads.rope(x, offset=offset)
+
+    if heads.parts == 1:
+        return (turned(q, heads.query_norm),)
+    if heads.values_normed and heads.key_norm:
+        v = mx.fast.rms_norm(v, None, heads.key_norm.eps)
+    return turned(q, heads.query_norm), turned(k, heads.key_norm), v.swapaxes(1, 2)
 
 
 def attention(
-    q: mx.array, k: mx.array, v: mx.array, scale: float, mask: Mask = None, softcap: float = 0.0
+    q: mx.array,
+    k: mx.array,
+    v: mx.array,
+    scale: float,
+    mask: Mask = None,
+    softcap: float = 0.0,
+    sinks: mx.array | None = None,
 ) -> mx.array:
     """`softmax(scale * q @ k.T) @ v` as (batch, length, heads * size).
 
     `mask` is None, "causal" or an array. With `softcap`, a score s becomes `c * tanh(s / c)`.
+    Without it, each head's softmax may have one more score, its sink.
     """
     if not softcap:
-        y = mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=mask)
+        sinks = None if sinks is None else sinks.astype(q.dtype)
+        y = mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=mask, sinks=sinks)
         return y.swapaxes(1, 2).flatten(-2)
     k, v = (mx.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
     scores = softcap * mx.tanh((q * (scale / softcap)) @ k.swapaxes(-1, -2))
@@ -187,6 +209,19 @@ def attention(
         floor = mx.finfo(scores.dtype).min
         scores = mx.where(mask, scores, floor) if mask.dtype == mx.bool_ else scores + mask
     return (mx.softmax(scores, axis=-1, precise=True) @ v).swapaxes(1, 2).flatten(-2)
+
+
+def clipped_levels(x: mx.array, scheme: Scheme) -> tuple[mx.array, mx.array, mx.array]:
+    """How a cache rounds: levels, scales and biases, each with an axis for a group's members."""
+    groups, steps = mx.unflatten(x, -1, (-1, scheme.group_size)), 2**scheme.bits - 1
+    low, high = groups.min(axis=-1, keepdims=True), groups.max(axis=-1, keepdims=True)
+    scales = ((high - low) / (steps + 2 * CLIP)).astype(RANGE_DTYPE)
+    biases = ((high + low - steps * scales.astype(mx.float32)) / 2).astype(RANGE_DTYPE)
+    return (
+        mx.clip(mx.round((groups - biases) / mx.maximum(scales, 1e-30)), 0, steps),
+        scales,
+        biases,
+    )
 
 
 def unpack_tokens(tokens: CachedTokens, start: int, end: int) -> mx.array:
@@ -208,20 +243,6 @@ def packed_attention(
         for x in (keys, values)
     )
     return attention(q, k, v, scale, "causal")
-
-
-def decode(layer: DecoderLayer, x: mx.array, mask: Mask, cache: Any) -> mx.array:
-    """One new token for each sequence, through a whole decoder layer.
-
-    Decoding is bound by the cost of calls, not by arithmetic. So the CPU makes this one C call,
-    CUDA one launch, and Metal two compiled graphs.
-    """
-    return layer.steps(x, mask, cache)
-
-
-def finish_step(y: mx.array) -> mx.array:
-    """`y`, which is the last decoder layer's output for one new token of each sequence."""
-    return y
 
 
 def _log_probabilities(logits: mx.array) -> mx.array:

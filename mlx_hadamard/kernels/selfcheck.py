@@ -7,7 +7,15 @@ import mlx.core as mx
 import numpy as np
 
 from ..portable.trellis import BAND
-from .operands import SEGMENT, CachedTokens, Matrix, TrellisScheme, affine_matrix
+from .operands import (
+    RANGE_DTYPE,
+    SEGMENT,
+    CachedTokens,
+    Matrix,
+    Scheme,
+    TrellisScheme,
+    affine_matrix,
+)
 
 Results = Sequence[mx.array]
 
@@ -18,8 +26,12 @@ _verdicts: dict[Hashable, bool] = {}
 failures: list[str] = []
 
 
-def noise(shape: Sequence[int], dtype: mx.Dtype = mx.float32, seed: int = 0) -> mx.array:
+def noise(
+    shape: Sequence[int], dtype: mx.Dtype = mx.float32, seed: int = 0, lazy: bool = False
+) -> mx.array:
     """Normal values that leave MLX's own random state alone."""
+    if lazy:
+        return mx.random.normal(shape, key=mx.random.key(seed)).astype(dtype)
     return mx.array(np.random.default_rng(seed).standard_normal(shape, np.float32)).astype(dtype)
 
 
@@ -35,13 +47,14 @@ def exact_sweep(
     return weight, weight[::-1] / 2, feedback, 1.0 + index % 3, scales, biases
 
 
-def noisy_tokens(like: CachedTokens, seed: int) -> CachedTokens:
-    """A short cache for one sequence, with the heads, the scheme and the dtypes of `like`."""
-    (_, heads, _, size), scheme, dtype = like.precise.shape, like.scheme, like.precise.dtype
-    dense = noise((1, heads, 2 * SEGMENT, size), like.packed.parts["scales"].dtype, seed)
-    precise, offsets = (noise((1, heads, count, size), dtype, seed + count) for count in (19, 2))
-    multiplier = noise((1, heads, 1, size), seed=seed + 4)
-    packed = affine_matrix(scheme, *mx.quantize(dense, scheme.group_size, scheme.bits))
+def noisy_tokens(precise: mx.array, bits: int, group_size: int, seed: int) -> CachedTokens:
+    """A short cache, lazily, whose packed tokens come before `precise`."""
+    batch, heads, _, size = precise.shape
+    dense, offsets, multiplier = (
+        noise((batch, heads, count, size), dtype, 10 * seed + count, lazy=True)
+        for count, dtype in ((2 * SEGMENT, RANGE_DTYPE), (2, precise.dtype), (1, mx.float32))
+    )
+    packed = affine_matrix(Scheme(bits, group_size), *mx.quantize(dense, group_size, bits))
     return CachedTokens(precise, packed, offsets, multiplier + mx.sign(multiplier), SEGMENT + 32)
 
 

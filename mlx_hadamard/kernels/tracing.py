@@ -9,10 +9,11 @@ it would lose a gradient without a word. MLX has no function that tells, so ther
   so it is used only with releases of MLX whose source was read for that.
 """
 
+import contextlib
 import ctypes
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Literal
 
@@ -27,6 +28,8 @@ _inference = ContextVar("inference", default=False)
 wanted_gradients: ContextVar[Literal["activations", "ranges"] | None] = ContextVar(
     "gradients", default=None
 )
+
+recorder: ContextVar[Any] = ContextVar("recorder", default=None)
 
 Detector = Callable[[], bool]
 
@@ -109,6 +112,16 @@ def with_output_scales(y: mx.array, matrix: Matrix) -> mx.array:
         return y
     scales = matrix.parts["output_scales"]
     return y * (scales / mx.stop_gradient(scales)).astype(y.dtype)
+
+
+@contextlib.contextmanager
+def recording(backend: Any) -> Iterator[None]:
+    """Hand every operation to `backend`."""
+    token = recorder.set(backend)
+    try:
+        yield
+    finally:
+        recorder.reset(token)
 
 
 def inference_graph(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ The precise first tokens are the attention sinks of "StreamingLLM" (Xiao et al.,
 latest ones follow "KIVI" (Liu et al., 2024), and the rotation "QuaRot" (Ashkboos et al., 2024).
 """
 
+import weakref
 from dataclasses import replace
 from typing import Any
 
@@ -16,16 +17,23 @@ import mlx.core as mx
 from mlx_lm.models import cache as mlx_lm_cache
 
 from .. import kernels
-from ..kernels import SEGMENT, CachedTokens, Mask, Scheme, affine_matrix
+from ..kernels import (
+    FIRST,
+    RANGE_DTYPE,
+    RECENT,
+    SEGMENT,
+    STEP,
+    CachedTokens,
+    Mask,
+    Scheme,
+    affine_matrix,
+)
 from ..portable.transform import rotate
 from ..quant.codecs.affine import round_at_once
 from ..rotate.balance import seeded_signs
 from .batch import CacheRows
 
-FIRST, RECENT, STEP = 4, 12, 32  # tokens. The latest 12 to 43 are precise.
 _GROWTH = 2 * SEGMENT
-_CLIP = 0.35  # of a step between levels, at each end of a group's range
-_RANGE_DTYPE = mx.bfloat16
 _FLOOR = 0.05  # of the median: a channel that is quieter at first may not stay so
 
 
@@ -71,7 +79,7 @@ def _started(x: mx.array, bits: int) -> CachedTokens:
     size, group_size = x.shape[3], group_size_for(x.shape[3])
     assert group_size is not None
     codes = mx.zeros((*x.shape[:2], 0, size * bits // 32), mx.uint32)
-    ranges = mx.zeros((*x.shape[:2], 0, size // group_size), _RANGE_DTYPE)
+    ranges = mx.zeros((*x.shape[:2], 0, size // group_size), RANGE_DTYPE)
     packed = affine_matrix(Scheme(bits, group_size), codes, ranges, ranges)
     return CachedTokens(x, packed, x[:, :, :0], mx.ones((*x.shape[:2], 1, size)), 0)
 
@@ -87,10 +95,12 @@ def _settled(tokens: CachedTokens, queries: mx.array | None) -> CachedTokens:
         means = mx.stack([x[:, :, at : at + STEP].mean(axis=2) for at in openings], axis=2)
         at = -(-start // SEGMENT)
         offsets = _written(offsets, means.astype(offsets.dtype), at, _GROWTH // SEGMENT)
+    else:
+        offsets = offsets * 1  # new, like the other buffers, since a kernel may write to it
     x = x - offsets[:, :, mx.arange(start, start + count) // SEGMENT]
     multiplier = tokens.multiplier if start else _multiplier(x[:, :, :STEP], queries)
     old, scheme = tokens.packed, tokens.scheme
-    new = round_at_once(rotate(x, multiplier, scheme.group_size), scheme, _CLIP, _RANGE_DTYPE)
+    new = round_at_once(rotate(x, multiplier, scheme.group_size), scheme)
     buffers = {k: _written(old.tensors[k], rows, start, _GROWTH) for k, rows in new.tensors.items()}
     precise, packed = mx.concatenate([first, recent], 2), old.with_tensors(buffers)
     return CachedTokens(precise, packed, offsets, multiplier, start + count)
@@ -116,28 +126,42 @@ def _arrays(tokens: CachedTokens) -> list[Any]:
     return [tokens.precise, tokens.offsets, tokens.multiplier, *tokens.packed.tensors.values()]
 
 
+# The caches that have packed tokens themselves, and have not gone back since. A copy is not one.
+_owners: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
 class RotatedKVCache(mlx_lm_cache._BaseCache):
     """One layer's cache. It must have no attribute `bits`: mlx-lm would take it for its own."""
 
     def __init__(self, key_bits: int, value_bits: int) -> None:
         self._bits = key_bits, value_bits
-        self._sides: list[CachedTokens] = []
+        self.sides: list[CachedTokens] = []
         self._query_energy = mx.array(0.0)  # of the first step, by key head and channel
         self.offset = 0
 
     def _extend(self, *new: mx.array) -> list[CachedTokens]:
         """The keys and values as the `new` tokens read them: those are all still precise."""
-        if self._sides:
+        if self.sides:
             sides = [
                 replace(side, precise=mx.concatenate([side.precise, x], axis=2))
-                for side, x in zip(self._sides, new, strict=True)
+                for side, x in zip(self.sides, new, strict=True)
             ]
         else:
             sides = list(map(_started, new, self._bits))
-        queries = self._query_energy if self._query_energy.ndim else None
-        self._sides = list(map(_settled, sides, (queries, None)))
-        self.offset += new[0].shape[2]
+        self.advance(sides, new[0].shape[2])
         return sides
+
+    def advance(self, sides: list[CachedTokens], count: int = 1) -> None:
+        """Take the keys and values with `count` more tokens, and pack those that are due."""
+        queries = self._query_energy if self._query_energy.ndim else None
+        self.sides = list(map(_settled, sides, (queries, None)))
+        self.offset += count
+        if self.sides[0].length > sides[0].length:
+            _owners.add(self)
+
+    def owns_buffers(self) -> bool:
+        """Whether no other cache reads past its packed tokens, so a kernel may append there."""
+        return self in _owners
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, ...]:
         """For any architecture's own attention: this layer's tokens, unpacked for the moment."""
@@ -176,36 +200,38 @@ class RotatedKVCache(mlx_lm_cache._BaseCache):
         return self.offset
 
     def empty(self) -> bool:
-        return not self._sides
+        return not self.sides
 
     @property
     def nbytes(self) -> int:
-        return sum(x.nbytes for side in self._sides for x in _arrays(side))
+        return sum(x.nbytes for side in self.sides for x in _arrays(side))
 
     def is_trimmable(self) -> bool:
         return True
 
     def trim(self, count: int) -> int:
+        _owners.discard(self)
         count = min(count, self.offset)
         self.offset -= count
         if self.offset <= FIRST:  # otherwise dropped queries still count, as a sample of the rest
             self._query_energy = mx.array(0.0)
-        self._sides = [_cut(side, self.offset) for side in self._sides if self.offset]
+        self.sides = [_cut(side, self.offset) for side in self.sides if self.offset]
         return count
 
     @property
     def state(self) -> tuple[Any, ...]:
-        return *self._bits, self.offset, self._query_energy, *map(_arrays, self._sides)
+        return *self._bits, self.offset, self._query_energy, *map(_arrays, self.sides)
 
     @state.setter
     def state(self, state: tuple[Any, ...]) -> None:
+        _owners.discard(self)
         key_bits, value_bits, self.offset, self._query_energy, *sides = state
-        self._bits, self._sides = (key_bits, value_bits), []
+        self._bits, self.sides = (key_bits, value_bits), []
         for bits, side in zip(self._bits, sides, strict=False):
             precise, offsets, multiplier, codes, *ranges = side
             scheme = Scheme(bits, precise.shape[3] // ranges[0].shape[3])
             packed, length = affine_matrix(scheme, codes, *ranges), self.offset - precise.shape[2]
-            self._sides.append(CachedTokens(precise, packed, offsets, multiplier, length))
+            self.sides.append(CachedTokens(precise, packed, offsets, multiplier, length))
 
 
 # mlx-lm's `load_prompt_cache` looks for a saved cache's class among its own.

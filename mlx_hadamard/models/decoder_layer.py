@@ -1,6 +1,6 @@
 """A decoder layer as a sequence of kernel operations."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,94 +8,113 @@ import mlx.core as mx
 from mlx_lm.models.base import scaled_dot_product_attention
 
 from .. import kernels
-from ..kernels import DecoderLayer, Heads, Mask, Norm
-from .projection import AfterMPSGraph, Merged, Step
+from ..kernels import AttendingLayer, Attention, DeltaRule, Mask, Norm, PlainLayer, Visit
+from .feed_forward import MLP, FeedForward, added
+from .projection import Merged, Step
 
 
-def _add(x: mx.array, step: Step, y: mx.array, post_norm: Norm | None) -> mx.array:
-    """`x + post_norm(step(y))`."""
-    if post_norm is None:
-        return step(y, x)
-    total = x + kernels.transform(step(y, None), post_norm)
-    if total.dtype == mx.float16:  # Gemma's residual stream overflows, and mlx-lm saturates it
-        total = mx.clip(total, mx.finfo(mx.float16).min, mx.finfo(mx.float16).max)
-    return total
+def _attended(
+    attention: Attention, q: mx.array, k: Any, v: Any, mask: Mask, cache: Any
+) -> mx.array:
+    """Over what `cache` has given, which is packed if it is one of mlx-lm's quantized ones."""
+    if isinstance(k, mx.array) and attention.sinks is None:
+        return kernels.attention(q, k, v, attention.scale, mask, attention.softcap)
+    if attention.softcap:
+        raise ValueError("Attention with capped scores cannot read a quantized cache.")
+    y = scaled_dot_product_attention(q, k, v, cache, attention.scale, mask, attention.sinks)
+    return y.swapaxes(1, 2).flatten(-2)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Steps:
+    """A layer with attention."""
+
     qkv: Step
-    heads: Heads
-    scale: float
-    softcap: float
+    attention: Attention
     attention_out: Step
     attention_post_norm: Norm | None
     parallel: bool  # the MLP reads the layer's input, not the attention's result
-    mlp_in: Step
-    mlp_out: Step | None  # None if `mlp_in` is the whole of a mixture of experts
-    mlp_post_norm: Norm | None
+    mlp: FeedForward
 
     def project(self, x: mx.array) -> mx.array:
         return self.qkv(x, None)
 
     def before_cache(self, x: mx.array, offset: int | mx.array) -> tuple[mx.array, ...]:
-        return kernels.split_heads(self.project(x), self.heads, offset)
+        qkv = self.project(x)
+        return qkv, *kernels.split_heads(qkv, self.attention.heads, offset)
 
-    def attend(self, q: mx.array, k: mx.array, v: mx.array, mask: Mask, cache: Any) -> mx.array:
-        if hasattr(cache, "update_and_attend"):
-            return cache.update_and_attend(q, k, v, self.scale, mask, self.softcap)
+    def _attend(
+        self, heads: Sequence[mx.array], mask: Mask, cache: Any, query_scale: mx.array | None
+    ) -> mx.array:
+        (q, k, v), attention = heads, self.attention
+        q = q if query_scale is None else q * query_scale
+        if hasattr(cache, "update_and_attend") and attention.sinks is None:
+            return cache.update_and_attend(q, k, v, attention.scale, mask, attention.softcap)
         if cache is not None:
             k, v = kernels.update_and_fetch(cache, k, v)
-        if isinstance(k, mx.array):
-            return kernels.attention(q, k, v, self.scale, mask, self.softcap)
-        if self.softcap:
-            raise ValueError("Attention with capped scores cannot read a quantized cache.")
-        y = scaled_dot_product_attention(q, k, v, cache, self.scale, mask)
-        return y.swapaxes(1, 2).flatten(-2)
+        return _attended(attention, q, k, v, mask, cache)
 
-    def after_cache(self, x: mx.array, attended: mx.array) -> mx.array:
-        h = _add(x, self.attention_out, attended, self.attention_post_norm)
-        mlp_input = x if self.parallel else h
-        if self.mlp_out is None:
-            return _add(h, self.mlp_in, mlp_input, self.mlp_post_norm)
-        return _add(h, self.mlp_out, self.mlp_in(mlp_input, None), self.mlp_post_norm)
+    def attend(self, heads: Sequence[mx.array], visit: Visit) -> mx.array:
+        if not (visit.lender or self.attention.lends):
+            return self._attend(heads, visit.mask, visit.cache, visit.query_scale)
+        if not visit.lender:
+            offset = visit.cache.offset + 0  # a batch's cache changes its own array
+            visit.seen = *kernels.update_and_fetch(visit.cache, *heads[1:]), offset
+        owner = visit.lender or visit
+        keys, values, _ = owner.seen
+        return _attended(self.attention, heads[0], keys, values, visit.mask, owner.cache)
+
+    def finish(
+        self, x: mx.array, qkv: mx.array, attended: mx.array, layer_input: mx.array | None = None
+    ) -> mx.array:
+        if self.attention.heads.gated:
+            attended = kernels.gated(qkv, attended, None, self.attention.heads.size)
+        h = added(x, self.attention_out, attended, self.attention_post_norm)
+        return self.mlp(x if self.parallel else h, h, layer_input)
+
+    def decode(self, x: mx.array, visit: Visit) -> mx.array:
+        qkv, *heads = self.before_cache(x, visit.offset)
+        return self.finish(x, qkv, self.attend(heads, visit), visit.layer_input)
 
     def __call__(
         self, x: mx.array, mask: Mask, cache: Any, query_scale: mx.array | None = None
     ) -> mx.array:
-        q, k, v = self.before_cache(x, 0 if cache is None else cache.offset)
-        q = q if query_scale is None else q * query_scale
-        return self.after_cache(x, self.attend(q, k, v, mask, cache))
+        """For any number of tokens, in a plain family."""
+        qkv, *heads = self.before_cache(x, 0 if cache is None else cache.offset)
+        return self.finish(x, qkv, self._attend(heads, mask, cache, query_scale))
+
+    def _plain(self) -> PlainLayer | None:
+        attention, mlp = self.attention, self.mlp
+        if not isinstance(mlp, MLP) or not attention.heads.usual or attention.sinks is not None:
+            return None
+        four = self.qkv, self.attention_out, mlp.inward, mlp.outward
+        if len(projections := tuple(x for x in four if isinstance(x, Merged))) < len(four):
+            return None
+        return PlainLayer(
+            projections=projections,
+            attention_post_norm=self.attention_post_norm,
+            mlp_post_norm=mlp.post_norm,
+            parallel=self.parallel,
+        )
+
+    def operand(self) -> AttendingLayer:
+        return AttendingLayer(attention=self.attention, steps=self, plain=self._plain())
 
 
-Forward = Callable[[mx.array, Mask, Any], mx.array]
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DeltaSteps:
+    """One token through a layer with a gated delta net."""
 
+    inward: tuple[Step, ...]
+    rule: DeltaRule
+    outward: Step
+    mlp: FeedForward
 
-@dataclass(frozen=True)
-class _Decoding:
-    """Hands single tokens to the back end, which may run the whole layer at once."""
+    def recur(self, x: mx.array, recent: mx.array, state: mx.array) -> tuple[mx.array, ...]:
+        projected = (step(x, None) for step in self.inward)
+        y, *cached = kernels.delta_rule(self.rule, recent, state, *projected)
+        h = self.outward(y, x)
+        return self.mlp(h, h, None), *cached
 
-    layer: DecoderLayer
-
-    def __call__(self, x: mx.array, mask: Mask, cache: Any) -> mx.array:
-        if cache is not None and x.shape[1] == 1:
-            return kernels.decode(self.layer, x, mask, cache)
-        return self.layer.steps(x, mask, cache)
-
-
-def fastest(steps: Steps) -> Forward:
-    four = steps.qkv, steps.attention_out, steps.mlp_in, steps.mlp_out
-    projections = tuple(step for step in four if isinstance(step, Merged))
-    if any(isinstance(step, AfterMPSGraph) for step in four):
-        return steps  # that waits for the GPU, so it cannot be compiled
-    layer = DecoderLayer(
-        projections=projections if len(projections) == len(four) else (),
-        heads=steps.heads,
-        scale=steps.scale,
-        softcap=steps.softcap,
-        attention_post_norm=steps.attention_post_norm,
-        mlp_post_norm=steps.mlp_post_norm,
-        parallel=steps.parallel,
-        steps=steps,
-    )
-    return _Decoding(layer)
+    def operand(self) -> kernels.RecurrentLayer:
+        return kernels.RecurrentLayer(self.recur)

@@ -3,24 +3,24 @@
 It replaces only the forward pass. The modules and their parameter names stay mlx-lm's.
 """
 
-from dataclasses import dataclass
+import contextlib
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from .. import kernels
 from ..errors import InputError
-from ..kernels import Activation, Mask, Norm
+from ..kernels import Activation, AttendingLayer, Mask, RecurrentLayer, Visit
 from ..portable.attention import Windowed
 from ..portable.layers import extend
-from .decoder_layer import Forward, Steps, fastest
+from .decoder_layer import Steps
 from .families import Family, family_of
-from .heads import head_counts, heads_of, norm_of
-from .projection import Activated, Projector, Separate, Step, merge
+from .planning import Planner, Unplannable
+from .projection import Activated, Merger, Separate
 from .settings import text_config
 from .snapshot import Snapshot
 from .sublayers import speed_up
+from .whole_step import body_of, caught_up, decode_in_turn, gather_steps, gathering
 
 _ACTIVATIONS: dict[str, Any] = {
     "silu": "silu",
@@ -32,60 +32,44 @@ _ACTIVATIONS: dict[str, Any] = {
 }
 
 
-@dataclass(frozen=True)
-class _Layout:
-    family: Family
-    activated: Activated
-    heads: tuple[int, int, int]  # queries, keys, size
+class _Decodes(nn.Module):
+    """Mixin for a described family's decoder layer, whose own code reads prompts."""
+
+    _operand: AttendingLayer | RecurrentLayer | None = None
+    _steps: Steps | None = None
+    _snapshot: Snapshot | None = None
+
+    def _forget_if_changed(self) -> None:
+        if self._snapshot is not None and not self._snapshot.matches(self):
+            self._operand = self._steps = self._snapshot = None
+
+    def _decoding(self, x: mx.array) -> AttendingLayer | RecurrentLayer | None:
+        self._forget_if_changed()
+        return self._operand if x.shape[1] == 1 else None
+
+    def __call__(self, x: mx.array, mask: Mask = None, cache: Any = None) -> mx.array:
+        operand = self._decoding(x) if cache is not None else None
+        if isinstance(operand, RecurrentLayer):
+            padded = cache.left_padding is not None or cache.lengths is not None
+            operand = None if padded or mask is not None or cache.empty() else operand
+        if operand is None:
+            return super().__call__(caught_up(x), mask, cache)
+        return decode_in_turn(self, Visit(operand, mask, cache), x)
 
 
-def _plan(layer: nn.Module, layout: _Layout, project: Projector) -> Steps:
-    family = layout.family
-    first, second = family.attention, family.mlp
-    attention, mlp = layer[first.module], layer[second.module]
-
-    def norm(name: str | None) -> Norm | None:
-        return norm_of(layer[name], family) if name else None
-
-    mlp_in: Step = Separate(norm(second.norm), [mlp])
-    mlp_out = None
-    if second.found_in(layer):
-        mlp_in = project(norm(second.norm), [mlp[name] for name in second.inputs])
-        mlp_out = layout.activated(project, mlp[second.output])
-    return Steps(
-        qkv=project(norm(first.norm), [attention[name] for name in first.inputs]),
-        heads=heads_of(attention, family, *layout.heads),
-        scale=attention.scale,
-        softcap=getattr(attention, "attn_logit_softcapping", None) or 0.0,
-        attention_out=project(None, [attention[first.output]]),
-        attention_post_norm=norm(first.post_norm),
-        parallel=getattr(layer, "use_parallel_residual", False),
-        mlp_in=mlp_in,
-        mlp_out=mlp_out,
-        mlp_post_norm=norm(second.post_norm),
-    )
-
-
-class FastDecoderLayer(nn.Module):
-    """Mixin for a described family's decoder layer."""
-
-    _merged: Forward | None
-    _steps: Steps | None
-    _snapshot: Any
-    _is_last: bool
+class FastDecoderLayer(_Decodes):
+    """Mixin for a plain family's decoder layer."""
 
     def _run(self, x: mx.array, mask: Mask, cache: Any, query_scale: mx.array | None) -> mx.array:
-        if self._merged is not None and not self._snapshot.matches(self):
-            self._merged = self._steps = self._snapshot = None
-        attention = self[self._layout.family.attention.module]
+        attention, operand = self[self._family.attention.module], self._decoding(x)
         if isinstance(attention, Windowed):
             mask = attention.windowed(x, mask, cache)
-        if self._merged is not None and query_scale is None:
-            y = self._merged(x, mask, cache)
-        else:
-            y = (self._steps or _plan(self, self._layout, Separate))(x, mask, cache, query_scale)
-        ends_step = self._is_last and cache is not None and x.shape[1] == 1
-        return kernels.finish_step(y) if ends_step else y
+        if operand is not None and cache is not None:
+            return decode_in_turn(self, Visit(operand, mask, cache, query_scale), x)
+        steps = (
+            self._steps or Planner(self, self._family, self._activated, Separate).for_any_length()
+        )
+        return steps(caught_up(x), mask, cache, query_scale)
 
     def __call__(self, x: mx.array, mask: Mask = None, cache: Any = None) -> mx.array:
         return self._run(x, mask, cache, None)
@@ -103,6 +87,52 @@ class _ScaledQueries(FastDecoderLayer):
         return self._run(x, mask, cache, None if all_one else scale)
 
 
+class _SharesKeys(_Decodes):
+    """Mixin for Gemma 4. A waiting layer passes on its visit, in place of its keys and values."""
+
+    def __call__(  # type: ignore[override]
+        self,
+        x: mx.array,
+        mask: Mask = None,
+        cache: Any = None,
+        per_layer_input: mx.array | None = None,
+        shared_kv: Any = None,
+        offset: Any = None,
+    ) -> tuple[mx.array, Any, Any]:
+        lender = shared_kv if isinstance(shared_kv, Visit) else None
+        cached = lender or (cache is not None and shared_kv is None)
+        complete = (per_layer_input is None) == (self.per_layer_input_gate is None)
+        if cached and complete and gathering() and (operand := self._decoding(x)):
+            visit = Visit(operand, mask, cache, layer_input=per_layer_input, lender=lender)
+            return decode_in_turn(self, visit, x), visit, None
+        x = caught_up(x)
+        if lender:
+            shared_kv, offset = lender.seen[:2], lender.seen[2]
+        own: Any = super(_Decodes, self).__call__
+        return own(x, mask, cache, per_layer_input, shared_kv=shared_kv, offset=offset)
+
+
+def _mixin(family: Family) -> type:
+    if family.plain:
+        return _ScaledQueries if family.scaled_queries else FastDecoderLayer
+    return _SharesKeys if family.values == "normed" else _Decodes
+
+
+def _merge(
+    layer: nn.Module, family: Family, activated: Activated, decodes: bool, lends: bool
+) -> None:
+    planner = Planner(layer, family, activated, merge := Merger())
+    if decodes:
+        with contextlib.suppress(Unplannable):
+            layer._operand = planner.for_one_token(lends).operand()
+    if family.plain:
+        layer._steps = planner.for_any_length()
+    else:
+        for sublayer in family.sublayers(layer):
+            speed_up(layer, sublayer, activated, merge)
+    layer._snapshot = Snapshot(layer)
+
+
 def install_fast_path(model: nn.Module, config: dict[str, Any], merged: bool, gelu: str) -> None:
     """Speed up the decoder layers of `model`, if its family has a description.
 
@@ -116,18 +146,18 @@ def install_fast_path(model: nn.Module, config: dict[str, Any], merged: bool, ge
             "--gelu mpsgraph is for a model with tanh GELU and a fast path, such as Gemma or "
             "GPT-2. Use --gelu mlx, the default."
         )
-    if family is None or function is None:
+    if family is None or function is None or not (merged or family.plain):
         return
     activated = Activated(Activation(function, family.mlp.gated), gelu)
-    for layer in model.layers:
-        if not family.plain:
-            for sublayer in family.sublayers(layer) if merged else ():
-                speed_up(layer, sublayer, activated)
-            continue
-        heads = head_counts(layer[family.attention.module], family)
-        extend(layer, _ScaledQueries if family.scaled_queries else FastDecoderLayer)
-        layer._layout = _Layout(family, activated, heads)
-        layer._is_last = merged and layer is model.layers[-1]
-        layer._steps = _plan(layer, layer._layout, merge) if merged else None
-        layer._merged = fastest(layer._steps) if merged else None
-        layer._snapshot = Snapshot(layer) if merged else None
+    # MPSGraph waits for the GPU, so it cannot be compiled. A delta net's kernel knows only SiLU.
+    decodes = gelu != "mpsgraph" and (family.plain or function == _ACTIVATIONS[family.activation])
+    body, name = body_of(model)
+    sources = getattr(body, "previous_kvs", ())
+    lenders = {source for index, source in enumerate(sources) if source != index}
+    for index, layer in enumerate(model.layers):
+        extend(layer, _mixin(family))
+        layer._family, layer._activated = family, activated
+        if merged:
+            _merge(layer, family, activated, decodes, index in lenders)
+    if merged:
+        gather_steps(body, name)

@@ -29,7 +29,7 @@ def _describe_rope(rope: Any) -> tuple[mx.array | None, float]:
         case nn.RoPE:
             exponents = mx.arange(0, rope.dims, 2, dtype=mx.float32) / rope.dims
             return rope.scale / rope.base**exponents, 1.0
-        case rope_utils.Llama3RoPE:
+        case rope_utils.Llama3RoPE | rope_utils.ProportionalRoPE:
             return 1 / rope._freqs, 1.0
         case rope_utils.YarnRoPE:
             return 1 / rope._freqs, rope.mscale
@@ -44,7 +44,14 @@ def head_counts(attention: nn.Module, family: Family) -> tuple[int, int, int]:
     return queries, (rows // size - queries) // 2, size
 
 
-def heads_of(attention: nn.Module, family: Family, queries: int, keys: int, size: int) -> Heads:
+def heads_of(attention: nn.Module, family: Family) -> Heads:
+    parts = 3
+    if family.plain:
+        queries, keys, size = head_counts(attention, family)
+    else:
+        queries, size = getattr(attention, family.head_count), attention.head_dim
+        keys = getattr(attention, "n_kv_heads", None) or attention.num_key_value_heads
+        parts = sum(name in attention for name in family.attention.inputs)
     query_norm, key_norm = (
         norm_of(attention[name], family) if name in attention else None
         for name in ("q_norm", "k_norm")
@@ -61,4 +68,7 @@ def heads_of(attention: nn.Module, family: Family, queries: int, keys: int, size
         rope=rope,
         frequencies=frequencies,
         magnitude=magnitude,
+        gated=family.values == "gated",
+        parts=parts,
+        values_normed=family.values == "normed",
     )

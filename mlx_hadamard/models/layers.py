@@ -83,7 +83,7 @@ class TunedEmbedding(TunedLinear):
         return (rows + self.row_mean if "row_mean" in self else rows).astype(self.dtype)
 
 
-class _TunedExperts(_Remembering):
+class TunedExperts(_Remembering):
     """Mixin for a stack of experts, rotated or not."""
 
     def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
@@ -107,7 +107,7 @@ def tune_layers(model: nn.Module, dtype: mx.Dtype) -> None:
             extend(layer, TunedEmbedding)
             layer.dtype_name = str(dtype).rpartition(".")[2]
         elif kind in EXPERTS and getattr(layer, "global_scale", None) is None:
-            extend(layer, _TunedExperts)
+            extend(layer, TunedExperts)
         if kernels.on_cpu():
             _widen(layer, dtype)
 

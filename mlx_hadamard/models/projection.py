@@ -1,7 +1,7 @@
 """Linear layers that read one input, run as one step with the norm or activation before them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -13,7 +13,7 @@ from .layers import TunedLinear, matrix_of, rotation_of
 
 # Takes an input, and a residual to add to the output.
 Step = Callable[[mx.array, mx.array | None], mx.array]
-# `Separate` or `merge`.
+# `Separate` or a `Merger`.
 Projector = Callable[[Prologue, list[nn.Module]], Step]
 
 
@@ -71,12 +71,12 @@ def _same_rotation(first: nn.Module, other: nn.Module) -> bool:
     return ours.block == theirs.block and bool(mx.array_equal(ours.multiplier, theirs.multiplier))
 
 
-def merge(before: Prologue, layers: list[nn.Module]) -> Step:
+def _merge(layers: list[nn.Module]) -> Merged | None:
     """Stack the layers' rows if they are alike. Each layer keeps a view, so no memory is added."""
     tuned = all(isinstance(layer, TunedLinear) for layer in layers)
     alike = tuned and all(_same_rotation(layers[0], other) for other in layers[1:])
     if not alike or (matrix := stack(list(map(matrix_of, layers)))) is None:
-        return Separate(before, layers)
+        return None
     arrays = matrix.tensors | ({} if matrix.bias is None else {"bias": matrix.bias})
     for name, stacked in arrays.items():
         start = 0
@@ -85,4 +85,17 @@ def merge(before: Prologue, layers: list[nn.Module]) -> Step:
             layer[name], start = stacked[start:end], end
     rotation = rotation_of(layers[0])
     mx.eval(arrays, layers, rotation.multiplier if rotation else [])
-    return Merged(before, rotation, matrix)
+    return Merged(None, rotation, matrix)
+
+
+class Merger:
+    """A `Projector` that stacks the same layers only once."""
+
+    def __init__(self) -> None:
+        self._made: dict[tuple[int, ...], Merged | None] = {}
+
+    def __call__(self, before: Prologue, layers: list[nn.Module]) -> Step:
+        if (key := tuple(map(id, layers))) not in self._made:
+            self._made[key] = _merge(layers)
+        merged = self._made[key]
+        return Separate(before, layers) if merged is None else replace(merged, before=before)

@@ -1,6 +1,6 @@
 """The fast path for a decoder layer that holds more than plain attention and an MLP.
 
-mlx-lm's own code still runs it. Only the linears that share an input are merged.
+mlx-lm's own code still reads its prompts. Only the linears that share an input are merged.
 """
 
 import itertools
@@ -14,7 +14,7 @@ from ..kernels import Projection
 from ..portable.layers import extend
 from .families import Sublayer, child
 from .layers import TunedLinear, matrix_of
-from .projection import Activated, Separate, Step, merge
+from .projection import Activated, Projector, Separate, Step
 from .snapshot import Snapshot
 
 # The input of the module that is running, and by the id of each of its layers, what that gives.
@@ -60,7 +60,9 @@ class _FastMLP(nn.Module):
         return second(first(x, None), None)
 
 
-def speed_up(decoder_layer: nn.Module, sublayer: Sublayer, activated: Activated) -> None:
+def speed_up(
+    decoder_layer: nn.Module, sublayer: Sublayer, activated: Activated, merge: Projector
+) -> None:
     module = child(decoder_layer, sublayer.module)
     assert module is not None
     names = tuple(name for name in sublayer.inputs if name in module)

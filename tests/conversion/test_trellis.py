@@ -90,9 +90,7 @@ def test_bits_go_to_the_layers_and_the_tokens_that_matter(source, converted, tmp
     assert squares[tokenizer.encode(" eti", add_special_tokens=False)].mean() < 0.3 * np.median(
         squares
     )
-    assert (
-        isinstance(model.layers[0], FastDecoderLayer) and model.layers[0]._merged.layer.projections
-    )
+    assert isinstance(model.layers[0], FastDecoderLayer) and model.layers[0]._operand.plain
 
 
 def test_fast_takes_no_gradient(source, text, tmp_path, monkeypatch):

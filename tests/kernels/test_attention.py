@@ -78,7 +78,7 @@ def packed_tokens(size, bits, near, far, dtype, seed):
     ],
 )
 def test_attention_over_a_packed_cache(backend, size, bits, length, far, dtype):
-    if length > 1 and hasattr(getattr(backend, "module", None), "finish_step"):
+    if length > 1 and hasattr(getattr(backend, "module", None), "has_qqmm"):
         pytest.skip("the GPU kernel takes one token")
     q = normal(2, 6, length, size, dtype=dtype)
     (keys, k), (values, v) = (packed_tokens(size, n, 37, far, dtype, i) for i, n in enumerate(bits))

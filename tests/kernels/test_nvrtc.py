@@ -75,6 +75,7 @@ def test_the_kernels_compile(cuda_compiler, monkeypatch, architecture):
 
     monkeypatch.setattr(cuda_compiler, "architecture", lambda: architecture)
     monkeypatch.setattr(cuda, "multiprocessors", lambda: 132)
+    monkeypatch.setattr(cuda, "shared_memory", lambda: 227 << 10)
     monkeypatch.setattr(jit.Launch, "__call__", compile_only)
     monkeypatch.setattr(checked, "trusted", lambda *_: True)
     for module in checked, trellis:

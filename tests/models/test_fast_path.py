@@ -69,7 +69,7 @@ def test_scaled_rope(source, rope):
 @pytest.mark.parametrize(("name", "other"), [("gelu", "gelu_new"), ("gelu_new", "gelu")])
 def test_the_gelu_is_the_one_that_the_config_names(source, name, other):
     model = load(source("gpt2", activation_function=name))[0]
-    activation = model.layers[0]._merged.layer.steps.mlp_out.before
+    activation = model.layers[0]._steps.mlp.outward.before
     assert activation.function == {"gelu": "gelu", "gelu_new": "gelu_tanh"}[name]
     assert (
         distance(model(TOKENS), load(source("gpt2", activation_function=other))[0](TOKENS)) > 1e-5

@@ -5,18 +5,21 @@
 #define __global__
 #define __forceinline__ inline
 #define __shared__ static
+#define __grid_constant__
 #define __launch_bounds__(...)
 #define threadIdx (uint3{(uint)shim::current})
 #define blockIdx shim::position
 #define blockDim (uint3{(uint)shim::threads})
 #define __expf expf
+#define __cosf cosf
+#define __sinf sinf
 #define __float_as_uint as_type<uint, float>
 #define __uint_as_float as_type<float, uint>
 
 struct uint2 { uint x, y; };
 struct uint4 { uint x, y, z, w; };
 struct float4 { float x, y, z, w; };
-uint4 dynamic_shared[1 << 13];
+uint4 dynamic_shared[1 << 14];
 
 template <typename T> T min(T a, T b) { return a < b ? a : b; }
 template <typename T> T max(T a, T b) { return a > b ? a : b; }
@@ -24,11 +27,16 @@ inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z,
 inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline void __syncthreads() { shim::wait(shim::whole, shim::threads); }
+inline void __syncwarp() { shim::wait(shim::warps[shim::current / 32], 32); }
+inline int __clz(uint x) { return x ? __builtin_clz(x) : 32; }
 inline uint atomicAdd(uint* at, uint n) { return (*at += n) - n; }
 inline uint __funnelshift_r(uint low, uint high, uint n) { return ((uint64_t)high << 32 | low) >> n % 32; }
 
 template <typename T>
 T __shfl_xor_sync(uint, T value, int mask) { return shim::exchange(value)[shim::current % 32 ^ mask]; }
+
+template <typename T>
+T __shfl_sync(uint, T value, int lane) { return shim::exchange(value)[lane % 32]; }
 
 inline uint __byte_perm(uint low, uint high, uint selector) {
   uint result = 0;
@@ -42,10 +50,38 @@ inline uint16_t add_halves(uint16_t a, uint16_t b) { return to_half(from_half(a)
 inline uint16_t to_bfloat(float x) { return (as_type<uint>(x) + 0x7fff + (as_type<uint>(x) >> 16 & 1)) >> 16; }
 inline int thread_index() { return shim::current; }
 inline void prefetch(const void*) {}
-inline uint4 load_once(const void* at) { return *(const uint4*)at; }
+inline bool prefetch_span(const void*, int) { return true; }
+inline uint opaque(uint x) { return x; }
+inline int64_t parameter(const void*, int word) { return *(int64_t*)((uint*)shim::buffers[PARAMETERS] + word); }
+template <typename Pointer> Pointer in_global_memory(int64_t address) { return (Pointer)address; }
 inline uint load_acquiring(const uint* at) { return *at; }
 inline void count_releasing(uint* at) { ++*at; }
 inline uint masked_into(uint x, uint mask, uint bits) { return x & mask | bits; }
+
+// A copy spoils its target at once, and fills it only when it is waited for.
+struct Copies {
+  struct { void* target; const void* source; int bytes; uint batch; } queue[256];
+  uint started, finished, batches;
+} copies[shim::MOST_THREADS];
+
+template <int BYTES>
+void start_copy(void* target, const void* source) {
+  Copies& own = copies[shim::current];
+  if (((size_t)target | (size_t)source) % BYTES || own.started - own.finished == 256) abort();
+  __builtin_memset(target, 255, BYTES);
+  own.queue[own.started++ % 256] = {target, source, BYTES, own.batches};
+}
+
+inline void end_copies() { copies[shim::current].batches++; }
+
+template <int LATEST>
+void await_copies() {
+  for (Copies& own = copies[shim::current]; own.finished < own.started; own.finished++) {
+    const auto& copy = own.queue[own.finished % 256];
+    if (copy.batch + LATEST >= own.batches) return;
+    __builtin_memcpy(copy.target, copy.source, copy.bytes);
+  }
+}
 
 template <bool BFLOAT>
 float part(uint pair, int side) {

@@ -11,7 +11,17 @@ import numpy as np
 from mlx_hadamard import kernels
 from mlx_hadamard.kernels import dispatch, selfcheck
 from mlx_hadamard.kernels.cpu.buffers import address
-from mlx_hadamard.kernels.gpu import backend, checked, cuda, decode, jit, nvrtc, trellis
+from mlx_hadamard.kernels.gpu import (
+    backend,
+    checked,
+    cuda,
+    decode,
+    jit,
+    launches,
+    links,
+    nvrtc,
+    trellis,
+)
 from mlx_hadamard.kernels.gpu.variant import read
 from support.metal_shim import shared_library
 
@@ -25,7 +35,8 @@ def _build(name, source):
     arguments = ", ".join(f"Buffer{{{i}}}" for i in range(len(parameters)))
     body = source.replace(read("ptx.cu"), "").replace("struct alignas(16)", "struct")
     header = Path(__file__).with_suffix(".h")
-    text = f'#include "{header}"\n{body}\nvoid shim::call() {{ {name}({arguments}); }}'
+    text = f'#define PARAMETERS {len(parameters)}\n#include "{header}"\n{body}\n'
+    text += f"void shim::call() {{ {name}({arguments}); }}"
     return shared_library(text, "-O1", "-fno-strict-aliasing")
 
 
@@ -39,8 +50,10 @@ def kernel(name, source, shared_bytes):
         memory = [np.full(2 * _GUARD + np.prod(s) * d.size, 255, np.uint8) for s, d in outputs]
         integers = np.array(scalars, np.int32)
         pointers = [*map(address, inputs), *(x.ctypes.data + _GUARD for x in memory)]
+        words = np.concatenate([np.array(pointers).view(np.int32), integers, np.zeros(1, np.int32)])
         pointers += [integers.ctypes.data + 4 * i for i in range(len(integers))]
-        shared = np.frombuffer((ctypes.c_uint8 * 2**17).in_dll(library, "dynamic_shared"), np.uint8)
+        pointers.append(words.ctypes.data)
+        shared = np.frombuffer((ctypes.c_uint8 * 2**18).in_dll(library, "dynamic_shared"), np.uint8)
         shared[:] = 255
         given, threads = (ctypes.c_void_p * len(pointers))(*pointers), threadgroup[0]
         assert library.run(given, threads, grid[0] // threads, 1) == 0, "a barrier never opened"
@@ -60,10 +73,11 @@ def kernel(name, source, shared_bytes):
 
 def install(monkeypatch):
     """A GPU of three multiprocessors, which compiles no graphs."""
-    for module in backend, checked, decode, jit, trellis:
+    for module in backend, checked, decode, jit, launches, links, trellis:
         monkeypatch.setattr(module, "is_cuda", lambda: True)
     monkeypatch.setattr(cuda, "kernel", kernel)
     monkeypatch.setattr(cuda, "multiprocessors", lambda: 3)
+    monkeypatch.setattr(cuda, "shared_memory", lambda: 227 << 10)
     monkeypatch.setattr(nvrtc, "architecture", lambda: 90)
     monkeypatch.setattr(backend, "has_qqmm", lambda: False)
     monkeypatch.setattr(decode, "inference_graph", lambda function: function)

@@ -136,13 +136,9 @@ def split_heads(
     qkv: mx.array, heads: Heads, offset: int | mx.array = 0
 ) -> tuple[mx.array, mx.array, mx.array] | None:
     batch, length, width = qkv.shape
-    if heads.rope is not None and heads.frequencies is None:
+    if not heads.usual or (heads.rope is not None and heads.frequencies is None):
         return None
-    if (
-        qkv.dtype != mx.float32
-        or not qkv.size
-        or width != (heads.queries + 2 * heads.keys) * heads.size
-    ):
+    if qkv.dtype != mx.float32 or not qkv.size or width != heads.width:
         return None
     offsets = np.empty(batch, np.int32)
     offsets[:] = offset if isinstance(offset, int) else offset.tolist()

@@ -14,8 +14,8 @@ from ...portable.trellis import TrellisLayout, band_table
 from ..operands import (
     MLX_MODES,
     Activation,
+    AttendingLayer,
     CachedTokens,
-    DecoderLayer,
     Heads,
     Matrix,
     Minifloat,
@@ -242,19 +242,21 @@ def _projection(operand: Projection) -> Any:
 
 
 @_remembered
-def decoder_layer(operand: DecoderLayer, pin: Pins) -> Any:
-    qkv, attention_out, mlp_in, mlp_out = map(_projection, operand.projections)
+def decoder_layer(operand: AttendingLayer, pin: Pins) -> Any:
+    attention, plain = operand.attention, operand.plain
+    assert plain is not None
+    qkv, attention_out, mlp_in, mlp_out = map(_projection, plain.projections)
     return _DecoderLayer(
         qkv=qkv,
         attention_out=attention_out,
         mlp_in=mlp_in,
         mlp_out=mlp_out,
-        heads=heads(operand.heads),
-        attention_post_norm=norm(operand.attention_post_norm),
-        mlp_post_norm=norm(operand.mlp_post_norm),
-        scale=operand.scale,
-        softcap=operand.softcap,
-        parallel=operand.parallel,
+        heads=heads(attention.heads),
+        attention_post_norm=norm(plain.attention_post_norm),
+        mlp_post_norm=norm(plain.mlp_post_norm),
+        scale=attention.scale,
+        softcap=attention.softcap,
+        parallel=plain.parallel,
     )
 
 

@@ -1,87 +1,188 @@
 """The CUDA launches that take one new token through attention, writing to the cache on the way."""
 
+import math
 from typing import NamedTuple
 
 import mlx.core as mx
 
-from ..operands import Heads
-from . import cuda
+from .. import reference
+from ..operands import CLIP, FIRST, RANGE_DTYPE, SEGMENT, STEP, Attention, CachedTokens
+from ..selfcheck import Results, noise, noisy_tokens
+from . import checked, cuda
 from .chain import THREADS
 from .jit import Launch
-from .launches import join_parts, turning
+from .launches import Constants, ceil_div, packed_inputs, turning
 
-VARYING = ("written", "length", "capacity", "offset", "mask_stride")
+_MOST_PARTS = 32
+
+
+class Access(NamedTuple):
+    """All that the kernel must know of how a step reads its cache."""
+
+    masked: bool
+    offset_per_row: bool
+    query_scaled: bool
+    renewed: bool  # it makes new buffers, and leaves the cache's own as they are
+    packed: tuple[int, int, int] | None = None  # the bits of keys and of values, and the group size
 
 
 class Reading(NamedTuple):
-    """The arrays of a step that are not the layer's own."""
+    """What changes from step to step, by the kernel's names and in its order."""
 
-    keys: mx.array
-    values: mx.array
-    mask: mx.array | None
-    offsets: mx.array | None  # one for each sequence, in place of the scalar `offset`
-
-    @property
-    def arrays(self) -> list[mx.array]:
-        return [x for x in self if x is not None]
+    arrays: dict[str, mx.array]
+    scalars: dict[str, int]
+    sides: tuple[CachedTokens, ...] = ()
 
 
-def attend_new(
-    qkv: mx.array,
-    heads: Heads,
-    reading: Reading,
-    *,
-    scale: float,
-    softcap: float,
-    long: bool,
-    renewed: bool,
-    scalars: dict[str, int],
+def example(attention: Attention, access: Access, batch: int, dtype: mx.Dtype) -> Reading:
+    """A short cache of noise. It is lazy: most layers need only its shapes."""
+    heads, near = attention.heads, FIRST + STEP + 9
+    written, length, capacity = (137, 138, 144) if not access.renewed else (70, 138, 138)
+    if access.packed:
+        written, length, capacity = near, near + 1, near
+    scalars = {"written": written, "length": length, "capacity": capacity, "offset": 137}
+    scalars["mask_stride"] = length
+    shape = batch, heads.keys, capacity, heads.size
+    arrays = {
+        "keys": noise(shape, dtype, 1, lazy=True),
+        "values": noise(shape, dtype, 2, lazy=True),
+    }
+    sides: tuple[CachedTokens, ...] = ()
+    if access.packed:
+        *bits, group_size = access.packed
+        sides = tuple(
+            noisy_tokens(x, n, group_size, seed)
+            for seed, (x, n) in enumerate(zip(arrays.values(), bits, strict=True))
+        )
+        arrays = packed_inputs(*sides)
+        scalars |= {"packed": sides[0].length, "room": 2 * SEGMENT, "packing": STEP}
+    if access.masked:
+        arrays["mask"] = (mx.arange(batch * length) % 7 != 3).reshape(batch, 1, 1, length)
+    if access.query_scaled:
+        arrays["query_scale"] = mx.full(batch if access.offset_per_row else 1, 0.75, dtype)
+    if access.offset_per_row:
+        arrays["offsets"] = mx.arange(5, 5 + batch)
+    return Reading(arrays, scalars, sides)
+
+
+def _launches(
+    qkv: mx.array, attention: Attention, access: Access, reading: Reading
 ) -> list[Launch] | None:
-    """The last launch gives the result first. The first one's last outputs replace the cache's.
-
-    Those are the keys and values if they are `renewed`, and then the offsets if there are any.
-    A `long` context is cut into parts, so that all the GPU reads it.
-    """
+    heads = attention.heads
     batch, size, sharing = len(qkv), heads.size, heads.queries // heads.keys
-    if size not in (32, 64, 128, 256) or (turned := turning(qkv, heads)) is None:
+    if size not in (32, 64, 128, 256, 512) or (turned := turning(qkv, heads)) is None:
         return None
-    queries, cores = batch * heads.queries, cuda.multiprocessors()
-    # Query heads that go together read their keys once, but take longer over each.
-    bundles = [n for n in (1, 2, 4) if sharing % n == 0 and n * size <= THREADS]
-    bundle = next((n for n in bundles if queries <= n * cores and not long), bundles[-1])
-    parts = max(cores * bundle // queries, 1) if long else 1
-    constants = turned[0] | {
+    if access.packed and size > 256:
+        return None
+    # Query heads that go together read their keys once.
+    bundle = max(n for n in (1, 2, 3, 4) if sharing % n == 0 and n * size <= THREADS)
+    queries = batch * heads.queries
+    parts = min(
+        max(cuda.multiprocessors() * bundle // queries, 1 + bool(access.packed)), _MOST_PARTS
+    )
+    constants: Constants = turned[0] | {
         "THREADS": THREADS,
         "BUNDLE": bundle,
-        "SCALE": float(scale),
-        "CAPPED": bool(softcap),
-        "SOFTCAP": float(softcap or 1),
-        "MASKED": reading.mask is not None,
-        "OFFSET_PER_ROW": reading.offsets is not None,
-        "RENEWED": renewed,
-        "IN_PARTS": parts > 1,
+        "SCALE": float(attention.scale),
+        "CAPPED": bool(attention.softcap),
+        "SOFTCAP": float(attention.softcap or 1),
+        "SINKS": attention.sinks is not None,
+        "KEPT_FIRST": FIRST,
+        **{name.upper(): bool(value) for name, value in access._asdict().items()},
     }
-    outputs: dict[str, tuple[int, ...]] = {"y": (batch, 1, queries // batch * size)}
-    if parts > 1:
-        outputs = {"means": (queries, parts, size)} | dict.fromkeys(
-            ("tops", "masses"), (queries, parts)
-        )
-    other_dtypes = dict.fromkeys(outputs.keys() - {"y"}, mx.float32) | {"next_offsets": mx.int32}
-    if renewed:
-        outputs |= dict.fromkeys(("new_keys", "new_values"), reading.keys.shape)
-    if reading.offsets is not None:
+    if access.packed:
+        constants |= dict(zip(("KEY_BITS", "VALUE_BITS", "BLOCK"), access.packed, strict=True))
+        constants |= {"BLOCK_SCALE": 1 / math.sqrt(access.packed[2]), "SEGMENT": SEGMENT}
+        constants["CLIP"] = CLIP
+    outputs: dict[str, tuple[int, ...]] = {"means": (queries, parts, size)}
+    outputs |= dict.fromkeys(("tops", "masses"), (queries, parts))
+    other_dtypes = dict.fromkeys(outputs, mx.float32) | {"next_offsets": mx.int32}
+    if access.renewed:
+        kept = reading.scalars["length"] - reading.scalars.get("packing", 0)
+        outputs |= dict.fromkeys(("new_keys", "new_values"), (batch, heads.keys, kept, size))
+    if access.offset_per_row:
         outputs["next_offsets"] = (batch,)
     first = Launch(
         "attend_new.cu",
         constants,
-        turned[1] | {name: x for name, x in reading._asdict().items() if x is not None},
+        turned[1]
+        | reading.arrays
+        | ({} if attention.sinks is None else {"sinks": attention.sinks}),
         outputs,
         dtype=qkv.dtype,
         groups=queries // bundle * parts,
         other_dtypes=other_dtypes,
-        scalars={**scalars, "parts": parts},
+        scalars=reading.scalars | {"parts": parts},
         shared_bytes=4 * bundle * THREADS // 32 * size,
     )
-    if parts == 1:
-        return [first]
-    return [first, join_parts((batch, heads.queries, size), qkv.dtype, first.promised[:3], THREADS)]
+    last = Launch(
+        "join_few.cu",
+        {"THREADS": THREADS, "SIZE": size},
+        dict(zip(outputs, first.promised[:3], strict=False)),
+        {"y": (batch, 1, heads.queries * size)},
+        dtype=qkv.dtype,
+        groups=ceil_div(queries * size, THREADS),
+    )
+    return [first, last]
+
+
+def _expected(qkv: mx.array, attention: Attention, reading: Reading) -> mx.array:
+    arrays, scalars = reading.arrays, reading.scalars
+    offset = arrays.get("offsets", scalars["offset"])
+    q, *new = reference.split_heads(qkv.astype(mx.float32), attention.heads, offset)
+    seen = [
+        arrays[name][:, :, : scalars["length"]].astype(mx.float32) for name in ("keys", "values")
+    ]
+    if new:
+        at = scalars["written"]
+        pairs = zip(seen, new, strict=True)
+        seen = [mx.concatenate([x[:, :, :at], y, x[:, :, at + 1 :]], 2) for x, y in pairs]
+    for index, side in enumerate(reading.sides):
+        seen[index] = mx.concatenate(
+            [reference.unpack_tokens(side, 0, side.length), seen[index]], 2
+        )
+    if "query_scale" in arrays:
+        q = q * arrays["query_scale"].reshape(-1, 1, 1, 1)
+    settings = attention.scale, arrays.get("mask"), attention.softcap, attention.sinks
+    return reference.attention(q, seen[0], seen[1], *settings)
+
+
+def _packing_trial(launches: list[Launch], reading: Reading) -> tuple[Results, Results]:
+    """The tokens that the kernel has appended in place, and what they should unpack to."""
+    mx.eval(launches[0]())
+    found, wanted = [], []
+    for side in reading.sides:
+        found.append(reference.dequantize(side.span(side.length, side.length + STEP), RANGE_DTYPE))
+        x = side.precise[:, :, FIRST : FIRST + STEP].astype(mx.float32)
+        x = x - side.offsets[:, :, side.length // SEGMENT, None]
+        x = reference.rotate(x, side.multiplier, side.scheme.group_size)
+        levels, scales, biases = reference.clipped_levels(x, side.scheme)
+        wanted.append((levels * scales + biases).flatten(-2))
+    return found, wanted
+
+
+def attend_new(
+    qkv: mx.array, attention: Attention, access: Access, reading: Reading
+) -> checked.Launches | None:
+    """The last launch gives the result. The first one's outputs from the fourth on replace the
+    cache's keys and values if they are renewed, and then its offsets if it has one for each row."""
+
+    def noisy() -> tuple[mx.array, Reading]:
+        quiet = min(1 / (attention.scale * attention.heads.size**0.5), 1)
+        own = example(attention, access, len(qkv), qkv.dtype)
+        mx.eval(own.arrays)
+        return quiet * noise(qkv.shape, qkv.dtype), own
+
+    def trial() -> tuple[list[Launch] | None, Results]:
+        small, own = noisy()
+        mx.eval(expected := _expected(small, attention, own))  # before the kernel writes
+        return _launches(small, attention, access, own), [expected]
+
+    def packing_trial() -> tuple[Results, Results]:
+        small, own = noisy()
+        return _packing_trial(_launches(small, attention, access, own) or [], own)
+
+    found = checked.checked(_launches(qkv, attention, access, reading), trial)
+    if found and access.packed and not checked.trusted("packing", found[0].variant, packing_trial):
+        return None
+    return found

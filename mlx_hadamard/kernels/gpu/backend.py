@@ -5,6 +5,7 @@ its self-check. That leaves the work to the reference.
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -13,14 +14,11 @@ import mlx.core as mx
 from .. import reference
 from ..operands import CachedTokens, Heads, Matrix, Prologue, Rotation, Scheme
 from ..selfcheck import Results, exact_sweep, exact_trellis_sweep, noise, noisy_tokens
-from . import checked, launches, trellis
+from . import checked, launches, links, trellis
 from .checked import run, sample_of
 from .decode import decode as decode
-from .decode import finish_step as finish_step
 from .jit import is_cuda, one_by_one
 from .product import MOST_TOKENS
-
-_CHOICES_PER_EXPERT = 4  # with more, it is quicker to read each expert's weights once for all
 
 
 def transform(
@@ -95,7 +93,7 @@ def linear(
 def expert_linear(
     x: mx.array, indices: mx.array, stack: Matrix, rotation: Rotation | None, ordered: bool
 ) -> mx.array | None:
-    few = x.shape[-2] == 1 and indices.size <= _CHOICES_PER_EXPERT * len(stack.weight)
+    few = x.shape[-2] == 1 and checked.are_few(indices, stack)
     if few and (found := checked.expert_linear(x, indices, stack, rotation)):
         return one_by_one(found)[0]
     if (prepared := transform(x, rotation=rotation, scheme=stack.input_scheme)) is None:
@@ -105,6 +103,24 @@ def expert_linear(
     return reference.expert_linear(
         prepared, indices, replace(stack, input_scheme=None), None, ordered
     )
+
+
+def _one_link(checked_launches: Callable[..., checked.Launches | None]) -> Callable[..., Any]:
+    def operation(*arguments: Any) -> mx.array | Results | None:
+        if not (found := checked_launches(*arguments)):
+            return None
+        results = one_by_one(found)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    return operation
+
+
+route = _one_link(links.route)
+gated = _one_link(links.gated)
+combine = _one_link(links.combine)
+delta_rule = _one_link(links.delta_rule)
+chosen_linear = _one_link(checked.chosen_linear)
+normed_sum = _one_link(checked.normed_sum)
 
 
 def split_heads(qkv: mx.array, heads: Heads, offset: int | mx.array = 0) -> Results | None:
@@ -148,7 +164,13 @@ def packed_attention(
 ) -> mx.array | None:
     def trial() -> tuple[Any, Results]:
         small = noise((1, *q.shape[1:]), q.dtype) / (scale * q.shape[3] ** 0.5)
-        k, v = noisy_tokens(keys, 1), noisy_tokens(values, 2)
+        k, v = (
+            noisy_tokens(
+                noise((1, x.precise.shape[1], 19, q.shape[3]), x.precise.dtype, seed),
+                *(x.scheme.bits, x.scheme.group_size, seed),
+            )
+            for seed, x in enumerate((keys, values))
+        )
         expected = reference.packed_attention(small.astype(mx.float32), k, v, scale)
         return launches.attend_packed(small, k, v, mx.array([k.length]), scale), [expected]
 

@@ -6,8 +6,9 @@ from dataclasses import replace
 import mlx.core as mx
 
 from .. import reference
-from ..operands import Matrix, Prologue, Rotation, Scheme
-from ..selfcheck import Results, noise, noisy_trellis, trusted
+from ..operands import Matrix, Norm, Projection, Prologue, Rotation, Scheme
+from ..selfcheck import Results, noise, noisy_trellis
+from ..selfcheck import trusted as trusted
 from . import launches, trellis
 from .jit import Launch, is_cuda, one_by_one
 from .product import product
@@ -16,6 +17,7 @@ Launches = Sequence[Launch]
 # Small launches of the same variants, and what the reference makes of them.
 Trial = Callable[[], tuple[Launch | Launches | None, Results]]
 
+_CHOICES_PER_EXPERT = 4  # with more, it is quicker to read each expert's weights once for all
 _ONE_AT_A_TIME = 4  # rows of x that each read the weights for themselves, without tensor cores
 
 
@@ -84,6 +86,41 @@ def linear(
     return checked(_few_rows(x, matrix, before, rotation, residual), trial)
 
 
+def on_tensor_cores(
+    x: mx.array,
+    matrix: Matrix,
+    before: Prologue = None,
+    rotation: Rotation | None = None,
+    residual: mx.array | None = None,
+) -> Launches | None:
+    arguments = x, matrix, before, rotation, residual
+    return linear(*arguments) if product(*arguments) else None
+
+
+def are_few(indices: mx.array, stack: Matrix) -> bool:
+    return indices.size <= _CHOICES_PER_EXPERT * len(stack.weight)
+
+
+def _some_experts(indices: mx.array, stack: Matrix) -> mx.array:
+    chosen = 2 * mx.arange(1, indices.size + 1, dtype=mx.uint32) % len(stack.weight)
+    return chosen.reshape(indices.shape)
+
+
+def chosen_linear(x: mx.array, indices: mx.array, experts: Projection) -> Launches | None:
+    steps, stack = (experts.before, experts.rotation), experts.matrix
+
+    def trial() -> tuple[Launches | None, Results]:
+        small, top = noise(x.shape, x.dtype), sample_of(stack)
+        chosen, wide = _some_experts(indices, top), small.astype(mx.float32)
+        wide = reference.transform(wide, *steps).reshape(*indices.shape[:-1], -1, 1, x.shape[-1])
+        expected = reference.expert_linear(wide, chosen, _in_float32(top), None, False)
+        return product(small, top, *steps, None, chosen), [expected.squeeze(-2)]
+
+    if not is_cuda() or not are_few(indices, stack):
+        return None
+    return checked(product(x, stack, *steps, None, indices), trial)
+
+
 def _few_experts(
     x: mx.array, indices: mx.array, stack: Matrix, rotation: Rotation | None
 ) -> Launches:
@@ -104,8 +141,7 @@ def expert_linear(
 
     def trial() -> tuple[Launches, Results]:
         small, top = noise(x.shape, x.dtype), sample_of(stack)
-        chosen = (2 * mx.arange(1, indices.size + 1) % len(top.weight)).reshape(indices.shape)
-        wide = small.astype(mx.float32)
+        chosen, wide = _some_experts(indices, top), small.astype(mx.float32)
         expected = reference.expert_linear(wide, chosen, _in_float32(top), rotation, False)
         return _few_experts(small, chosen, top, rotation), [expected]
 
@@ -115,19 +151,26 @@ def expert_linear(
 def transform(
     x: mx.array,
     before: Prologue,
-    rotation: Rotation | None = None,
-    transposed: bool = False,
-    scheme: Scheme | None = None,
-    residual: mx.array | None = None,
+    rotation: Rotation | None,
+    transposed: bool,
+    scheme: Scheme | None,
 ) -> Launches | None:
     steps = before, rotation, transposed, scheme
 
     def trial() -> tuple[Launch | None, Results]:
         small = noise((3, x.shape[-1]), x.dtype)
         expected = reference.transform(small.astype(mx.float32), *steps)
-        if residual is None:
-            return launches.transform(small, *steps), [expected]
-        extra = noise(expected.shape, residual.dtype, 1)
-        return launches.transform(small, *steps, extra), [expected + extra]
+        return launches.transform(small, *steps), [expected]
 
-    return checked(launches.transform(x, *steps, residual), trial)
+    return checked(launches.transform(x, *steps), trial)
+
+
+def normed_sum(x: mx.array, norm: Norm, residual: mx.array | None) -> Launches | None:
+    def trial() -> tuple[Launch | None, Results]:
+        small = noise((3, x.shape[-1]), x.dtype)
+        extra = None if residual is None else noise(small.shape, x.dtype, 1)
+        normed = reference.transform(small.astype(mx.float32), norm)
+        expected = reference.saturated_sum(normed, extra, norm.sum_factor)
+        return launches.normed_sum(small, norm, extra), [expected]
+
+    return checked(launches.normed_sum(x, norm, residual), trial)

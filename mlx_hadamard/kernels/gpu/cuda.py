@@ -11,14 +11,22 @@ import mlx.core as mx
 from .nvrtc import machine_code
 from .variant import Variant, read
 
-_MULTIPROCESSOR_COUNT = 16  # a CUdevice_attribute
-
 
 @functools.cache
+def _attribute(number: int) -> int:
+    """The value of a `CUdevice_attribute`."""
+    value = ctypes.c_int()
+    ctypes.CDLL(mx.__file__).cuDeviceGetAttribute(ctypes.byref(value), number, 0)
+    return value.value
+
+
 def multiprocessors() -> int:
-    count = ctypes.c_int()
-    ctypes.CDLL(mx.__file__).cuDeviceGetAttribute(ctypes.byref(count), _MULTIPROCESSOR_COUNT, 0)
-    return count.value
+    return _attribute(16)
+
+
+def shared_memory() -> int:
+    """The most bytes that a thread group can have."""
+    return _attribute(97)
 
 
 def type_name(dtype: mx.Dtype) -> str:
@@ -63,8 +71,7 @@ class Function(NamedTuple):
         return text + "".join(f"#undef {key}\n" for key in re.findall(r"#define (\w+)", text))
 
 
-def module(name: str, functions: str, threads: float, parameters: Iterable[str], body: str) -> str:
-    bounds = f"{threads}, 1" if "product" in name or "chain" in name else threads
+def module(name: str, functions: str, bounds: str, parameters: Iterable[str], body: str) -> str:
     start = f'extern "C" __global__ __launch_bounds__({bounds}) void {name}'
     kernel = f"{start}({', '.join(parameters)}) {{\n{body}\n}}\n"
     return read("dialect.cu") + read("helpers.h") + functions + kernel
@@ -73,10 +80,11 @@ def module(name: str, functions: str, threads: float, parameters: Iterable[str],
 def source_alone(function: Function) -> str:
     types = [*function.pointers, *["int"] * len(function.integers)]
     names = [f"p{index}" for index in range(len(types))]
+    constants = dict(function.variant.constants)
     return module(
         function.variant.name,
         functions=function.source("run", awaiting=""),
-        threads=dict(function.variant.constants)["THREADS"],
+        bounds=f"{constants['THREADS']}{', 1' * ('DEPTH' in constants)}",  # a ring fills its core
         parameters=map(" ".join, zip(types, names, strict=True)),
         body=f"run({', '.join(names)}, blockIdx.x, nullptr, 0);",
     )

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from dataclasses import replace
 
 import mlx.core as mx
 
@@ -19,10 +19,10 @@ from ..operands import (
     Scheme,
     output_width,
 )
-from .jit import Launch
+from .jit import Launch, is_cuda
 
 _FLOATS = (mx.float32, mx.float16, mx.bfloat16)
-_FUNCTIONS = {"silu": 1, "gelu": 2, "gelu_tanh": 3}
+FUNCTIONS = {"silu": 1, "gelu": 2, "gelu_tanh": 3}
 _MOST_THREADS = 512
 _MOST_ITEMS = 8  # chunks of 8 values that a thread holds in registers
 # Threads and items, by block. A warp that holds a whole block needs no shared memory.
@@ -68,7 +68,7 @@ def prepare(
         "NORM": 1 + norm.centred if norm else 0,
         "EPS": float(norm.eps) if norm else 0.0,
         "SHIFTED": "shift" in inputs,
-        "ACTIVATION": _FUNCTIONS[activation.function] if activation else 0,
+        "ACTIVATION": FUNCTIONS[activation.function] if activation else 0,
         "GATED": bool(activation and activation.gated),
         "BLOCK": block,
         "BLOCK_SCALE": 1 / math.sqrt(block or 1),
@@ -76,7 +76,7 @@ def prepare(
         "ROUNDED": scheme.group_size if scheme else 0,
     }
     if scheme:
-        constants["LARGEST"], constants["STEPS"] = activation_steps(scheme.bits)
+        constants["LARGEST"], constants["ROUNDING_STEPS"] = activation_steps(scheme.bits)
     return constants, {"x": x, **inputs}
 
 
@@ -86,9 +86,7 @@ def transform(
     rotation: Rotation | None,
     transposed: bool,
     scheme: Scheme | None,
-    residual: mx.array | None = None,
 ) -> Launch | None:
-    """With a `residual`, which is added last, it can be a link of a chain."""
     if (prepared := prepare(x, before, rotation, transposed, scheme)) is None:
         return None
     constants, inputs = prepared
@@ -97,18 +95,30 @@ def transform(
     if isinstance(before, Norm):  # a thread group takes a row, and its threads whole blocks
         unit = max(32, block // 8)
         threads = min(ceil_div(chunks, 4 * unit) * unit, _MOST_THREADS)
-        threads = threads if residual is None else _MOST_THREADS
         items, groups = ceil_div(chunks, threads), rows
     else:
         threads, items = _LARGE_BLOCKS.get(block, (256, 2))
         groups = ceil_div(rows * chunks, threads * items)
     if items > _MOST_ITEMS or groups * threads >= 2**31:
         return None
-    constants |= {"THREADS": threads, "ITEMS": items, "RESIDUAL": residual is not None}
-    if residual is not None:  # Gemma's residual stream overflows float16, and mlx-lm saturates it
-        constants["LIMIT"], inputs["residual"] = float(mx.finfo(x.dtype).max), residual
+    constants |= {"THREADS": threads, "ITEMS": items, "RESIDUAL": False, "FACTOR": False}
     outputs = {"y": (*x.shape[:-1], 8 * chunks)}
     return Launch("transform.h", constants, inputs, outputs, x.dtype, groups)
+
+
+def normed_sum(x: mx.array, norm: Norm, residual: mx.array | None) -> Launch | None:
+    """On CUDA it has as many threads as a chain's link."""
+    if (alone := transform(x, norm, None, False, None)) is None:
+        return None
+    if residual is not None and (residual.shape, residual.dtype) != (x.shape, x.dtype):
+        return None
+    constants = alone.constants | {"LIMIT": float(mx.finfo(x.dtype).max)}
+    if is_cuda():
+        constants |= {"THREADS": _MOST_THREADS, "ITEMS": ceil_div(x.shape[-1], 8 * _MOST_THREADS)}
+    optional = {"residual": residual, "factor": norm.sum_factor}
+    constants |= {name.upper(): array is not None for name, array in optional.items()}
+    inputs = alone.inputs | {name: array for name, array in optional.items() if array is not None}
+    return replace(alone, constants=constants, inputs=inputs)
 
 
 def matvec(
@@ -180,12 +190,11 @@ def offsets_of(offset: int | mx.array) -> mx.array:
 def turning(qkv: mx.array, heads: Heads) -> tuple[Constants, dict[str, mx.array]] | None:
     """The constants and inputs of turn_head.h."""
     query_norm, key_norm, frequencies = heads.query_norm, heads.key_norm, heads.frequencies
-    width = (heads.queries + 2 * heads.keys) * heads.size
-    if not qkv.size or qkv.dtype not in _FLOATS or qkv.shape[-1] != width:
+    if not qkv.size or qkv.dtype not in _FLOATS or qkv.shape[-1] != heads.width:
         return None
     if heads.rope is not None and frequencies is None:
         return None
-    inputs = {"qkv": qkv}
+    inputs, key_norm = {"qkv": qkv}, query_norm if heads.parts == 1 else key_norm
     if query_norm and key_norm and query_norm.eps == key_norm.eps and not query_norm.centred:
         inputs |= {"query_gain": query_norm.gain, "key_gain": key_norm.gain}
     elif query_norm or key_norm:
@@ -197,6 +206,9 @@ def turning(qkv: mx.array, heads: Heads) -> tuple[Constants, dict[str, mx.array]
         "KEYS": heads.keys,
         "SIZE": heads.size,
         "INTERLEAVED": heads.interleaved,
+        "GATED_HEADS": heads.gated,
+        "PARTS": heads.parts,
+        "VALUES_NORMED": heads.values_normed,
         "NORMED": query_norm is not None,
         "EPS": float(query_norm.eps) if query_norm else 0.0,
         "PAIRS": 0 if frequencies is None else frequencies.size,
@@ -206,15 +218,32 @@ def turning(qkv: mx.array, heads: Heads) -> tuple[Constants, dict[str, mx.array]
 
 
 def split_heads(qkv: mx.array, heads: Heads, offsets: mx.array) -> Launch | None:
-    batch, length, width = qkv.shape
-    if (turned := turning(qkv, heads)) is None or offsets.size not in (1, batch):
+    batch, length, _ = qkv.shape
+    if heads.parts == 1 or offsets.size not in (1, batch) or not (turned := turning(qkv, heads)):
         return None
     constants = turned[0] | {"THREADS": 128, "OFFSET_PER_ROW": offsets.size > 1}
     inputs = turned[1] | ({} if heads.frequencies is None else {"offsets": offsets})
     counts = {"q": heads.queries, "k": heads.keys, "v": heads.keys}
     outputs = {name: (batch, n, length, heads.size) for name, n in counts.items()}
-    groups = ceil_div(batch * length * width // heads.size, 4)
+    groups = ceil_div(batch * length * sum(counts.values()), 4)
     return Launch("split_heads.h", constants, inputs, outputs, qkv.dtype, groups)
+
+
+def packed_inputs(keys: CachedTokens, values: CachedTokens) -> dict[str, mx.array]:
+    return {
+        "keys": keys.precise,
+        "values": values.precise,
+        "key_codes": keys.packed.weight,
+        "key_scales": keys.packed.parts["scales"],
+        "key_biases": keys.packed.parts["biases"],
+        "key_offsets": keys.offsets,
+        "key_multiplier": keys.multiplier,
+        "value_codes": values.packed.weight,
+        "value_scales": values.packed.parts["scales"],
+        "value_biases": values.packed.parts["biases"],
+        "value_offsets": values.offsets,
+        "value_multiplier": values.multiplier,
+    }
 
 
 def attend_packed(
@@ -238,27 +267,14 @@ def attend_packed(
         "VALUE_BITS": values.scheme.bits,
         "SCALE": float(scale),
     }
-    inputs: dict[str, Any] = {"q": q, "lengths": lengths}
-    for name, x in ("key", keys), ("value", values):
-        inputs |= {f"{name}s": x.precise, f"{name}_codes": x.packed.weight}
-        inputs |= {f"{name}_{part}": array for part, array in x.packed.parts.items()}
-        inputs |= {f"{name}_offsets": x.offsets, f"{name}_multiplier": x.multiplier}
+    inputs = {"q": q, "lengths": lengths} | packed_inputs(keys, values)
     slots = batch * queries, ceil_div(keys.length, SEGMENT) + 1
     outputs = {"means": (*slots, size), "tops": slots, "masses": slots}
     groups = batch * heads * slots[1]
     first = Launch("attend_packed.h", constants, inputs, outputs, mx.float32, groups)
-    return [first, join_parts((batch, queries, size), q.dtype, first.promised, size)]
-
-
-def join_parts(
-    shape: tuple[int, int, int], dtype: mx.Dtype, parts: list[mx.array], threads: int
-) -> Launch:
-    """`shape` is (batch, queries, size), and `parts` are their means, tops and masses."""
-    batch, queries, size = shape
-    inputs = dict(zip(("means", "tops", "masses"), parts, strict=True))
-    constants: Constants = {"THREADS": threads, "SIZE": size}
-    outputs = {"y": (batch, 1, queries * size)}
-    return Launch("join_parts.h", constants, inputs, outputs, dtype, batch * queries)
+    inputs, whole = dict(zip(outputs, first.promised, strict=True)), (batch, 1, queries * size)
+    constants = {"THREADS": size, "SIZE": size}
+    return [first, Launch("join_parts.h", constants, inputs, {"y": whole}, q.dtype, slots[0])]
 
 
 def sweep(arrays: tuple[mx.array, ...], scheme: Scheme) -> Launch:

@@ -1,31 +1,77 @@
-"""The launches that multiply a few tokens by packed weights on CUDA's tensor cores."""
+"""The launches that multiply a few tokens by a matrix on CUDA's tensor cores."""
 
 import math
+from typing import NamedTuple
 
 import mlx.core as mx
 
-from ..operands import Matrix, Prologue, Rotation, output_width
+from ..operands import Matrix, Norm, Prologue, Rotation, output_width
 from . import cuda, nvrtc, trellis
 from .chain import THREADS
 from .jit import Launch
 from .launches import Constants, ceil_div, prepare
 
 MOST_TOKENS = 16
+_WARPS = THREADS // 32
 _MOST_ITEMS = 8
-_MOST_SHARE = {1: 64, 8: 16, 16: 16}  # tiles for a thread group, by the tokens that it takes
-# A warp's units in flight, those that it prefetches before x is known, and whether that goes on.
-_AFFINE: Constants = {"DEPTH": 4, "ANNOUNCED": 8, "ROLLING": False}
-_TRELLIS: Constants = {"DEPTH": 2, "ANNOUNCED": 12, "ROLLING": True}
+_STATIC_BYTES = 12 << 10  # of shared memory, for the arrays that a chain's links declare
+_RING_BYTES = 160 << 10
+_MOST_DEPTH = 8
+_WIDEST_UNIT = 256
+_WIDEST_UNSTAGED = 8192  # beyond it, x is transformed once and not by every thread group
 
 
-def _codes(matrix: Matrix, dtype: mx.Dtype) -> tuple[Constants, dict[str, mx.array]] | None:
-    if matrix.trellis and matrix.parts["cell_scales"].dtype == dtype:
+class _Codes(NamedTuple):
+    constants: Constants
+    inputs: dict[str, mx.array]
+    slots: dict[int, int]  # the bytes of a unit, by its columns
+
+
+def _affine_slot(columns: int, bits: int, group_size: int, width: int) -> int:
+    ranges = columns // group_size
+    words = ranges // 2 + (ranges % 2 or width // group_size % 2) if bits < 16 else 0
+    return columns // 128 * (256 * bits + 64) + 128 * words
+
+
+def _codes(matrix: Matrix, dtype: mx.Dtype) -> _Codes | None:
+    scheme, width = matrix.scheme, matrix.shape[1]
+    if width % 32:
+        return None
+    if (layout := matrix.trellis) and matrix.parts["cell_scales"].dtype == dtype:
         constants, inputs = trellis.codes(matrix)
-        return constants | _TRELLIS | {"TRELLIS": True}, inputs
-    scheme = matrix.scheme
-    if scheme and scheme.mode == "affine" and all(x.dtype == dtype for x in matrix.parts.values()):
-        constants = {"BITS": scheme.bits, "GROUP_SIZE": scheme.group_size, "TRELLIS": False}
-        return constants | _AFFINE | ({"DEPTH": 2} if scheme.bits > 5 else {}), matrix.tensors
+        read = max((15 * run.words + 16 * (run.words % 2)) // 32 + 2 for run in layout.runs)
+        words = read + read % 2  # fewer variants
+        return _Codes(
+            constants | {"TRELLIS": True, "WORDS": words}, inputs, {128: words * 528 + 16}
+        )
+    floats = matrix.parts.values() if scheme else [matrix.weight]
+    if matrix.mode not in (None, "affine") or any(x.dtype != dtype for x in floats):
+        return None
+    bits, group_size = (scheme.bits, scheme.group_size) if scheme else (16, 32)
+    slots = {n: _affine_slot(n, bits, group_size, width) for n in (256, 128) if n <= _WIDEST_UNIT}
+    return _Codes({"TRELLIS": False, "BITS": bits, "GROUP_SIZE": group_size}, matrix.tensors, slots)
+
+
+def _tiles(trellis: bool, tokens: int) -> tuple[int, int]:
+    """The rows of a tile, and the most tiles that a thread group takes."""
+    rows = 32 if trellis else 16
+    return rows, 32 if tokens == 1 else 256 // rows
+
+
+def _sharing_memory(codes: _Codes, width: int, tokens: int) -> tuple[Constants, int] | None:
+    """How product.cu cuts up the columns, and the bytes of shared memory that it then takes."""
+    coded, room = int(codes.constants["TRELLIS"]), cuda.shared_memory() - _STATIC_BYTES
+    rows, most = _tiles(bool(coded), tokens)
+    sums = 4 * tokens * rows * (most + _WARPS)
+    for columns, slot in codes.slots.items():
+        step, steps = columns // 8 * tokens * (16 + coded), ceil_div(width, columns)
+        phases = ceil_div(steps, room // 3 // step)
+        steps = ceil_div(steps, phases)
+        depth = min(min(room - sums - steps * step, _RING_BYTES) // (_WARPS * slot), _MOST_DEPTH)
+        if depth >= (3 if columns > 128 else 1):
+            constants: Constants = {"COLUMNS": columns, "STEPS": steps, "PHASES": phases}
+            constants |= {"LAID_BYTES": steps * step, "SLOT_BYTES": slot, "DEPTH": depth}
+            return constants, steps * step + _WARPS * depth * slot + sums
     return None
 
 
@@ -38,55 +84,49 @@ def product(
     experts: mx.array | None = None,
 ) -> list[Launch] | None:
     """`experts` has the leading axes of the result. Neighbouring ones may share a row of `x`."""
-    if x.dtype not in (mx.float16, mx.bfloat16) or nvrtc.architecture() < 80:
-        return None
-    prepared, codes = (
-        prepare(x, before, rotation, False, matrix.input_scheme),
-        _codes(matrix, x.dtype),
-    )
     (outputs, width), rows = matrix.shape, math.prod(x.shape[:-1])
     shape = (*(x.shape[:-1] if experts is None else experts.shape), outputs)
-    items = ceil_div(width // 8, THREADS)
-    if prepared is None or codes is None or output_width(x, before) != width or not outputs:
+    if x.dtype not in (mx.float16, mx.bfloat16) or nvrtc.architecture() < 80:
         return None
-    if (
-        items > _MOST_ITEMS
-        or prepared[0]["BLOCK"] > 256
-        or (experts is None and rows > MOST_TOKENS)
-    ):
+    if output_width(x, before) != width or not outputs or (experts is None and rows > MOST_TOKENS):
         return None
-    if residual is not None and residual.shape != shape:
+    if (residual is not None and residual.shape != shape) or (rotation and rotation.block > 256):
+        return None
+    prepared = prepare(x, before, rotation, False, matrix.input_scheme)
+    codes, count = _codes(matrix, x.dtype), math.prod(shape[:-1])
+    together = 1 if experts is not None or rows == 1 else 8 * ceil_div(rows, 8)
+    if not prepared or not codes or not (sharing := _sharing_memory(codes, width, together)):
         return None
 
-    count = math.prod(shape[:-1])
-    together = 1 if experts is not None or rows == 1 else 8 * ceil_div(rows, 8)
-    tile, separate = 32 if matrix.trellis else 16, count if together == 1 else 1
-    laid = ceil_div(width + width // 16, 128) * 16  # of 16 bytes, with a float for each 32 values
-    common = {"THREADS": THREADS, "TOKENS": together, "TRELLIS": codes[0]["TRELLIS"]}
-    constants, inputs, launches = prepared[0] | common | {"ITEMS": items}, prepared[1], []
-    if together > 1:
-        staged = {"staged": (together, laid, 8)}
-        launches.append(Launch("stage.cu", constants, inputs, staged, x.dtype, rows))
+    cut, shared_bytes = sharing
+    padded = int(cut["PHASES"] * cut["STEPS"] * cut["COLUMNS"])
+    staged = together > 1 or cut["PHASES"] > 1 or width > _WIDEST_UNSTAGED
+    items = ceil_div(padded, 8 * THREADS) if isinstance(before, Norm) or not staged else 1
+    if items > _MOST_ITEMS:
+        return None
+    common = {"THREADS": THREADS, "TOKENS": together, "TRELLIS": codes.constants["TRELLIS"]}
+    constants, inputs = prepared[0] | common | {"ITEMS": items, "PADDED": padded}, prepared[1]
+    launches = []
+    if staged:
+        room = ceil_div(rows, together), int(cut["PHASES"] * cut["LAID_BYTES"]) // 2
+        groups = rows * ceil_div(padded, 8 * THREADS * items)
+        launches.append(Launch("stage.cu", constants, inputs, {"staged": room}, x.dtype, groups))
         constants, inputs = common | {"WIDTH": width}, {"staged": launches[0].promised[0]}
     optional = {"bias": matrix.bias, "residual": residual, "experts": experts}
-    constants |= codes[0] | {
-        "LAID": laid,
-        "REUSED": count // rows,
-        "EXPERTS": experts is not None,
-        "BIASED": matrix.bias is not None,
-        "RESIDUAL": residual is not None,
-    }
-    tiles, most = ceil_div(outputs, tile), _MOST_SHARE[together]
+    constants |= codes.constants | cut | {"STAGED": staged, "REUSED": count // rows}
+    constants |= {"EXPERTS": experts is not None, "BIASED": matrix.bias is not None}
+    (tile, most), separate = _tiles(bool(matrix.trellis), together), count if together == 1 else 1
+    tiles = ceil_div(outputs, tile)
     resident = max(cuda.multiprocessors() // separate, 1)
     share = ceil_div(tiles, resident * ceil_div(tiles, most * resident))
     last = Launch(
         "product.cu",
-        constants,
-        inputs | codes[1] | {name: array for name, array in optional.items() if array is not None},
+        constants | {"RESIDUAL": residual is not None},
+        inputs | codes.inputs | {name: x for name, x in optional.items() if x is not None},
         outputs={"y": shape},
         dtype=x.dtype,
         groups=separate * ceil_div(tiles, share),
         scalars={"outputs": outputs, "tokens": count, "share": share},
-        shared_bytes=16 * laid * (together == 1) + 4 * (most + THREADS // 32) * together * tile,
+        shared_bytes=shared_bytes,
     )
     return [*launches, last]

@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from ...errors import check_choice
-from ...kernels import Matrix, Scheme, affine_matrix
+from ...kernels import Matrix, Scheme, affine_matrix, clipped_levels
 from .grouped import Grouped
 from .packing import pack_bits
 from .protocol import Columns, Rounded, Store, Tensors, Use
@@ -38,14 +38,10 @@ def candidate_ranges(target: mx.array, bits: int, dtype: mx.Dtype) -> tuple[mx.a
     return scales.astype(dtype).astype(mx.float32), biases.astype(dtype).astype(mx.float32)
 
 
-def round_at_once(x: mx.array, scheme: Scheme, clip: float, dtype: mx.Dtype) -> Matrix:
-    """Pack `x` without a search. Each end of a group's range gives up `clip` steps."""
-    groups, steps = mx.unflatten(x, -1, (-1, scheme.group_size)), 2**scheme.bits - 1
-    low, high = groups.min(axis=-1, keepdims=True), groups.max(axis=-1, keepdims=True)
-    scales = ((high - low) / (steps + 2 * clip)).astype(dtype)
-    biases = ((high + low - steps * scales.astype(mx.float32)) / 2).astype(dtype)
-    levels = mx.round((groups - biases) / mx.maximum(scales, 1e-30))
-    codes = pack_bits(mx.clip(levels, 0, steps).astype(mx.uint8).flatten(-2), scheme.bits)
+def round_at_once(x: mx.array, scheme: Scheme) -> Matrix:
+    """Pack `x` without a search, as a cache does."""
+    levels, scales, biases = clipped_levels(x, scheme)
+    codes = pack_bits(levels.astype(mx.uint8).flatten(-2), scheme.bits)
     return affine_matrix(scheme, codes, scales.squeeze(-1), biases.squeeze(-1))
 
 

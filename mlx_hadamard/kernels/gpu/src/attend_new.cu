@@ -2,27 +2,40 @@
 // and the softmax over its first `length` positions.
 //
 // A thread group takes BUNDLE query heads of one key head, and one of `parts` of the positions.
-// LANES threads share each position, 8 channels apiece. With RENEWED, the cache's buffers stay as
-// they are, and new ones are written as they are read.
-constexpr int LANES = SIZE / 8, SLOTS = THREADS / LANES, WARPS = THREADS / 32, AHEAD = 4;
-constexpr int SHARING = QUERIES / KEYS;
+// LANES threads share each position, EACH channels apiece. With RENEWED, the cache's buffers stay as
+// they are, and new ones are written as they are read. With PACKED, those buffers hold the precise
+// tokens and are the last part.
+constexpr int EACH = SIZE > 256 ? 16 : 8, LANES = SIZE / EACH, SLOTS = THREADS / LANES, AHEAD = 2;
+constexpr int WARPS = THREADS / 32, SHARING = QUERIES / KEYS;
+struct alignas(16) Channels {
+  T at[EACH];
+};
 const int first_query = (int)group / parts * BUNDLE, own_part = (int)group % parts;
-const int batch = first_query / QUERIES, lane = t % 32, channel = t % LANES * 8;
+const int batch = first_query / QUERIES, lane = t % 32, channel = t % LANES * EACH;
+const i64 key_head = first_query / SHARING, start = key_head * capacity * SIZE;
+const bool writes = PARTS > 1 && first_query % SHARING == 0;
+#if PACKED
+#include "packed_tokens.cu"
+#else
+constexpr bool far = false;
+constexpr int packing = 0;
 const int span = (length + parts - 1) / parts, from = own_part * span, to = min(from + span, length);
-const i64 start = (i64)(first_query / SHARING) * capacity * SIZE;
-const bool writes = first_query % SHARING == 0;
-if (writes) {
-  const int announced = min(to - from, 65536 / SIZE) * SIZE;
+#endif
+if (!far && first_query % SHARING == 0) {
+  const int announced = min(min(to, capacity) - from, 32768 / SIZE) * SIZE;
   prefetch_all(keys + start + from * SIZE, announced);
   prefetch_all(values + start + from * SIZE, announced);
 }
+#if PAIRS
+prefetch_all(frequencies, PAIRS);
+#endif
 AWAIT();
 
-SHARED Eight<T> fresh[BUNDLE + 2][LANES];  // the queries, the key and the value
-if (t / 32 < BUNDLE + 2) {
+SHARED Channels fresh[BUNDLE + 2][LANES];  // the queries, the key and the value
+if (t / 32 < BUNDLE + 2 * (PARTS > 1)) {
   const int part = max(t / 32 - BUNDLE + 1, 0), query = first_query % QUERIES + (part ? 0 : t / 32);
-  const int index = INTERLEAVED ? 3 * query + part : part ? QUERIES + (part - 1) * KEYS + query / SHARING : query;
-  const i64 slot = (i64)batch * (QUERIES + 2 * KEYS) + index;
+  const int head = part ? query / SHARING : query;
+  const i64 row = batch;
   T* const out = (T*)fresh[t / 32];
   constexpr bool stored = true;
 #if OFFSET_PER_ROW
@@ -35,80 +48,104 @@ if (t / 32 < BUNDLE + 2) {
 }
 BARRIER();
 
-float query[BUNDLE][8], top[BUNDLE], mass[BUNDLE] = {}, sum[BUNDLE][8] = {};
+float query[BUNDLE][EACH], top[BUNDLE], mass[BUNDLE] = {}, sum[BUNDLE][EACH] = {};
+#if QUERY_SCALED
+const float query_factor = SCALE * (float)query_scale[OFFSET_PER_ROW ? batch : 0];
+#else
+constexpr float query_factor = SCALE;
+#endif
 UNROLL for (int h = 0; h < BUNDLE; h++) {
   top[h] = -3e38f;
-  UNROLL for (int i = 0; i < 8; i++) query[h][i] = (float)fresh[h][t % LANES].at[i] * SCALE;
+  UNROLL for (int i = 0; i < EACH; i++) query[h][i] = (float)fresh[h][t % LANES].at[i] * query_factor;
 }
-for (int first = from; first < to; first += AHEAD * SLOTS) {
-  Eight<T> key[AHEAD], value[AHEAD];
+#if PACKED
+if (far) into_packed_basis(query);
+#endif
+
+ROLLED for (int first = from; first < to; first += AHEAD * SLOTS) {
+  float key[AHEAD][EACH], value[AHEAD][EACH];
   bool seen[AHEAD];
-  UNROLL for (int n = 0; n < AHEAD; n++) {
-    const int position = first + n * SLOTS + t / LANES, within = min(position, to - 1);
-    key[n] = *(const Eight<T>*)(keys + start + within * SIZE + channel);
-    value[n] = *(const Eight<T>*)(values + start + within * SIZE + channel);
-    seen[n] = position < to;
+  UNROLL for (int n = 0; n < AHEAD; n++) seen[n] = first + n * SLOTS + t / LANES < to;
+#if PACKED
+  if (far) unpack(first, key, value);
+#endif
+  if (!far) {
+    Channels read[AHEAD][2];
+    UNROLL for (int n = 0; n < AHEAD; n++) {
+      const int within = min(first + n * SLOTS + t / LANES, min(to, capacity) - 1);
+      read[n][0] = *(const Channels*)(keys + start + within * SIZE + channel);
+      read[n][1] = *(const Channels*)(values + start + within * SIZE + channel);
 #if MASKED
-    seen[n] &= mask[(i64)batch * mask_stride + within];
+      seen[n] &= mask[(i64)batch * mask_stride + within];
 #endif
-  }
-  UNROLL for (int n = 0; n < AHEAD; n++) {
-    const int position = first + n * SLOTS + t / LANES;
-    const i64 at = start + position * SIZE + channel;
-    if (position == written || position >= to) key[n] = fresh[BUNDLE][t % LANES], value[n] = fresh[BUNDLE + 1][t % LANES];
-    if (!writes || position >= to) continue;
+    }
+    UNROLL for (int n = 0; n < AHEAD; n++) {
+      const int position = first + n * SLOTS + t / LANES;
+      if (PARTS > 1 && min(position, to - 1) == written) read[n][0] = fresh[BUNDLE][t % LANES], read[n][1] = fresh[BUNDLE + 1][t % LANES];
+      UNROLL for (int i = 0; i < EACH; i++) key[n][i] = (float)read[n][0].at[i], value[n][i] = (float)read[n][1].at[i];
+      if (!writes || position >= to) continue;
 #if RENEWED
-    *(Eight<T>*)(new_keys + at) = key[n], *(Eight<T>*)(new_values + at) = value[n];
+      if (position >= KEPT_FIRST && position < KEPT_FIRST + packing) continue;
+      const i64 at = (key_head * (length - packing) + position - (position < KEPT_FIRST ? 0 : packing)) * SIZE + channel;
+      *(Channels*)(new_keys + at) = read[n][0], *(Channels*)(new_values + at) = read[n][1];
 #else
-    if (position == written) *(Eight<T>*)(keys + at) = key[n], *(Eight<T>*)(values + at) = value[n];
+      const i64 at = start + position * SIZE + channel;
+      if (position == written) *(Channels*)(keys + at) = read[n][0], *(Channels*)(values + at) = read[n][1];
 #endif
+    }
   }
   UNROLL for (int h = 0; h < BUNDLE; h++) {
     float scores[AHEAD] = {}, higher = top[h];
     UNROLL for (int n = 0; n < AHEAD; n++) {
-      UNROLL for (int i = 0; i < 8; i++) scores[n] += query[h][i] * (float)key[n].at[i];
+      UNROLL for (int i = 0; i < EACH; i++) scores[n] += query[h][i] * key[n][i];
       UNROLL for (int other = 1; other < LANES; other *= 2) scores[n] += SHUFFLE_XOR(scores[n], other);
       if (CAPPED) scores[n] = SOFTCAP * tanhf(scores[n] / SOFTCAP);
-      if (seen[n]) higher = larger(higher, scores[n]);
+      if (seen[n]) higher = fmaxf(higher, scores[n]);
     }
     const float kept = EXP(top[h] - higher);
     top[h] = higher, mass[h] *= kept;
-    UNROLL for (int i = 0; i < 8; i++) sum[h][i] *= kept;
+    UNROLL for (int i = 0; i < EACH; i++) sum[h][i] *= kept;
     UNROLL for (int n = 0; n < AHEAD; n++) {
       const float weight = seen[n] ? EXP(scores[n] - higher) : 0.0f;
       mass[h] += weight;
-      UNROLL for (int i = 0; i < 8; i++) sum[h][i] += weight * (float)value[n].at[i];
+      UNROLL for (int i = 0; i < EACH; i++) sum[h][i] += weight * value[n][i];
     }
   }
 }
+#if PACKED
+if (far) out_of_packed_basis(sum);
+#endif
 
 // Bring each warp's positions to one scale and add them up, and then the warps'.
 SHARED float warp_tops[BUNDLE][WARPS], warp_masses[BUNDLE][WARPS];
-float* const warp_sums = (float*)dynamic_shared;  // [BUNDLE][WARPS][SIZE]
+float* const warp_sums = (float*)dynamic_shared;  // [BUNDLE][WARPS][EACH][LANES]
 UNROLL for (int h = 0; h < BUNDLE; h++) {
   float highest = top[h];
-  UNROLL for (int other = LANES; other < 32; other *= 2) highest = larger(highest, SHUFFLE_XOR(highest, other));
+  UNROLL for (int other = LANES; other < 32; other *= 2) highest = fmaxf(highest, SHUFFLE_XOR(highest, other));
   const float kept = EXP(top[h] - highest);
-  UNROLL for (int i = 0; i < 9; i++) {
-    float total = kept * (i < 8 ? sum[h][i % 8] : mass[h]);
+  UNROLL for (int i = 0; i <= EACH; i++) {
+    float total = kept * (i < EACH ? sum[h][i % EACH] : mass[h]);
     UNROLL for (int other = LANES; other < 32; other *= 2) total += SHUFFLE_XOR(total, other);
-    if (i < 8 && lane < LANES) warp_sums[(h * WARPS + t / 32) * SIZE + channel + i] = total;
-    if (i == 8 && lane == 0) warp_tops[h][t / 32] = highest, warp_masses[h][t / 32] = total;
+    if (i < EACH && lane < LANES) warp_sums[(h * WARPS + t / 32) * SIZE + i * LANES + lane] = total;
+    if (i == EACH && lane == 0) warp_tops[h][t / 32] = highest, warp_masses[h][t / 32] = total;
   }
 }
 BARRIER();
 if (t >= BUNDLE * SIZE) return;
-const int h = t / SIZE;
+const int h = t / SIZE, own_channel = t % LANES * EACH + t % SIZE / LANES;
 float highest = -3e38f, total = 0.0f, result = 0.0f;
-UNROLL for (int warp = 0; warp < WARPS; warp++) highest = larger(highest, warp_tops[h][warp]);
+#if SINKS
+const float sink = (float)sinks[first_query % QUERIES + h];
+if (own_part == 0) highest = sink;
+#endif
+UNROLL for (int warp = 0; warp < WARPS; warp++) highest = fmaxf(highest, warp_tops[h][warp]);
 UNROLL for (int warp = 0; warp < WARPS; warp++) {
   const float kept = EXP(warp_tops[h][warp] - highest);
   total += kept * warp_masses[h][warp], result += kept * warp_sums[(h * WARPS + warp) * SIZE + t % SIZE];
 }
-result = total == 0.0f ? 0.0f : result / total;
-#if IN_PARTS
-const i64 slot = (i64)(first_query + h) * parts + own_part;
-means[slot * SIZE + t % SIZE] = result, tops[slot] = highest, masses[slot] = total;
-#else
-y[(i64)first_query * SIZE + t] = (T)result;
+#if SINKS
+if (own_part == 0) total += EXP(sink - highest);
 #endif
+result = total == 0.0f ? 0.0f : DIVIDE(result, total);
+const i64 slot = (i64)(first_query + h) * parts + own_part;
+means[slot * SIZE + own_channel] = result, tops[slot] = highest, masses[slot] = total;

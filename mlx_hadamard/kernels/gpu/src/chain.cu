@@ -1,23 +1,46 @@
-// Runs the thread groups of several kernels, the links, in one launch. chain.py writes the rest.
+// Runs the thread groups of many kernels, the links, in one launch. chain.py writes the rest.
 //
 // Each resident thread group draws tickets, and a ticket names a link and a group of that link.
 // A group may start at once, but at AWAIT it waits until all groups of earlier links are done.
 // Those have lower tickets, so they are running: it cannot wait forever, however few are resident.
+//
+// `program` has FIELDS entries for each link: its function, its tickets, and its arguments. Each
+// is a number, plus the word of this kernel's own parameters that it names, if it names one.
 constexpr int DRAWN = 0, DONE = 32;  // a cache line apart
+constexpr int FUNCTION_FIELD = 0, FIRST_TICKET = 1, END_TICKET = 2;
 SHARED unsigned drawn;
-unsigned* const shared_counters = (unsigned*)counters;
-auto draw = [&](bool finished) -> int {
-  BARRIER();
-  if (threadIdx.x == 32 && finished) count_releasing(shared_counters + DONE);
-  if (threadIdx.x == 0) drawn = atomicAdd(shared_counters + DRAWN, 1);
-  BARRIER();
-  return drawn;
-};
-#define LINK(groups, function, ...)                                           \
-  for (; ticket < earlier + groups; ticket = draw(true))                      \
-    function(__VA_ARGS__, ticket - earlier, shared_counters + DONE, earlier); \
-  earlier += groups;
+SHARED i64 fields[FIELDS];
+unsigned* const tallies = (unsigned*)counters;
+const int* const entries = (const int*)program;
+if (blockIdx.x == 0) prefetch_all(entries, 2 * FIELDS * links);
 
-if (blockIdx.x == 0 && threadIdx.x == 0) next_counters[DRAWN] = next_counters[DONE] = 0;
-int ticket = draw(false), earlier = 0;
-LINKS
+bool finished = false;
+for (int link = 0;; link++) {
+  const int t = thread_index();
+  BARRIER();
+  if (t == FIELDS && finished) count_releasing(tallies + DONE);
+  if (t == FIELDS + 32) drawn = atomicAdd(tallies + DRAWN, 1);
+  int ticket;
+  for (;;) {  // the guess is the next link, so that its fields load while the ticket does
+    if (t < FIELDS) {
+      const int word = entries[2 * (link * FIELDS + t)], number = entries[2 * (link * FIELDS + t) + 1];
+      fields[t] = number + (word < 0 ? 0 : parameter(program, word));
+    }
+    BARRIER();
+    ticket = drawn;
+    const int move = ticket < (int)fields[FIRST_TICKET] ? -1 : ticket >= (int)fields[END_TICKET];
+    if (!move) break;
+    link += move;
+    BARRIER();
+  }
+  const int earlier = (int)fields[FIRST_TICKET];
+#define LINK(index, ...)                                                   \
+  case index:                                                              \
+    link##index(__VA_ARGS__, ticket - earlier, tallies + DONE, earlier); \
+    break;
+  switch ((int)fields[FUNCTION_FIELD]) {
+    LINKS
+    default: return;
+  }
+  finished = true;
+}

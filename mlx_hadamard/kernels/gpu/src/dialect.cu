@@ -4,17 +4,19 @@
 #define SHARED __shared__
 #define SHARED_POINTER
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 #define BARRIER() __syncthreads()
 #define DEVICE_BARRIER() __syncthreads()
 #define FUNNEL(low, high, shift) __funnelshift_r(low, high, shift)
 #define HALF(bits) float16_t::from_bits(bits)
 #define PREFETCH(address) prefetch(address)
+#define SHUFFLE(value, lane) __shfl_sync(0xffffffffu, value, lane)
 #define SHUFFLE_XOR(value, mask) __shfl_xor_sync(0xffffffffu, value, mask)
 #define EXP(x) __expf(x)
 #define DIVIDE(a, b) __fdividef(a, b)
 #define RSQRT(x) rsqrtf(x)
-#define COS(x) cosf(x)
-#define SIN(x) sinf(x)
+#define COS(x) __cosf(within_a_turn(x))
+#define SIN(x) __sinf(within_a_turn(x))
 #define ROUND(x) rintf(x)
 #define FLOAT_BITS(x) __float_as_uint(x)
 #define BITS_FLOAT(x) __uint_as_float(x)
@@ -27,6 +29,12 @@ typedef int int32_t;
 typedef float float32_t;
 
 #include "ptx.cu"
+
+// There the hardware's sine is exact to 4e-7. The library's own reduction is kilobytes of code.
+FUNCTION float within_a_turn(float angle) {
+  const float turns = rintf(angle * 0.159154943f);
+  return fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, angle));
+}
 
 struct float16_t {
   static constexpr bool BFLOAT = false;
@@ -85,6 +93,7 @@ FUNCTION void load_words(const unsigned* source, unsigned* words) {
 // A thread group starts `count` values on their way from memory.
 template <typename T>
 FUNCTION void prefetch_all(const T* first, int count) {
+  if (prefetch_span(first, count * (int)sizeof(T))) return;
   for (int at = threadIdx.x * (64 / sizeof(T)); at < count; at += blockDim.x * (64 / sizeof(T))) prefetch(first + at);
 }
 

@@ -65,7 +65,7 @@ UNROLL for (int item = 0; item < ITEMS; item++) {
   UNROLL for (int i = 0; i < 8; i++) peak = larger(peak, larger(v[item][i], -v[item][i]));
   UNROLL for (int mask = 1; mask < ROUNDED / 8; mask *= 2)
     peak = larger(peak, SHUFFLE_XOR(peak, mask));
-  const float step = peak / STEPS;
+  const float step = peak / ROUNDING_STEPS;
   UNROLL for (int i = 0; i < 8; i++)
     v[item][i] = -larger(-larger(ROUND(v[item][i] / step), -LARGEST), -LARGEST) * step;
 }

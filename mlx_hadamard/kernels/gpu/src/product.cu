@@ -1,14 +1,17 @@
 // y = transform(x) @ W.T + bias + residual on tensor cores, for up to 16 tokens at once.
 //
-// A thread group takes `share` tiles of rows. It cuts them into units, of which each warp takes an
-// equal stretch, with DEPTH of them in flight. With TOKENS of 1, each row of y has thread groups of
-// its own, which transform x for themselves. More tokens come from stage.cu.
+// A thread group takes `share` tiles of rows. It cuts them into units of COLUMNS, of which each
+// warp takes an equal stretch. A warp copies its units through a ring of DEPTH slots in shared
+// memory: loads into registers would all be waited for together, and could not start before x.
+//
+// With TOKENS of 1, each row of y has thread groups of its own. They transform x for themselves,
+// unless it is STAGED by stage.cu. A staged x is copied in PHASES, each of STEPS units' columns.
 constexpr int WARPS = THREADS / 32, TILE = TRELLIS ? 32 : 16, EIGHTS = (TOKENS + 7) / 8;
-constexpr int STEPS_IN_TILE = TRELLIS ? WIDTH / 32 : (WIDTH + 127) / 128;
+constexpr int LAST_STEP = (WIDTH - 1) / COLUMNS, LAID = LAID_BYTES / 16;
 const int lane = t % 32, warp = t / 32, tiles = (outputs + TILE - 1) / TILE;
 const int sharing = (tiles + share - 1) / share, first_tile = (int)group % sharing * share;
 const i64 first_token = (int)group / sharing;
-const int own_tiles = min(share, tiles - first_tile), units = own_tiles * STEPS_IN_TILE;
+const int own_tiles = min(share, tiles - first_tile), units = own_tiles * STEPS;
 const int stretch = (units + WARPS - 1) / WARPS, start = warp * stretch, stop = min(start + stretch, units);
 #if EXPERTS
 AWAIT();
@@ -17,13 +20,9 @@ const i64 expert = experts[first_token];
 const i64 expert = 0;
 #endif
 
-#if TOKENS == 1
 uint4* const laid = dynamic_shared;
-float* const sums = (float*)(dynamic_shared + LAID);
-#else
-const uint4* const laid = (const uint4*)staged;
-float* const sums = (float*)dynamic_shared;
-#endif
+char* const ring = (char*)(laid + LAID) + warp * (DEPTH * SLOT_BYTES);
+float* const sums = (float*)((char*)(laid + LAID) + WARPS * DEPTH * SLOT_BYTES);
 float totals[EIGHTS][TILE / 4] = {};
 
 #if TRELLIS
@@ -31,46 +30,47 @@ float totals[EIGHTS][TILE / 4] = {};
 #else
 #include "product_affine.cu"
 #endif
-#define AT_UNIT(unit) first_tile + (unsigned)(unit) / STEPS_IN_TILE, (unsigned)(unit) % STEPS_IN_TILE
-
-// Memory is kept busy while x is awaited and prepared.
-#if TOKENS == 1
+#if !STAGED
 #include "prefetch_vectors.cu"
 #endif
-for (int unit = start; unit < min(start + ANNOUNCED, stop); unit++) announce(AT_UNIT(unit));
-#if TRELLIS
-prefetch_all(cells + first_tile / 2 * (WIDTH / GROUP_SIZE), (own_tiles + 1) / 2 * (WIDTH / GROUP_SIZE));
-prefetch_all(output_scales + expert * outputs + first_tile * TILE, min(own_tiles * TILE, outputs - first_tile * TILE));
-#endif
-AWAIT();
 
-#if TOKENS == 1
-{
-  constexpr int token = 0;
+ROLLED for (int phase = 0; phase < PHASES; phase++) {
+  // A step past the last meets zeros of x, so it may read any weights.
+  auto step_of = [&](unsigned unit) -> int { return min(phase * STEPS + (int)(unit % STEPS), LAST_STEP); };
+  auto refill = [&](unsigned unit, int slot) {
+    if (unit < stop) fetch(ring + slot * SLOT_BYTES, unit / STEPS, step_of(unit));
+    end_copies();
+  };
+  ROLLED for (int slot = 0; slot < DEPTH; slot++) refill(start + slot, slot);
+  if (phase) BARRIER();
+  else AWAIT();
+#if STAGED
+  const uint4* source = (const uint4*)staged + (first_token / REUSED * PHASES + phase) * LAID;
+  for (int i = t; i < LAID; i += THREADS) start_copy<16>(laid + i, source + i);
+  end_copies();
+  await_copies<0>();
+#else
+  constexpr int token = 0, first_chunk = 0;
   const i64 first = first_token / REUSED * (WIDTH / 8), end = first + WIDTH / 8;
 #include "prepare.h"
 #include "lay_out.cu"
-}
 #endif
+  BARRIER();
 
-Unit flight[DEPTH];
-UNROLL for (int i = 0; i < DEPTH; i++)
-  if (start + i < stop) fetch(flight[i], AT_UNIT(start + i));
-BARRIER();
-for (int first_unit = start; first_unit < stop; first_unit += DEPTH) {
-  UNROLL for (int i = 0; i < DEPTH; i++) {
-    const unsigned unit = first_unit + i, step = unit % STEPS_IN_TILE;
-    if (unit >= stop) break;
-    multiply(flight[i], step);
-    if (ROLLING && unit + ANNOUNCED < stop) announce(AT_UNIT(unit + ANNOUNCED));
-    if (unit + DEPTH < stop) fetch(flight[i], AT_UNIT(unit + DEPTH));
-    if (step + 1 < STEPS_IN_TILE && unit + 1 < stop) continue;
-    // Stretches do not overlap, so each warp's part of each tile has a slot of its own.
-    float* slot = sums + (unit / STEPS_IN_TILE + warp) * (TOKENS * TILE);
+  ROLLED for (int unit = start, slot = 0; unit < stop; unit++, slot = slot + 1 < DEPTH ? slot + 1 : 0) {
+    const unsigned tile = (unsigned)unit / STEPS, step = (unsigned)unit % STEPS;
+    await_copies<DEPTH - 1>();
+    __syncwarp();
+    multiply(ring + slot * SLOT_BYTES, tile, step_of(unit), laid + step * (LAID / STEPS));
+    __syncwarp();
+    refill(unit + DEPTH, slot);
+    if (step + 1 < STEPS && unit + 1 < stop) continue;
+    // Stretches do not overlap, so each warp's part of each tile has a place of its own.
+    float* place = sums + (tile + warp) * (TOKENS * TILE);
     UNROLL for (int n = 0; n < EIGHTS; n++) {
       UNROLL for (int j = 0; j < TILE / 4; j++) {
-        const int token = 8 * n + lane % 4 * 2 + j % 2;
-        if (token < TOKENS) slot[token * TILE + ROW_OF(j / 2)] = totals[n][j];
+        const int token = 8 * n + lane % 4 * 2 + j % 2, at = token * TILE + ROW_OF(j / 2);
+        if (token < TOKENS) place[at] = totals[n][j] + (phase ? place[at] : 0.0f);
         totals[n][j] = 0.0f;
       }
     }
@@ -78,30 +78,30 @@ for (int first_unit = start; first_unit < stop; first_unit += DEPTH) {
 }
 BARRIER();
 
-for (int i = t; i < own_tiles * TOKENS * TILE; i += THREADS) {
+ROLLED for (int i = t; i < own_tiles * TOKENS * TILE; i += THREADS) {
   const int tile = i / (TOKENS * TILE), within = i % (TOKENS * TILE);
-  const int last = ((tile + 1) * STEPS_IN_TILE - 1) / stretch;
-  float total = 0.0f;
-  for (int other = tile * STEPS_IN_TILE / stretch; other <= last; other++)
-    total += sums[(tile + other) * (TOKENS * TILE) + within];
-#if MIXED
-  UNROLL for (int gap = 1; gap < 32; gap *= 2) total = (t & gap ? -total : total) + SHUFFLE_XOR(total, gap);
-  total *= MIXING_SCALE;
-#endif
   int row = (first_tile + tile) * TILE + i % TILE;
-  const i64 token = first_token + within / TILE;
-  if (row >= outputs || token >= tokens) continue;
+  const i64 token = min(first_token + within / TILE, (i64)tokens - 1);
+  const bool stored = row < outputs && first_token + within / TILE < tokens;
+  row = min(row, outputs - 1);
+  float factor = 1.0f, added = 0.0f, total = 0.0f;
 #if REORDERED
   row = order[row];
 #endif
 #if TRELLIS
-  total *= HASH_SCALE * (float)output_scales[expert * outputs + row];
+  factor = HASH_SCALE * (MIXED ? MIXING_SCALE : 1.0f) * (float)output_scales[expert * outputs + row];
 #endif
 #if BIASED
-  total += (float)bias[expert * outputs + row];
+  added += (float)bias[expert * outputs + row];
 #endif
 #if RESIDUAL
-  total += (float)residual[token * outputs + row];
+  added += (float)residual[token * outputs + row];
 #endif
-  y[token * outputs + row] = (T)total;
+  const int last = ((tile + 1) * STEPS - 1) / stretch;
+  ROLLED for (int other = tile * STEPS / stretch; other <= last; other++)
+    total += sums[(tile + other) * (TOKENS * TILE) + within];
+#if MIXED
+  UNROLL for (int gap = 1; gap < 32; gap *= 2) total = (t & gap ? -total : total) + SHUFFLE_XOR(total, gap);
+#endif
+  if (stored) y[token * outputs + row] = (T)(total * factor + added);
 }

@@ -1,64 +1,65 @@
-// Trellis codes for product.cu. In a unit of 32 rows and 32 columns, a lane has 4 rows of 8 columns.
+// Trellis codes for product.cu. A unit has 32 rows and 128 columns: the words of their rings that
+// those rows read, and then the cells' scales. In each 32 columns, a lane has 4 rows of 8.
 // Both float16 halves of a hash meet the same value of x, so the tensor core adds them up.
-struct Unit {
-  uint4 low[4 / SPAN][2], high[4 / SPAN][2];  // one funnel shift serves SPAN rows
-  unsigned words, mask, bit;
-  T scale;
-};
-const unsigned* const codes = weight + expert * weight_shape[1] * WIDTH + 8 * (lane % 4);
-const auto cells = cell_scales + expert * bands_shape[0] * (WIDTH / GROUP_SIZE);
+constexpr int WORD_BYTES = 4 * COLUMNS + 16, CELLS = WIDTH / GROUP_SIZE;  // spare bytes shift the banks
+const unsigned* const codes = weight + expert * weight_shape[1] * WIDTH;
+const T* const cells = cell_scales + expert * bands_shape[0] * CELLS;
+prefetch_all(output_scales + expert * outputs + first_tile * TILE, min(own_tiles * TILE, outputs - first_tile * TILE));
 
-int known_tile = -1;
-unsigned ring_start, ring_words, ring_mask;
-auto first_bit = [&](int tile) -> unsigned {
-  if (tile != known_tile) {
-    const auto band = bands + tile / 2 * 3;
-    known_tile = tile, ring_start = band[0], ring_words = band[1], ring_mask = band[2];
-  }
-  return (tile % 2 * 16 + lane / 4 * 2) * ring_words;
+// Each lane remembers the band of one tile.
+const auto own_band = bands + (first_tile + min(lane, own_tiles - 1)) / 2 * 3;
+const unsigned own_start = own_band[0], own_rate = own_band[1] | __clz(own_band[2]) << 8;
+
+auto first_cell = [&](int tile, int step) -> const T* {
+  return cells + (unsigned)((first_tile + tile) / 2 * CELLS + step * COLUMNS / GROUP_SIZE);
 };
 
-auto announce = [&](int tile, int step) {
-  const unsigned word = first_bit(tile) / 32 + (lane / 4 == 7);
-  prefetch(codes + (i64)(ring_start + (word == ring_words ? 0 : word)) * WIDTH + 32 * step);
+auto fetch = [&](char* slot, int tile, int step) {
+  const unsigned words = SHUFFLE(own_rate, tile) & 255, half = (first_tile + tile) & 1;
+  const unsigned first = half * words / 2, last = (16 * half + 15) * words / 32 + 1;
+  const unsigned* source = codes + (i64)SHUFFLE(own_start, tile) * WIDTH + min(step * COLUMNS + 4 * lane, WIDTH - 4);
+  UNROLL for (int i = 0; i < WORDS; i++)
+    if (first + i <= last) start_copy<16>(slot + i * WORD_BYTES + 16 * lane, source + (first + i == words ? 0 : first + i) * WIDTH);
+  const T* scale = first_cell(tile, step) + min(2 * lane, CELLS - 1 - step * COLUMNS / GROUP_SIZE);
+  if (lane < 3) start_copy<4>(slot + WORDS * WORD_BYTES + 4 * lane, scale - ((i64)scale / 2 & 1));
 };
 
-auto fetch = [&](Unit& unit, int tile, int step) {
-  unit.bit = first_bit(tile), unit.words = ring_words, unit.mask = ring_mask;
-  UNROLL for (int span = 0; span < 4 / SPAN; span++) {
-    const unsigned word = (unit.bit + span * ring_words) / 32, next = word + 1 == ring_words ? 0 : word + 1;
-    UNROLL for (int i = 0; i < 2; i++) {
-      unit.low[span][i] = ((const uint4*)(codes + (i64)(ring_start + word) * WIDTH + 32 * step))[i];
-      unit.high[span][i] = ((const uint4*)(codes + (i64)(ring_start + next) * WIDTH + 32 * step))[i];
+auto multiply = [&](const char* slot, int tile, int step, const uint4* values) {
+  const unsigned rate = SHUFFLE(own_rate, tile), words = rate & 255, spare = rate >> 8;
+  const unsigned bit = ((first_tile + tile) & 1) * words % 2 * 16 + lane / 4 * 2 * words;
+  // A product drops the bits above a window. It has a pipeline of its own, which a mask has not.
+  unsigned lifts[SPAN];
+  UNROLL for (int row = 1; row < SPAN; row++) lifts[row] = opaque(1u << (spare - row * words / 2));
+  const T* scales = (const T*)(slot + WORDS * WORD_BYTES) + ((i64)first_cell(tile, step) / 2 & 1);
+#pragma unroll 2
+  for (int cell = 0; cell < 4; cell++) {
+    uint4 low[4 / SPAN][2], high[4 / SPAN][2], b[EIGHTS];  // one funnel shift serves SPAN rows
+    UNROLL for (int span = 0; span < 4 / SPAN; span++) {
+      const uint4* word = (const uint4*)(slot + (bit + span * words) / 32 * WORD_BYTES) + 8 * cell + lane % 4 * 2;
+      UNROLL for (int i = 0; i < 2; i++) low[span][i] = word[i], high[span][i] = word[WORD_BYTES / 16 + i];
     }
-  }
-  unit.scale = cells[tile / 2 * (WIDTH / GROUP_SIZE) + step / (GROUP_SIZE / 32)];
-};
-
-auto multiply = [&](const Unit& unit, int step) {
-  uint4 values[EIGHTS];
-  UNROLL for (int n = 0; n < EIGHTS; n++)
-    values[n] = laid[(step * TOKENS + (8 * n + lane / 4) % TOKENS) * 4 + lane % 4];
-  float dots[EIGHTS][8] = {};
-  UNROLL for (int pair = 0; pair < 4; pair++) {
-    unsigned hashes[4][2];
-    UNROLL for (int i = 0; i < 8; i++) {
-      const int row = i / 2, span = row / SPAN, column = 2 * pair + i % 2;
-      const unsigned *low = (const unsigned*)unit.low[span], *high = (const unsigned*)unit.high[span];
-      const unsigned bits = FUNNEL(low[column], high[column], unit.bit + span * unit.words);
-      hashes[row][i % 2] = window_hash(bits >> row % SPAN * unit.words / 2 & unit.mask);
+    UNROLL for (int n = 0; n < EIGHTS; n++) b[n] = values[(cell * TOKENS + (8 * n + lane / 4) % TOKENS) * 4 + lane % 4];
+    float dots[EIGHTS][8] = {};
+    UNROLL for (int pair = 0; pair < 4; pair++) {
+      unsigned hashes[4][2];
+      UNROLL for (int i = 0; i < 8; i++) {
+        const int row = i / 2, span = row / SPAN, column = 2 * pair + i % 2;
+        const unsigned bits = FUNNEL(((const unsigned*)low[span])[column], ((const unsigned*)high[span])[column], bit + span * words);
+        hashes[row][i % 2] = window_hash(row % SPAN ? bits * lifts[row % SPAN] >> spare : bits & ~0u >> spare);
+      }
+      UNROLL for (int n = 0; n < EIGHTS; n++) {
+        const unsigned two = ((const unsigned*)(b + n))[pair];
+        const unsigned b0 = __byte_perm(two, 0, 0x1010), b1 = __byte_perm(two, 0, 0x3232);
+        UNROLL for (int row = 0; row < 4; row += 2)
+          mma<false>(dots[n] + 2 * row, hashes[row][0], hashes[row + 1][0], hashes[row][1], hashes[row + 1][1], b0, b1);
+      }
     }
+    const int index = 32 * cell / GROUP_SIZE;
+    const float scale = scales[WIDTH % COLUMNS ? min(index, CELLS - 1 - step * COLUMNS / GROUP_SIZE) : index];
+    const float* binades = (const float*)(values + 16 * TOKENS) + cell * TOKENS;
     UNROLL for (int n = 0; n < EIGHTS; n++) {
-      const unsigned two = ((const unsigned*)(values + n))[pair];
-      const unsigned b0 = __byte_perm(two, 0, 0x1010), b1 = __byte_perm(two, 0, 0x3232);
-      UNROLL for (int row = 0; row < 4; row += 2)
-        mma<false>(dots[n] + 2 * row, hashes[row][0], hashes[row + 1][0], hashes[row][1], hashes[row + 1][1], b0, b1);
+      UNROLL for (int i = 0; i < 8; i++) totals[n][i] += dots[n][i] * (binades[(8 * n + lane % 4 * 2 + i % 2) % TOKENS] * scale);
     }
-  }
-  const float* binades = (const float*)(laid + WIDTH / 8 * TOKENS) + step * TOKENS;
-  UNROLL for (int n = 0; n < EIGHTS; n++) {
-    UNROLL for (int i = 0; i < 8; i++)
-      totals[n][i] += dots[n][i] * (binades[(8 * n + lane % 4 * 2 + i % 2) % TOKENS] * (float)unit.scale);
   }
 };
 #define ROW_OF(i) (lane / 4 * 4 + (i))

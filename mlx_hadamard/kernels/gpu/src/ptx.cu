@@ -38,12 +38,44 @@ FUNCTION int thread_index() {
 
 FUNCTION void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// Sixteen bytes that will not be read again.
-FUNCTION uint4 load_once(const void* address) {
-  uint4 v;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(address));
-  return v;
+// One thread asks for whole pieces of 16 bytes. It gives false before Hopper, which cannot.
+FUNCTION bool prefetch_span(const void* first, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  const int lead = (i64)first % 16, whole = (lead + bytes) & ~15;
+  if (threadIdx.x == 0 && whole > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"((i64)first - lead), "r"(whole));
+#endif
+  return __CUDA_ARCH__ >= 900;
+}
+
+// Copies into shared memory come in batches. A thread waits for all of its own but the latest few.
+template <int BYTES>
+FUNCTION void start_copy(void* target, const void* source) {
+  const unsigned at = __cvta_generic_to_shared(target);
+  if (BYTES == 16) asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(at), "l"(source) : "memory");
+  else asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2;" ::"r"(at), "l"(source), "n"(BYTES) : "memory");
+}
+
+FUNCTION void end_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int LATEST>
+FUNCTION void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(LATEST) : "memory"); }
+
+FUNCTION unsigned opaque(unsigned x) {
+  asm("" : "+r"(x));
+  return x;
+}
+
+// A kernel's parameters lie one after another. These are the 8 bytes from their 4-byte `word`.
+FUNCTION i64 parameter(const void* const& first, int word) {
+  const unsigned* words = (const unsigned*)&first;
+  asm("" : "+l"(words));
+  return (i64)words[word + 1] << 32 | words[word];
+}
+
+template <typename Pointer>
+FUNCTION Pointer in_global_memory(i64 address) {
+  __builtin_assume(__isGlobal((const void*)address));
+  return (Pointer)address;
 }
 
 FUNCTION unsigned load_acquiring(const unsigned* address) {

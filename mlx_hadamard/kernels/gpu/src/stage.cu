@@ -1,9 +1,10 @@
-// transform(x) for product.cu, once for all its thread groups. A thread group takes a token.
+// transform(x) for product.cu, once for all its thread groups. A norm needs a row in one group.
+constexpr int SPAN = ITEMS * THREADS, PIECES = (PADDED / 8 + SPAN - 1) / SPAN;
 #include "prefetch_vectors.cu"
 AWAIT();
-const int token = group;
-const i64 first = group * (WIDTH / 8), end = first + WIDTH / 8;
-uint4* const laid = (uint4*)staged;
+const int row = (int)group / PIECES, token = row % TOKENS, first_chunk = (int)group % PIECES * SPAN;
+const i64 first = (i64)row * (WIDTH / 8) + min(first_chunk, WIDTH / 8 - 1), end = (i64)(row + 1) * (WIDTH / 8);
+uint4* const laid = (uint4*)staged + (i64)(row / TOKENS) * (PADDED / 128 * (16 + TRELLIS) * TOKENS);
 
 #include "prepare.h"
 #include "lay_out.cu"

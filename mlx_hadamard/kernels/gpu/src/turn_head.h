@@ -1,27 +1,41 @@
-// A warp puts head `slot` of `qkv` through its norm and RoPE, into `out` if it is to be `stored`.
-// Its `part` is 0 for a query, 1 for a key and 2 for a value.
+// A warp puts a `head` of a `row` of `qkv` through its norm and RoPE, into `out` if it is to be
+// `stored`. Its `part` is 0 for a query, 1 for a key and 2 for a value. See `Heads` for the layouts.
+constexpr int BEFORE_KEYS = QUERIES * (1 + GATED_HEADS);
+const int later = BEFORE_KEYS + (part == 2 && PARTS == 3 ? KEYS : 0) + head;
+const i64 slot = row * (BEFORE_KEYS + (PARTS - 1) * KEYS) + (INTERLEAVED ? 3 * head + part : part ? later : head * (1 + GATED_HEADS));
 float shrink = 1.0f;
 #if NORMED
 float squares = 0.0f;
-for (int i = lane; i < SIZE; i += 32) {
-  const float value = (float)qkv[slot * SIZE + i];
+UNROLL for (int i = 0; i < SIZE; i += 32) {
+  const float value = i + lane < SIZE ? (float)qkv[slot * SIZE + i + lane] : 0.0f;
   squares += value * value;
 }
 squares = warp_sum(squares);
-if (part < 2) shrink = RSQRT(squares / SIZE + EPS);
+if (part < 2 || VALUES_NORMED) shrink = RSQRT(squares / SIZE + EPS);
 #define GAIN(i) (part == 0 ? (float)query_gain[i] : part == 1 ? (float)key_gain[i] : 1.0f)
 #else
 #define GAIN(i) 1.0f
 #endif
 #define READ(i) ((float)qkv[slot * SIZE + (i)] * shrink * GAIN(i))
 
-const int turned = part < 2 ? PAIRS : 0;
+// All loads come before any store, so that they are in flight together.
+float read[(SIZE + 63) / 64][3], rest[(SIZE - 2 * PAIRS) / 32 + 1];
+UNROLL for (int n = 0; 2 * PAIRS + 32 * n < SIZE; n++) {
+  const int i = 2 * PAIRS + 32 * n + lane;
+  rest[n] = READ(i < SIZE ? i : 0);
+}
 #if PAIRS
-for (int i = lane; i < turned && stored; i += 32) {
-  const float angle = position * frequencies[i], a = READ(i), b = READ(i + PAIRS);
+UNROLL for (int n = 0; 32 * n < PAIRS; n++) {
+  const int i = 32 * n + lane < PAIRS ? 32 * n + lane : 0;
+  read[n][0] = READ(i), read[n][1] = READ(i + PAIRS), read[n][2] = frequencies[i];
+}
+UNROLL for (int n = 0; 32 * n < PAIRS; n++) {
+  const float angle = position * read[n][2], a = read[n][0], b = read[n][1];
   const float cosine = COS(angle) * MAGNITUDE, sine = SIN(angle) * MAGNITUDE;
-  out[i] = (T)(a * cosine - b * sine);
-  out[i + PAIRS] = (T)(a * sine + b * cosine);
+  if (32 * n + lane >= PAIRS || !stored) continue;
+  out[32 * n + lane] = (T)(part < 2 ? a * cosine - b * sine : a);
+  out[32 * n + lane + PAIRS] = (T)(part < 2 ? a * sine + b * cosine : b);
 }
 #endif
-for (int i = 2 * turned + lane; i < SIZE && stored; i += 32) out[i] = (T)READ(i);
+UNROLL for (int n = 0; 2 * PAIRS + 32 * n < SIZE; n++)
+  if (2 * PAIRS + 32 * n + lane < SIZE && stored) out[2 * PAIRS + 32 * n + lane] = (T)rest[n];
