@@ -15,6 +15,7 @@ from ..portable.attention import Windowed
 from ..portable.layers import extend
 from .decoder_layer import Steps
 from .families import Family, family_of
+from .heads import head_counts
 from .planning import Planner, Unplannable
 from .projection import Activated, Merger, Separate
 from .settings import text_config
@@ -37,6 +38,7 @@ class _Decodes(nn.Module):
 
     _operand: AttendingLayer | RecurrentLayer | None = None
     _steps: Steps | None = None
+    _head_counts: tuple[int, int, int] | None = None
     _snapshot: Snapshot | None = None
 
     def _forget_if_changed(self) -> None:
@@ -157,6 +159,8 @@ def install_fast_path(model: nn.Module, config: dict[str, Any], merged: bool, ge
     for index, layer in enumerate(model.layers):
         extend(layer, _mixin(family))
         layer._family, layer._activated = family, activated
+        if family.plain:
+            vars(layer)["_head_counts"] = head_counts(layer[family.attention.module], family)
         if merged:
             _merge(layer, family, activated, decodes, index in lenders)
     if merged:

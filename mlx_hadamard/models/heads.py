@@ -44,10 +44,11 @@ def head_counts(attention: nn.Module, family: Family) -> tuple[int, int, int]:
     return queries, (rows // size - queries) // 2, size
 
 
-def heads_of(attention: nn.Module, family: Family) -> Heads:
+def heads_of(attention: nn.Module, family: Family, counts: tuple[int, int, int] | None) -> Heads:
+    """A plain family gives its `head_counts`, which an adapter would hide."""
     parts = 3
-    if family.plain:
-        queries, keys, size = head_counts(attention, family)
+    if counts:
+        queries, keys, size = counts
     else:
         queries, size = getattr(attention, family.head_count), attention.head_dim
         keys = getattr(attention, "n_kv_heads", None) or attention.num_key_value_heads

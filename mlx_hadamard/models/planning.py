@@ -119,7 +119,7 @@ class Planner:
         return Steps(
             qkv=self.project(self._norm(sublayer.norm), inputs),
             attention=Attention(
-                heads=heads_of(module, self.family),
+                heads=heads_of(module, self.family, self.layer._head_counts),
                 scale=getattr(module, "sm_scale", None) or module.scale,
                 softcap=getattr(module, "attn_logit_softcapping", None) or 0.0,
                 sinks=module.get("sinks"),

@@ -1,4 +1,4 @@
-"""Decoding with one CUDA launch a decoder layer, on a GPU or through the shim."""
+"""Decoding with one CUDA launch a step, on a GPU or through the shim."""
 
 import copy
 
@@ -7,18 +7,27 @@ import pytest
 from mlx_lm.models.cache import BatchKVCache, make_prompt_cache, trim_prompt_cache
 
 from mlx_hadamard import kernels, load
-from mlx_hadamard.kernels.gpu import chain, cuda, decode
+from mlx_hadamard.kernels.gpu import cuda, decode
+from mlx_hadamard.kvcache.cache import RotatedKVCache
 from mlx_hadamard.models import layers
-from support.models import TOKENS, stock
+from support.models import TOKENS, edited, stock
 from support.oracle import distance
 
 
+def with_small_key_gains(weights):
+    """Gemma 4 does not scale its scores. With the seeded gains, float16 would tip its attention."""
+    weights |= {name: x / 8 for name, x in weights.items() if "k_norm" in name}
+
+
 @pytest.fixture
-def pair(request, source, converted, monkeypatch):
+def pair(request, source, converted, monkeypatch, tmp_path):
     """Gives a model on the kernels, and what runs it plainly in float32."""
 
     def make(kind="llama", **changes):
-        folder = converted(source(kind, **changes), dtype="float16")
+        folder = source(kind, **changes)
+        if kind == "gemma4_text":
+            folder = edited(folder, tmp_path / "calm", weights=with_small_key_gains)
+        folder = converted(folder, dtype="float16")
         exact = stock(folder)
         exact.set_dtype(mx.float32)
         request.getfixturevalue("on_cuda")
@@ -29,15 +38,16 @@ def pair(request, source, converted, monkeypatch):
 
 
 @pytest.fixture
-def links(monkeypatch):
-    """The number of links in each chain that has run."""
-    counts, run = [], chain.Chain.__call__
+def launches(monkeypatch):
+    """The number of layers in each chain that has run."""
+    counts, run = [], decode._through_chain
 
-    def counted(self, *args, **kwargs):
-        counts.append(len(self.code.functions))
-        return run(self, *args, **kwargs)
+    def counted(layers, x, whole=True):
+        if (y := run(layers, x, whole)) is not None:
+            counts.append(len(layers) if whole else "attention")
+        return y
 
-    monkeypatch.setattr(chain.Chain, "__call__", counted)
+    monkeypatch.setattr(decode, "_through_chain", counted)
     return counts
 
 
@@ -57,15 +67,32 @@ def close(found, wanted):
     return max(distance(found[:, i], wanted[:, i]) for i in range(wanted.shape[1])) < 0.01
 
 
+GEMMA4_MIXTURE = dict(
+    enable_moe_block=True, num_experts=4, top_k_experts=2, moe_intermediate_size=64,
+    attention_k_eq_v=True, num_global_key_value_heads=1, hidden_size_per_layer_input=0,
+    num_hidden_layers=2, num_kv_shared_layers=0, layer_types=["sliding_attention", "full_attention"],
+)  # fmt: skip
+
+
 @pytest.mark.parametrize(
-    ("kind", "counts"), [("qwen3", {5}), ("gemma2", {7}), ("gpt_neox", {5}), ("qwen3_moe", {1, 5})]
+    ("kind", "changes", "step"),
+    [
+        ("qwen3", {}, [2]),
+        ("gemma2", {}, [2]),
+        ("gpt_neox", {}, [2]),
+        ("ministral3", {}, [2]),
+        ("qwen3_moe", {}, [2]),
+        ("qwen3_5_moe", {}, [2]),
+        ("gemma4_text", {}, [4]),
+        ("gemma4_text", GEMMA4_MIXTURE, [2]),
+        ("gpt_oss", {}, [2]),
+    ],
 )
-def test_logits_equal_those_of_float32(pair, links, kind, counts):
-    (model, exact), tokens = pair(kind), TOKENS[:1, :12]
-    assert close(
-        stepped(model, tokens[:, 9:], prompted(model, tokens[:, :9])), exact(tokens)[:, 9:]
-    )
-    assert set(links) == counts
+def test_logits_equal_those_of_float32(pair, launches, kind, changes, step):
+    (model, exact), tokens = pair(kind, **changes), TOKENS[:1, :18]
+    found = stepped(model, tokens[:, 15:], prompted(model, tokens[:, :15]))
+    assert close(found, exact(tokens)[:, 15:])
+    assert launches == 3 * step
 
 
 @pytest.mark.parametrize("prompt", [5, 11])
@@ -78,22 +105,21 @@ def test_a_sliding_window_fills_and_turns_without_disturbing_a_copy(pair, prompt
     assert close(stepped(model, tokens[:, -1:], saved), wanted[:, -1:])
 
 
-def test_a_long_context_in_parts_and_past_a_growth_of_the_cache(pair, links, monkeypatch):
-    monkeypatch.setattr(decode, "_LONG", 1)
+def test_a_long_context_in_parts_and_past_a_growth_of_the_cache(pair, launches, monkeypatch):
     (model, exact), tokens = pair("qwen3"), mx.tile(TOKENS[:1], (1, 11))[:, :258]
     monkeypatch.setattr(cuda, "multiprocessors", lambda: 7)
     found = stepped(model, tokens[:, 254:], prompted(model, tokens[:, :254]))
     assert close(found, exact(tokens)[:, 254:])
-    assert set(links) == {6}
+    assert launches == [2] * 4
 
 
-def test_a_batch_of_unequal_lengths(pair, links):
+def test_a_batch_of_unequal_lengths(pair, launches):
     model, exact = pair("qwen3")
     cache = prompted(model, TOKENS[:, :8], [BatchKVCache([0, 3]) for _ in model.layers])
     found = stepped(model, TOKENS[:, 8:11], cache)
     assert close(found[:1], exact(TOKENS[:1, :11])[:, 8:])
     assert close(found[1:], exact(TOKENS[1:, 3:11])[:, 5:])
-    assert set(links) == {9} and cache[0].offset.tolist() == [11, 8]
+    assert launches == [2] * 3 and cache[0].offset.tolist() == [11, 8]
 
 
 def test_copies_and_trims_of_a_cache(pair):
@@ -108,3 +134,17 @@ def test_copies_and_trims_of_a_cache(pair):
     trim_prompt_cache(cache, 1)  # back to where the last step in place ended
     stepped(model, other, cache)
     assert close(stepped(model, tokens[:, 11:], saved), wanted[:, 11:])
+
+
+@pytest.mark.parametrize("prompt", [110, 174])  # the second starts a segment
+def test_a_packed_cache_takes_its_tokens_in_place(pair, launches, prompt):
+    (model, _), tokens = pair("qwen3"), mx.tile(TOKENS[:1], (1, 8))[:, : prompt + 4]
+    cache = prompted(model, tokens[:, :prompt], [RotatedKVCache(8, 4) for _ in model.layers])
+    other, before = copy.deepcopy(cache), cache[0].sides[0].length
+    with kernels.reference_only():
+        wanted = stepped(model, tokens[:, prompt:], other)
+    assert close(stepped(model, tokens[:, prompt:], cache), wanted)
+    assert launches == [2] * 4 and cache[0].sides[0].length == before + 32
+    for ours, theirs in zip(cache[0].sides, other[0].sides, strict=True):
+        new = (kernels.unpack_tokens(side, before, before + 32) for side in (ours, theirs))
+        assert distance(*new) < 0.02

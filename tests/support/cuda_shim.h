@@ -67,7 +67,8 @@ struct Copies {
 template <int BYTES>
 void start_copy(void* target, const void* source) {
   Copies& own = copies[shim::current];
-  if (((size_t)target | (size_t)source) % BYTES || own.started - own.finished == 256) abort();
+  // On a CPU, MLX aligns its arrays to 8 bytes only.
+  if ((size_t)target % BYTES || (size_t)source % min(BYTES, 8) || own.started - own.finished == 256) abort();
   __builtin_memset(target, 255, BYTES);
   own.queue[own.started++ % 256] = {target, source, BYTES, own.batches};
 }

@@ -35,7 +35,8 @@ def _build(name, source):
     arguments = ", ".join(f"Buffer{{{i}}}" for i in range(len(parameters)))
     body = source.replace(read("ptx.cu"), "").replace("struct alignas(16)", "struct")
     header = Path(__file__).with_suffix(".h")
-    text = f'#define PARAMETERS {len(parameters)}\n#include "{header}"\n{body}\n'
+    text = f'#define PARAMETERS {len(parameters)}\n#include "{header}"\n'
+    text += f"namespace {{\n{body}\n}}\n"  # or libraries would share their static arrays
     text += f"void shim::call() {{ {name}({arguments}); }}"
     return shared_library(text, "-O1", "-fno-strict-aliasing")
 
@@ -81,6 +82,6 @@ def install(monkeypatch):
     monkeypatch.setattr(nvrtc, "architecture", lambda: 90)
     monkeypatch.setattr(backend, "has_qqmm", lambda: False)
     monkeypatch.setattr(decode, "inference_graph", lambda function: function)
-    monkeypatch.setattr(dispatch, "backend", lambda: backend)
+    monkeypatch.setattr(dispatch, "backend", lambda: backend if dispatch._enabled.get() else None)
     monkeypatch.setattr(kernels, "compute_dtype", lambda stored: stored)
     monkeypatch.setattr(selfcheck, "_verdicts", _verdicts)

@@ -37,7 +37,7 @@ class Reading(NamedTuple):
 def example(attention: Attention, access: Access, batch: int, dtype: mx.Dtype) -> Reading:
     """A short cache of noise. It is lazy: most layers need only its shapes."""
     heads, near = attention.heads, FIRST + STEP + 9
-    written, length, capacity = (137, 138, 144) if not access.renewed else (70, 138, 138)
+    written, length, capacity = (70, 144, 144) if access.renewed else (137, 138, 144)
     if access.packed:
         written, length, capacity = near, near + 1, near
     scalars = {"written": written, "length": length, "capacity": capacity, "offset": 137}
