@@ -8,6 +8,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from mlx_hadamard.checkpoint.building import build, empty_model
+from mlx_hadamard.models.families import family_of
 from mlx_hadamard.portable.model import CONFIG_KEY, MODEL_TYPE
 from mlx_hadamard.portable.trellis import BAND, Run, TrellisLayout
 
@@ -25,32 +26,109 @@ GEMMA_3_4B = dict(
     sliding_window=1024, sliding_window_pattern=6, query_pre_attn_scalar=256,
     rope_scaling=dict(rope_type="linear", factor=8.0), tie_word_embeddings=True,
 )  # fmt: skip
+MINISTRAL_3_8B = LLAMA_3_8B | dict(
+    model_type="ministral3", num_hidden_layers=34, vocab_size=131072, head_dim=128,
+    max_position_embeddings=262144,
+    rope_parameters=dict(
+        rope_type="yarn", rope_theta=1e6, factor=16.0, original_max_position_embeddings=16384,
+        mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.1,
+    ),
+)  # fmt: skip
+QWEN3_30B_A3B = dict(
+    model_type="qwen3_moe", hidden_size=2048, intermediate_size=6144, num_hidden_layers=48,
+    num_attention_heads=32, num_key_value_heads=4, head_dim=128, vocab_size=151936,
+    num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True,
+    decoder_sparse_step=1, mlp_only_layers=[], rms_norm_eps=1e-6, rope_theta=1e6,
+    max_position_embeddings=40960, tie_word_embeddings=False,
+)  # fmt: skip
+QWEN3_5_9B = dict(
+    model_type="qwen3_5", hidden_size=4096, intermediate_size=12288, num_hidden_layers=32,
+    num_attention_heads=16, num_key_value_heads=4, head_dim=256, vocab_size=248320,
+    full_attention_interval=4, linear_num_key_heads=16, linear_num_value_heads=32,
+    linear_key_head_dim=128, linear_value_head_dim=128, linear_conv_kernel_dim=4,
+    rope_parameters=dict(rope_type="default", rope_theta=1e7, partial_rotary_factor=0.25),
+    tie_word_embeddings=False,
+)  # fmt: skip
+QWEN3_5_35B_A3B = QWEN3_5_9B | dict(
+    model_type="qwen3_5_moe", hidden_size=2048, num_hidden_layers=40, num_key_value_heads=2,
+    num_experts=256, num_experts_per_tok=8, moe_intermediate_size=512,
+    shared_expert_intermediate_size=512,
+)  # fmt: skip
+GEMMA_4_E4B = dict(
+    model_type="gemma4_text", hidden_size=2560, intermediate_size=10240, num_hidden_layers=42,
+    num_attention_heads=8, num_key_value_heads=2, head_dim=256, global_head_dim=512,
+    vocab_size=262144, num_kv_shared_layers=18, hidden_size_per_layer_input=256,
+    sliding_window=512, sliding_window_pattern=6, use_double_wide_mlp=False,
+    tie_word_embeddings=True,
+)  # fmt: skip
+GPT_OSS_20B = dict(
+    model_type="gpt_oss", hidden_size=2880, intermediate_size=2880, num_hidden_layers=24,
+    num_attention_heads=64, num_key_value_heads=8, head_dim=64, vocab_size=201088,
+    num_local_experts=32, num_experts_per_tok=4, sliding_window=128, rope_theta=150000,
+    tie_word_embeddings=False,
+)  # fmt: skip
+MODELS = {
+    "Llama-3-8B": LLAMA_3_8B,
+    "Gemma-3-4B": GEMMA_3_4B,
+    "Ministral-3-8B": MINISTRAL_3_8B,
+    "Qwen3-30B-A3B": QWEN3_30B_A3B,
+    "Qwen3.5-9B": QWEN3_5_9B,
+    "Qwen3.5-35B-A3B": QWEN3_5_35B_A3B,
+    "Gemma-4-E4B": GEMMA_4_E4B,
+    "gpt-oss-20b": GPT_OSS_20B,
+}
 _SHARES = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
+_SHARES |= {f"in_proj_{part}": "in_proj_qkv" for part in "zba"}
+_UNROUNDED = ("gate", "router", "shared_expert_gate", "conv1d")
+
+
+def shortened(config: Config, layers: int) -> Config:
+    """With fewer decoder layers. Gemma 4 keeps sharing keys if there are enough."""
+    shared = {"num_kv_shared_layers": max(layers - 6, 0), "vocab_size_per_layer_input": 32768}
+    return config | {"num_hidden_layers": layers} | (shared if "global_head_dim" in config else {})
+
+
+def _matrices(weights: Weights) -> list[str]:
+    """The paths of those that `convert` rounds."""
+    names = [name for name, x in weights.items() if name.endswith(".weight") and x.ndim > 1]
+    paths = [name.removesuffix(".weight") for name in names]
+    return [path for path in paths if path.rpartition(".")[2] not in _UNROUNDED]
 
 
 def dense_weights(config: Config, dtype: mx.Dtype = mx.bfloat16) -> Weights:
     mx.random.seed(0)
-    weights = {}
+    weights, adds_one = {}, config["model_type"] == "gemma3_text"  # to each norm's gain
     for name, x in tree_flatten(empty_model(config).parameters()):
         values = mx.random.normal(x.shape)
-        if x.ndim == 1:
-            values = 0.1 * values + (config["model_type"] == "llama")  # Gemma adds the 1 itself
-        weights[name] = (values / x.shape[-1] ** 0.5 if x.ndim > 1 else values).astype(dtype)
+        if name.endswith("bias"):
+            values = 0.1 * values
+        elif x.ndim == 1:
+            values = 0.1 * values + (not adds_one)
+        else:
+            values = values / x.shape[-1] ** 0.5
+        weights[name] = values.astype(dtype)
     if config["tie_word_embeddings"]:
         weights.pop("lm_head.weight", None)
     return weights
 
 
-def packed_weights(config: Config, dtype: mx.Dtype = mx.bfloat16) -> Weights:
-    """4 bits in groups of 64, as `mlx_lm.convert -q` makes them."""
+def packed_weights(config: Config, dtype: mx.Dtype = mx.bfloat16, bits: int = 4) -> Weights:
+    """Random codes in groups of 64, in the layout of `mlx_lm.convert -q`."""
     weights = dense_weights(config, dtype)
-    for path in [name.removesuffix(".weight") for name, x in weights.items() if x.ndim == 2]:
-        parts = mx.quantize(weights[f"{path}.weight"], 64, 4)
+    for path in _matrices(weights):
+        *rows, width = weights[f"{path}.weight"].shape
+        step, groups = 3.5 / 2**bits / width**0.5, (*rows, width // 64)
+        scales = mx.random.uniform(0.8 * step, 1.2 * step, groups, dtype)
+        parts = {"weight": _random_words(*rows, width * bits // 32), "scales": scales}
+        parts["biases"] = scales * ((1 - 2**bits) / 2)
         mx.eval(parts)
-        weights |= dict(
-            zip((f"{path}.{n}" for n in ("weight", "scales", "biases")), parts, strict=True)
-        )
+        weights |= {f"{path}.{name}": x for name, x in parts.items()}
     return weights
+
+
+def _random_words(*shape: int) -> mx.array:
+    halves = mx.random.randint(0, 2**16, (*shape[:-1], 2 * shape[-1]), mx.uint16)
+    return halves.view(mx.uint32)
 
 
 def trellis_weights(
@@ -58,13 +136,12 @@ def trellis_weights(
 ) -> tuple[Weights, list[Config]]:
     """Random rings of `words / 2` bits a weight, and their records."""
     weights, records = dense_weights(config, dtype), []
-    for path in [name.removesuffix(".weight") for name, x in weights.items() if x.ndim == 2]:
+    for path in _matrices(weights):
         (rows, width), by_token = weights[f"{path}.weight"].shape, "layers" not in path
         bands = -(-rows // BAND)
         layout = TrellisLayout(rows, 32, (Run(bands, words, 13),), not by_token, by_token)
         records.append({"path": path, **layout._asdict()})
-        halves = mx.random.randint(0, 2**16, (bands * words, 2 * width), mx.uint16)
-        weights[f"{path}.weight"] = halves.view(mx.uint32)
+        weights[f"{path}.weight"] = _random_words(bands * words, width)
         weights[f"{path}.cell_scales"] = mx.full((bands, width // 32), 0.8 / width**0.5, dtype)
         weights[f"{path}.output_scales"] = mx.random.uniform(0.8, 1.2, (rows,), dtype)
         if by_token:
@@ -78,19 +155,20 @@ def rotated(
 ) -> tuple[nn.Module, Config]:
     """A plain model with a transform wherever `convert` puts one, and its config."""
     weights, modules = dict(weights), []
-    for path in [
-        name.removesuffix(".weight")
-        for name, x in weights.items()
-        if name.endswith(".weight") and x.ndim == 2
-    ]:
+    inside_values = family_of(config).values == "untouched"
+    for path in _matrices(weights):
         parent, _, leaf = path.rpartition(".")
         if leaf in _SHARES:
             modules.append({"path": path, "block": 64, "shares": f"{parent}.{_SHARES[leaf]}"})
-        elif leaf != "o_proj":  # its transform is inside the values
-            modules.append({"path": path, "block": 64})
-            width = (1 if trellis else 8) * weights[f"{path}.weight"].shape[-1]
+        elif leaf != "o_proj" or not inside_values:
+            by_token = leaf.startswith(("embed_tokens", "lm_head"))
+            modules.append({"path": path, "block": 64, "centred": by_token})
+            width = weights[f"{path}.weight"].shape[-1]
+            width = width if trellis else 64 * weights[f"{path}.scales"].shape[-1]
             weights[f"{path}.signs"] = mx.where(mx.random.bernoulli(shape=(width,)), 1.0, -1.0)
             weights[f"{path}.input_scales"] = mx.random.uniform(0.8, 1.2, (width,), mx.float16)
+            if by_token:
+                weights[f"{path}.row_mean"] = 0.1 * mx.random.normal((width,)) / width**0.5
     recipe = {
         "format_version": 3,
         "trellis": list(trellis),
