@@ -4,6 +4,7 @@ import operator
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx_lm.models.mla import QuantizedMultiLinear
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from .. import kernels
@@ -90,6 +91,14 @@ class TunedExperts(_Remembering):
         return kernels.expert_linear(x, indices, *self._operands()[:2], sorted_indices)
 
 
+class _UnpackedHeads(nn.Module):
+    """Mixin for latent attention's small matrices. On CUDA, MLX cannot multiply them packed."""
+
+    def __call__(self, x: mx.array, transpose: bool = True) -> mx.array:
+        weight = kernels.dequantize(matrix_of(self), x.dtype)
+        return x @ (weight.swapaxes(-1, -2) if transpose else weight)
+
+
 def _underlying(layer: nn.Module) -> type:
     kind = type(layer)
     while issubclass(kind, Rotated | RoundsInput | TrellisCoded):
@@ -108,6 +117,8 @@ def tune_layers(model: nn.Module, dtype: mx.Dtype) -> None:
             layer.dtype_name = str(dtype).rpartition(".")[2]
         elif kind in EXPERTS and getattr(layer, "global_scale", None) is None:
             extend(layer, TunedExperts)
+        elif kind is QuantizedMultiLinear and kernels.on_cuda():
+            extend(layer, _UnpackedHeads)
         if kernels.on_cpu():
             _widen(layer, dtype)
 

@@ -1,4 +1,4 @@
-"""The CPU kernels' derivatives, against MLX's own differentiation of the reference."""
+"""The kernels' derivatives, against MLX's own differentiation of the reference."""
 
 from dataclasses import replace
 
@@ -9,13 +9,15 @@ import pytest
 from mlx_hadamard import kernels
 from mlx_hadamard.kernels import Activation, Heads, Norm, Rotation, Scheme, affine_matrix
 from mlx_hadamard.kernels.cpu import backend, gradients
+from mlx_hadamard.kernels.gpu import gradients as cuda_gradients
+from support.matrices import LOW, coded
 from support.oracle import assert_close, normal
 
-pytestmark = pytest.mark.skipif(kernels.backend() is not backend, reason="for the Linux CPU")
 
-
-def assert_same_gradients(run, *inputs):
+def assert_same_gradients(run, *inputs, tuned=gradients):
     """`run` takes a back end and the inputs. One that declines gives None, and fails."""
+    if tuned is gradients and kernels.backend() is not backend:
+        pytest.skip("for the Linux CPU")
 
     def loss(ops, arrays):
         results = run(ops, *arrays)
@@ -23,7 +25,7 @@ def assert_same_gradients(run, *inputs):
         return sum((y * normal(*y.shape, seed=9)).sum() for y in results)
 
     with kernels.differentiating(ranges=True):
-        found = mx.grad(lambda arrays: loss(gradients, arrays))(inputs)
+        found = mx.grad(lambda arrays: loss(tuned, arrays))(inputs)
     wanted = mx.grad(lambda arrays: loss(kernels.reference, arrays))(inputs)
     for ours, theirs in zip(found, wanted, strict=True):
         assert_close(ours, theirs, 5e-5)
@@ -39,8 +41,15 @@ def test_activation_and_rotation(function, gated):
     )
 
 
+@pytest.fixture(params=["cpu", "cuda"])
+def tuned(request):
+    if request.param == "cuda":
+        request.getfixturevalue("on_cuda")
+    return cuda_gradients if request.param == "cuda" else gradients
+
+
 @pytest.mark.parametrize("bits", [3, 4])
-def test_linear_with_its_ranges_norm_and_bias(bits):
+def test_linear_with_its_ranges_norm_and_bias(tuned, bits):
     codes, *ranges = mx.quantize(normal(100, 128), 32, bits)
 
     def run(ops, x, gain, bias, scales, biases):
@@ -50,7 +59,14 @@ def test_linear_with_its_ranges_norm_and_bias(bits):
             Norm(gain, 1e-5),
         )
 
-    assert_same_gradients(run, normal(2, 7, 128), normal(128), normal(100), *ranges)
+    assert_same_gradients(run, normal(2, 7, 128), normal(128), normal(100), *ranges, tuned=tuned)
+
+
+def test_the_input_of_trellis_codes(tuned):
+    matrix, rotation = coded(LOW), Rotation(normal(96), 32)
+    assert_same_gradients(
+        lambda ops, x: ops.linear(x, matrix, None, rotation), normal(2, 7, 96), tuned=tuned
+    )
 
 
 def test_heads():

@@ -16,6 +16,7 @@ from mlx_hadamard.kernels.gpu import (
     checked,
     cuda,
     decode,
+    gradients,
     jit,
     launches,
     links,
@@ -74,7 +75,7 @@ def kernel(name, source, shared_bytes):
 
 def install(monkeypatch):
     """A GPU of three multiprocessors, which compiles no graphs."""
-    for module in backend, checked, decode, jit, launches, links, trellis:
+    for module in backend, checked, decode, gradients, jit, launches, links, trellis:
         monkeypatch.setattr(module, "is_cuda", lambda: True)
     monkeypatch.setattr(cuda, "kernel", kernel)
     monkeypatch.setattr(cuda, "multiprocessors", lambda: 3)
@@ -82,6 +83,6 @@ def install(monkeypatch):
     monkeypatch.setattr(nvrtc, "architecture", lambda: 90)
     monkeypatch.setattr(backend, "has_qqmm", lambda: False)
     monkeypatch.setattr(decode, "inference_graph", lambda function: function)
-    monkeypatch.setattr(dispatch, "backend", lambda: backend if dispatch._enabled.get() else None)
+    monkeypatch.setattr(dispatch, "on_cpu", lambda: False)
     monkeypatch.setattr(kernels, "compute_dtype", lambda stored: stored)
     monkeypatch.setattr(selfcheck, "_verdicts", _verdicts)

@@ -19,7 +19,7 @@ from .variant import read
 
 THREADS = 512
 VARYING = frozenset("written length capacity offset mask_stride packed room packing".split())  # noqa: SIM905
-MOST_PARAMETERS = 3000  # of 8 bytes at most. CUDA allows 32,764 bytes.
+MOST_PARAMETERS = 4000  # of 8 bytes at most. CUDA allows 32,764 bytes.
 _FIELDS, _FIRST_ARGUMENT = 64, 3
 _ALIGNMENT = 256
 Shape = tuple[int, ...]

@@ -14,7 +14,7 @@ from .launches import Constants, ceil_div, prepare
 MOST_TOKENS = 16
 _WARPS = THREADS // 32
 _MOST_ITEMS = 8
-_STATIC_BYTES = 12 << 10  # of shared memory, for the arrays that a chain's links declare
+_STATIC_BYTES = 20 << 10  # of shared memory, for the arrays that a chain's links declare
 _RING_BYTES = 160 << 10
 _MOST_DEPTH = 8
 _WIDEST_UNIT = 256
