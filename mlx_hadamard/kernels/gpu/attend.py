@@ -113,7 +113,7 @@ def _launches(
         groups=queries // bundle * parts,
         other_dtypes=other_dtypes,
         scalars=reading.scalars | {"parts": parts},
-        shared_bytes=4 * bundle * THREADS // 32 * size,
+        shared_bytes=4 * bundle * THREADS // 32 * size + 32 * THREADS * bool(access.packed),
     )
     last = Launch(
         "join_few.cu",
@@ -121,7 +121,7 @@ def _launches(
         dict(zip(outputs, first.promised[:3], strict=False)),
         {"y": (batch, 1, heads.queries * size)},
         dtype=qkv.dtype,
-        groups=ceil_div(queries * size, THREADS),
+        groups=ceil_div(queries * size, 2 * THREADS),
     )
     return [first, last]
 

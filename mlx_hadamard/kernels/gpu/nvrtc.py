@@ -66,7 +66,7 @@ def _keep(file: Path, data: bytes) -> None:
 
 def machine_code(source: str) -> bytes:
     """A file of it starts with a checksum, since the driver may crash on damaged code."""
-    options = b"--std=c++17", f"--gpu-architecture=sm_{architecture()}".encode()
+    options = b"--std=c++17", b"-default-device", f"--gpu-architecture=sm_{architecture()}".encode()
     key = hashlib.sha256(repr((source, options, _version())).encode()).hexdigest()[:32]
     file = cache_folder() / "cuda" / key
     with contextlib.suppress(OSError):

@@ -15,8 +15,7 @@ MOST_TOKENS = 16
 _WARPS = THREADS // 32
 _MOST_ITEMS = 8
 _STATIC_BYTES = 20 << 10  # of shared memory, for the arrays that a chain's links declare
-_RING_BYTES = 160 << 10
-_MOST_DEPTH = 8
+_DEPTH = 2  # filling a longer ring holds up the loads of x
 _WIDEST_UNIT = 256
 _WIDEST_UNSTAGED = 8192  # beyond it, x is transformed once and not by every thread group
 
@@ -67,8 +66,8 @@ def _sharing_memory(codes: _Codes, width: int, tokens: int) -> tuple[Constants, 
         step, steps = columns // 8 * tokens * (16 + coded), ceil_div(width, columns)
         phases = ceil_div(steps, room // 3 // step)
         steps = ceil_div(steps, phases)
-        depth = min(min(room - sums - steps * step, _RING_BYTES) // (_WARPS * slot), _MOST_DEPTH)
-        if depth >= (3 if columns > 128 else 1):
+        depth = min((room - sums - steps * step) // (_WARPS * slot), _DEPTH)
+        if depth >= columns // 128:
             constants: Constants = {"COLUMNS": columns, "STEPS": steps, "PHASES": phases}
             constants |= {"LAID_BYTES": steps * step, "SLOT_BYTES": slot, "DEPTH": depth}
             return constants, steps * step + _WARPS * depth * slot + sums
@@ -114,6 +113,7 @@ def product(
         constants, inputs = common | {"WIDTH": width}, {"staged": launches[0].promised[0]}
     optional = {"bias": matrix.bias, "residual": residual, "experts": experts}
     constants |= codes.constants | cut | {"STAGED": staged, "REUSED": count // rows}
+    constants["FEW_ROWS"] = outputs < 16 and not matrix.trellis
     constants |= {"EXPERTS": experts is not None, "BIASED": matrix.bias is not None}
     (tile, most), separate = _tiles(bool(matrix.trellis), together), count if together == 1 else 1
     tiles = ceil_div(outputs, tile)

@@ -58,63 +58,65 @@ UNROLL for (int h = 0; h < BUNDLE; h++) {
   top[h] = -3e38f;
   UNROLL for (int i = 0; i < EACH; i++) query[h][i] = (float)fresh[h][t % LANES].at[i] * query_factor;
 }
-#if PACKED
-if (far) into_packed_basis(query);
+
+auto read_precise = [&](int first, int to, float (*key)[EACH], float (*value)[EACH], bool* seen) {
+  Channels read[AHEAD][2];
+  UNROLL for (int n = 0; n < AHEAD; n++) {
+    const int within = min(first + n * SLOTS + t / LANES, min(to, capacity) - 1);
+    read[n][0] = *(const Channels*)(keys + start + within * SIZE + channel);
+    read[n][1] = *(const Channels*)(values + start + within * SIZE + channel);
+#if MASKED
+    seen[n] &= mask[(i64)batch * mask_stride + within];
+#endif
+  }
+  UNROLL for (int n = 0; n < AHEAD; n++) {
+    const int position = first + n * SLOTS + t / LANES;
+    if (PARTS > 1 && min(position, to - 1) == written) read[n][0] = fresh[BUNDLE][t % LANES], read[n][1] = fresh[BUNDLE + 1][t % LANES];
+    UNROLL for (int i = 0; i < EACH; i++) key[n][i] = (float)read[n][0].at[i], value[n][i] = (float)read[n][1].at[i];
+#if RENEWED
+    if (!writes || position >= to || (position >= KEPT_FIRST && position < KEPT_FIRST + packing)) continue;
+    const i64 at = (key_head * (length - packing) + position - (position < KEPT_FIRST ? 0 : packing)) * SIZE + channel;
+    *(Channels*)(new_keys + at) = read[n][0], *(Channels*)(new_values + at) = read[n][1];
+#endif
+  }
+};
+#if PARTS > 1 && !RENEWED
+if (writes && own_part == 0 && t < 2 * LANES)
+  *(Channels*)((t < LANES ? keys : values) + start + written * SIZE + channel) = fresh[BUNDLE + t / LANES][t % LANES];
 #endif
 
-ROLLED for (int first = from; first < to; first += AHEAD * SLOTS) {
-  float key[AHEAD][EACH], value[AHEAD][EACH];
-  bool seen[AHEAD];
-  UNROLL for (int n = 0; n < AHEAD; n++) seen[n] = first + n * SLOTS + t / LANES < to;
+auto attend = [&](int from, int to, auto read) {
+  ROLLED for (int first = from; first < to; first += AHEAD * SLOTS) {
+    float key[AHEAD][EACH], value[AHEAD][EACH], weights[BUNDLE][AHEAD], kept[BUNDLE];
+    bool seen[AHEAD];
+    UNROLL for (int n = 0; n < AHEAD; n++) seen[n] = first + n * SLOTS + t / LANES < to;
+    read(first, to, key, value, seen);
+    UNROLL for (int h = 0; h < BUNDLE; h++) {
+      float scores[AHEAD] = {}, higher = top[h];
+      UNROLL for (int n = 0; n < AHEAD; n++) {
+        UNROLL for (int i = 0; i < EACH; i++) scores[n] += query[h][i] * key[n][i];
+        UNROLL for (int other = 1; other < LANES; other *= 2) scores[n] += SHUFFLE_XOR(scores[n], other);
+        if (CAPPED) scores[n] = SOFTCAP * tanhf(scores[n] / SOFTCAP);
+        if (seen[n]) higher = fmaxf(higher, scores[n]);
+      }
+      kept[h] = EXP(top[h] - higher), top[h] = higher, mass[h] *= kept[h];
+      UNROLL for (int n = 0; n < AHEAD; n++) mass[h] += weights[h][n] = seen[n] ? EXP(scores[n] - higher) : 0.0f;
+    }
+    UNROLL for (int i = 0; i < EACH * BUNDLE; i++) {
+      float& total = sum[i % BUNDLE][i / BUNDLE];
+      total *= kept[i % BUNDLE];
+      UNROLL for (int n = 0; n < AHEAD; n++) total += weights[i % BUNDLE][n] * value[n][i / BUNDLE];
+    }
+  }
+};
 #if PACKED
-  if (far) unpack(first, key, value);
-#endif
-  if (!far) {
-    Channels read[AHEAD][2];
-    UNROLL for (int n = 0; n < AHEAD; n++) {
-      const int within = min(first + n * SLOTS + t / LANES, min(to, capacity) - 1);
-      read[n][0] = *(const Channels*)(keys + start + within * SIZE + channel);
-      read[n][1] = *(const Channels*)(values + start + within * SIZE + channel);
-#if MASKED
-      seen[n] &= mask[(i64)batch * mask_stride + within];
-#endif
-    }
-    UNROLL for (int n = 0; n < AHEAD; n++) {
-      const int position = first + n * SLOTS + t / LANES;
-      if (PARTS > 1 && min(position, to - 1) == written) read[n][0] = fresh[BUNDLE][t % LANES], read[n][1] = fresh[BUNDLE + 1][t % LANES];
-      UNROLL for (int i = 0; i < EACH; i++) key[n][i] = (float)read[n][0].at[i], value[n][i] = (float)read[n][1].at[i];
-      if (!writes || position >= to) continue;
-#if RENEWED
-      if (position >= KEPT_FIRST && position < KEPT_FIRST + packing) continue;
-      const i64 at = (key_head * (length - packing) + position - (position < KEPT_FIRST ? 0 : packing)) * SIZE + channel;
-      *(Channels*)(new_keys + at) = read[n][0], *(Channels*)(new_values + at) = read[n][1];
-#else
-      const i64 at = start + position * SIZE + channel;
-      if (position == written) *(Channels*)(keys + at) = read[n][0], *(Channels*)(values + at) = read[n][1];
-#endif
-    }
-  }
-  UNROLL for (int h = 0; h < BUNDLE; h++) {
-    float scores[AHEAD] = {}, higher = top[h];
-    UNROLL for (int n = 0; n < AHEAD; n++) {
-      UNROLL for (int i = 0; i < EACH; i++) scores[n] += query[h][i] * key[n][i];
-      UNROLL for (int other = 1; other < LANES; other *= 2) scores[n] += SHUFFLE_XOR(scores[n], other);
-      if (CAPPED) scores[n] = SOFTCAP * tanhf(scores[n] / SOFTCAP);
-      if (seen[n]) higher = fmaxf(higher, scores[n]);
-    }
-    const float kept = EXP(top[h] - higher);
-    top[h] = higher, mass[h] *= kept;
-    UNROLL for (int i = 0; i < EACH; i++) sum[h][i] *= kept;
-    UNROLL for (int n = 0; n < AHEAD; n++) {
-      const float weight = seen[n] ? EXP(scores[n] - higher) : 0.0f;
-      mass[h] += weight;
-      UNROLL for (int i = 0; i < EACH; i++) sum[h][i] += weight * value[n][i];
-    }
-  }
+if (far) {
+  into_packed_basis(query);
+  ROLLED for (int first = from, end; first < to; first = end) attend(first, end = turn_offsets(first), unpack);
+  out_of_packed_basis(sum);
 }
-#if PACKED
-if (far) out_of_packed_basis(sum);
 #endif
+if (!far) attend(from, to, read_precise);
 
 // Bring each warp's positions to one scale and add them up, and then the warps'.
 SHARED float warp_tops[BUNDLE][WARPS], warp_masses[BUNDLE][WARPS];

@@ -32,37 +32,38 @@ auto out_of_packed_basis = [&](float (*sums)[8]) {
   UNROLL for (int i = 0; i < 8 * BUNDLE; i++) sums[i / 8][i % 8] *= DIVIDE(BLOCK_SCALE, multiplier_of(sides[1], i % 8));
 };
 
-int known_segment = -1;
-float turned_offsets[2][1][8];
-auto unpack = [&](int first, float (*key)[8], float (*value)[8]) {
-  unsigned long long codes[AHEAD][2];
-  float scale[AHEAD][2], bias[AHEAD][2];
+// The offsets of both sides for SLOTS / 2 segments from `first`, in the packed basis. Gives their end.
+float4* const turned_offsets = (float4*)dynamic_shared + BUNDLE * WARPS * SIZE / 4;  // [SLOTS][2][LANES]
+auto turn_offsets = [&](int first) -> int {
+  const int slot = t / LANES, segment = min(first / SEGMENT + slot / 2, (to - 1) / SEGMENT);
+  const Side side = {nullptr, slot % 2 ? value_offsets : key_offsets, nullptr, nullptr, nullptr, slot % 2 ? value_multiplier : key_multiplier};
+  const Channels offsets = *offsets_of(side, segment * SEGMENT);
+  float x[1][8];
+  UNROLL for (int i = 0; i < 8; i++) x[0][i] = (float)offsets.at[i];
+  rotate(side, x);
+  BARRIER();
+  UNROLL for (int i = 0; i < 8; i += 4)
+    turned_offsets[((first / SEGMENT * 2 + slot) % SLOTS * 2 + i / 4) * LANES + t % LANES] = make_float4(x[0][i], x[0][i + 1], x[0][i + 2], x[0][i + 3]);
+  BARRIER();
+  return min((first / SEGMENT + SLOTS / 2) * SEGMENT, to);
+};
+
+auto unpack = [&](int first, int to, float (*key)[8], float (*value)[8], bool*) {
   UNROLL for (int j = 0; j < 2 * AHEAD; j++) {
     const Side& side = sides[j % 2];
-    const i64 row = first_packed + min(first + j / 2 * SLOTS + t / LANES, to - 1);
-    const int bit = channel * side.bits;
-    const unsigned* word = side.codes + row * (SIZE * side.bits / 32) + bit / 32;
-    const unsigned long long next = bit % 32 + 8 * side.bits > 32 ? word[1] : 0;
-    codes[j / 2][j % 2] = (word[0] | next << 32) >> bit % 32;
-    scale[j / 2][j % 2] = (float)side.scales[row * (SIZE / BLOCK) + channel / BLOCK] * (1 << side.bits);
-    bias[j / 2][j % 2] = (float)side.biases[row * (SIZE / BLOCK) + channel / BLOCK];
-  }
-  UNROLL for (int n = 0; n < AHEAD; n++) {
-    const int position = min(first + n * SLOTS + t / LANES, to - 1);  // a warp's are in one segment
-    UNROLL for (int s = 0; s < 2; s++) {
-      if (position / SEGMENT != known_segment) {
-        const Channels offsets = *offsets_of(sides[s], position);
-        UNROLL for (int i = 0; i < 8; i++) turned_offsets[s][0][i] = (float)offsets.at[i];
-        rotate(sides[s], turned_offsets[s]);
-      }
-      UNROLL for (int i = 0; i < 8; i++) {  // a code at the top of the mantissa of 1
-        const int bits = sides[s].bits, lift = 23 - bits - i * bits;
-        const unsigned moved = lift > 0 ? codes[n][s] << lift : codes[n][s] >> -lift;
-        const float raised = BITS_FLOAT(masked_into(moved, ((1 << bits) - 1) << (23 - bits), 0x3f800000));
-        (s ? value : key)[n][i] = raised * scale[n][s] + (bias[n][s] - scale[n][s]) + turned_offsets[s][0][i];
-      }
+    const unsigned position = min(first + j / 2 * SLOTS + t / LANES, to - 1), bits = side.bits;
+    const unsigned row = (unsigned)first_packed + position, range = row * (SIZE / BLOCK) + channel / BLOCK, bit = channel * bits;
+    const unsigned* word = side.codes + (i64)row * (SIZE * bits / 32) + bit / 32;
+    const unsigned long long next = bits != 2 && bits != 4 && bit % 32 + 8 * bits > 32 ? word[1] : 0;
+    const unsigned long long codes = (word[0] | next << 32) >> (bits % 4 ? bit % 32 : 0);
+    const float scale = (float)side.scales[range] * (1 << bits), low = (float)side.biases[range] - scale;
+    UNROLL for (int i = 0; i < 8; i++) {  // a code at the top of the mantissa of 1
+      const float4 offsets = turned_offsets[((position / SEGMENT * 2 + j % 2) % SLOTS * 2 + i / 4) * LANES + t % LANES];
+      const int lift = 23 - bits - i * bits;
+      const unsigned moved = lift > 0 ? codes << lift : codes >> -lift;
+      const float raised = BITS_FLOAT(masked_into(moved, ((1 << bits) - 1) << (23 - bits), 0x3f800000));
+      (j % 2 ? value : key)[j / 2][i] = raised * scale + low + ((const float*)&offsets)[i % 4];
     }
-    known_segment = position / SEGMENT;
   }
 };
 

@@ -4,11 +4,14 @@
 // warp takes an equal stretch. A warp copies its units through a ring of DEPTH slots in shared
 // memory: loads into registers would all be waited for together, and could not start before x.
 //
+// A codec's file gives `aim_at` and `fetch` to copy a tile's units, and `enter` and `multiply`.
+//
 // With TOKENS of 1, each row of y has thread groups of its own. They transform x for themselves,
 // unless it is STAGED by stage.cu. A staged x is copied in PHASES, each of STEPS units' columns.
 constexpr int WARPS = THREADS / 32, TILE = TRELLIS ? 32 : 16, EIGHTS = (TOKENS + 7) / 8;
 constexpr int LAST_STEP = (WIDTH - 1) / COLUMNS, LAID = LAID_BYTES / 16;
-const int lane = t % 32, warp = t / 32, tiles = (outputs + TILE - 1) / TILE;
+const int warp = SHUFFLE(t / 32, 0);  // so that the compiler knows a warp's branches to be alike
+const int lane = t % 32, tiles = (outputs + TILE - 1) / TILE;
 const int sharing = (tiles + share - 1) / share, first_tile = (int)group % sharing * share;
 const i64 first_token = (int)group / sharing;
 const int own_tiles = min(share, tiles - first_tile), units = own_tiles * STEPS;
@@ -36,12 +39,15 @@ float totals[EIGHTS][TILE / 4] = {};
 
 ROLLED for (int phase = 0; phase < PHASES; phase++) {
   // A step past the last meets zeros of x, so it may read any weights.
-  auto step_of = [&](unsigned unit) -> int { return min(phase * STEPS + (int)(unit % STEPS), LAST_STEP); };
-  auto refill = [&](unsigned unit, int slot) {
-    if (unit < stop) fetch(ring + slot * SLOT_BYTES, unit / STEPS, step_of(unit));
+  auto within_row = [&](int step) -> int { return PHASES * STEPS > LAST_STEP + 1 ? min(phase * STEPS + step, LAST_STEP) : phase * STEPS + step; };
+  int unfetched = stop - start, next_tile = start / STEPS, next_step = start % STEPS;
+  aim_at(next_tile);
+  auto refill = [&](int slot) {
+    if (unfetched-- > 0) fetch(ring + slot * SLOT_BYTES, within_row(next_step));
     end_copies();
+    if (++next_step == STEPS) next_step = 0, aim_at(++next_tile);
   };
-  ROLLED for (int slot = 0; slot < DEPTH; slot++) refill(start + slot, slot);
+  ROLLED for (int slot = 0; slot < DEPTH; slot++) refill(slot);
   if (phase) BARRIER();
   else AWAIT();
 #if STAGED
@@ -57,14 +63,17 @@ ROLLED for (int phase = 0; phase < PHASES; phase++) {
 #endif
   BARRIER();
 
-  ROLLED for (int unit = start, slot = 0; unit < stop; unit++, slot = slot + 1 < DEPTH ? slot + 1 : 0) {
-    const unsigned tile = (unsigned)unit / STEPS, step = (unsigned)unit % STEPS;
-    await_copies<DEPTH - 1>();
-    __syncwarp();
-    multiply(ring + slot * SLOT_BYTES, tile, step_of(unit), laid + step * (LAID / STEPS));
-    __syncwarp();
-    refill(unit + DEPTH, slot);
-    if (step + 1 < STEPS && unit + 1 < stop) continue;
+  ROLLED for (int tile = start / STEPS, slot = 0; max(tile * STEPS, start) < stop; tile++) {
+    enter(tile);
+    const int end_step = min(stop - tile * STEPS, STEPS);
+    ROLLED for (int step = max(start - tile * STEPS, 0); step < end_step; step++) {
+      await_copies<DEPTH - 1>();
+      __syncwarp();
+      multiply(ring + slot * SLOT_BYTES, within_row(step), laid + step * (LAID / STEPS));
+      __syncwarp();
+      refill(slot);
+      slot = slot + 1 < DEPTH ? slot + 1 : 0;
+    }
     // Stretches do not overlap, so each warp's part of each tile has a place of its own.
     float* place = sums + (tile + warp) * (TOKENS * TILE);
     UNROLL for (int n = 0; n < EIGHTS; n++) {
@@ -80,16 +89,16 @@ BARRIER();
 
 ROLLED for (int i = t; i < own_tiles * TOKENS * TILE; i += THREADS) {
   const int tile = i / (TOKENS * TILE), within = i % (TOKENS * TILE);
-  int row = (first_tile + tile) * TILE + i % TILE;
+  int row = first_row_of(tile) + i % TILE;
   const i64 token = min(first_token + within / TILE, (i64)tokens - 1);
-  const bool stored = row < outputs && first_token + within / TILE < tokens;
+  const bool stored = row >= (first_tile + tile) * TILE && row < outputs && first_token + within / TILE < tokens;
   row = min(row, outputs - 1);
-  float factor = 1.0f, added = 0.0f, total = 0.0f;
+  float factor = FACTOR, added = 0.0f, total = 0.0f;
 #if REORDERED
   row = order[row];
 #endif
 #if TRELLIS
-  factor = HASH_SCALE * (MIXED ? MIXING_SCALE : 1.0f) * (float)output_scales[expert * outputs + row];
+  factor *= (float)output_scales[expert * outputs + row];
 #endif
 #if BIASED
   added += (float)bias[expert * outputs + row];

@@ -2,43 +2,55 @@
 // 128 columns, and then their scales and biases. In a block, a lane has 32 codes from each of 2 rows.
 constexpr int BLOCKS = COLUMNS / 128, BLOCK_BYTES = 256 * BITS + 64;  // spare bytes shift the banks
 constexpr int ROW_BYTES = WIDTH * BITS / 8, PIECE = ROW_BYTES % 16 == 0 ? 16 : ROW_BYTES % 8 == 0 ? 8 : 4;
-const i64 first_row = expert * outputs + first_tile * TILE;
-const int last_row = outputs - 1 - first_tile * TILE;
-const char* const codes = (const char*)weight + first_row * ROW_BYTES;
+// In bfloat16 the codes are read as subnormal numbers, and the weights come out 2^64 too small.
+constexpr bool SUBNORMAL = T::BFLOAT && BITS < 16;
+constexpr float FACTOR = SUBNORMAL ? 0x1p64f : 1.0f;
+// The last tile is moved back to end with the matrix. One with FEW_ROWS repeats its last.
+auto first_row_of = [&](int tile) -> int { return FEW_ROWS ? 0 : min((first_tile + tile) * TILE, outputs - TILE); };
+auto held = [&](unsigned row) -> unsigned { return FEW_ROWS ? min((int)row, outputs - 1) : row; };
 
+const char* codes;
 #if BITS < 16  // Copies take whole words, so a row's first scale may be the second in its slot.
 constexpr int RANGES = WIDTH / GROUP_SIZE, UNIT_RANGES = COLUMNS / GROUP_SIZE;
 constexpr bool ODD = RANGES % 2 || UNIT_RANGES % 2;
 constexpr int RANGE_WORDS = UNIT_RANGES / 2 + ODD;
-const T* const ranges[] = {scales + first_row * RANGES, biases + first_row * RANGES};
+const T* ranges[2];
 #endif
+int entered_row;
+auto enter = [&](int tile) { entered_row = expert * outputs + first_row_of(tile); };
+auto aim_at = [&](int tile) {
+  const i64 row = expert * outputs + first_row_of(tile);
+  codes = (const char*)weight + row * ROW_BYTES;
+#if BITS < 16
+  ranges[0] = scales + row * RANGES, ranges[1] = biases + row * RANGES;
+#endif
+};
 
-auto fetch = [&](char* slot, int tile, int step) {
+auto fetch = [&](char* slot, int step) {
   constexpr int PIECES = COLUMNS * BITS / 8 / PIECE;  // of a row
   UNROLL for (int round = 0; round < PIECES / 2; round++) {
-    const unsigned i = 32 * round + lane, row = i / PIECES, byte = i % PIECES * PIECE;
+    const unsigned own = 32 * round % PIECES + lane, row = 32 * round / PIECES + own / PIECES, byte = own % PIECES * PIECE;
     unsigned from = step * (PIECES * PIECE) + byte;
     if (WIDTH % COLUMNS) from = min(from, (unsigned)(ROW_BYTES - PIECE));
     char* target = slot + byte / (16 * BITS) * BLOCK_BYTES + row * (16 * BITS) + byte % (16 * BITS);
-    start_copy<PIECE>(target, codes + ((unsigned)min(tile * TILE + (int)row, last_row) * ROW_BYTES + from));
+    start_copy<PIECE>(target, codes + from + (i64)held(row) * ROW_BYTES);
   }
 #if BITS < 16
   UNROLL for (int round = 0; round < RANGE_WORDS; round++) {
     const unsigned i = 32 * round + lane, row = i / RANGE_WORDS % 16;
     int range = step * UNIT_RANGES + i % RANGE_WORDS * 2;
-    if (WIDTH % COLUMNS || ODD) range = min(range, RANGES - 1);
-    const T* source = i / RANGE_WORDS < 16 ? ranges[0] : ranges[1];
-    source += (unsigned)(min(tile * TILE + (int)row, last_row) * RANGES + range);
-    start_copy<4>(slot + BLOCKS * BLOCK_BYTES + 4 * i, source - ((i64)source / 2 & 1));
+    if (WIDTH % COLUMNS || ODD) range = min(range, RANGES - 2 + ODD);
+    const T* source = (i / RANGE_WORDS < 16 ? ranges[0] : ranges[1]) + (held(row) * RANGES + range);
+    start_copy<4>(slot + BLOCKS * BLOCK_BYTES + 4 * i, source - ((i64)source / 2 & ODD));
   }
 #endif
 };
 
-// Weights i and i + 4 of a run's `quarter`. A code under the exponent of 128, or of 1024 in
-// float16, reads as that much more than itself.
+// Weights i and i + 4 of a run's `quarter`. The low 8 bits of a bfloat16 count in steps of 2^-133.
+// A float16 under the exponent of 1024 reads as that much more than its code.
+constexpr unsigned ONES = 0x00010001;
 auto pair_of = [&](const unsigned* words, int quarter, int i, unsigned scale, unsigned bias) -> unsigned {
-  constexpr unsigned ONES = 0x00010001, ONE = T::BFLOAT ? 0x3f80 : 0x3c00, BASE = T::BFLOAT ? 0x4300 : 0x6400;
-  constexpr int TOGETHER = BITS <= 4 ? 4 : 16 / BITS, HELD = T::BFLOAT && BITS == 8 ? 7 : BITS;
+  constexpr int TOGETHER = BITS <= 4 ? 4 : 16 / BITS;
   unsigned sides[2];
   int selector = 0;
   UNROLL for (int side = 0; side < 2; side++) {
@@ -46,18 +58,20 @@ auto pair_of = [&](const unsigned* words, int quarter, int i, unsigned scale, un
     sides[side] = bit % 16 ? FUNNEL(words[word], words[min(word + 1, BITS - 1)], bit % 32) : words[word];
     selector |= ((bit % 32 == 16 ? 0x32 : 0x10) + 0x44 * side) << 8 * side;
   }
-  const unsigned both = (BITS == 4 ? words[quarter] : __byte_perm(sides[0], sides[1], selector)) >> i % TOGETHER * BITS;
+  const int left = SUBNORMAL && BITS <= 4 ? i % 2 * BITS : 0;  // bits that need no shifting out
+  const unsigned both = (BITS == 4 ? words[quarter] : __byte_perm(sides[0], sides[1], selector)) >> (i % TOGETHER * BITS - left);
+  const unsigned mask = ((1 << BITS) - 1 << left) * ONES;
   if (BITS == 16) return both;
-  const unsigned raised = masked_into(both, ((1 << HELD) - 1) * ONES, BASE * ONES);
-  const unsigned excess = (HELD < BITS ? ~both >> 7 & ONES : ONES) * (BASE | 0x8000);
-  return fma_pairs<T::BFLOAT>(fma_pairs<T::BFLOAT>(raised, ONE * ONES, excess), scale * ONES, bias * ONES);
+  if (!SUBNORMAL) return fma_pairs<false>(fma_pairs<false>(masked_into(both, mask, 0x6400 * ONES), 0x3c00 * ONES, 0xe400 * ONES), scale * ONES, bias * ONES);
+  auto times_two_to = [&](int power, unsigned x) -> unsigned { return fma_pairs<true>(x * ONES, (127 + power << 7) * ONES, 0); };
+  return fma_pairs<true>(both & mask, times_two_to(133 - 64 - left, scale), times_two_to(-64, bias));
 };
 
 struct alignas(BITS % 4 == 0 ? 16 : BITS % 2 == 0 ? 8 : 4) Run {
   unsigned words[BITS];
 };
 
-auto multiply = [&](const char* slot, int tile, int step, const uint4* values) {
+auto multiply = [&](const char* slot, int step, const uint4* values) {
   UNROLL for (int block = 0; block < BLOCKS; block++) {
     Run runs[2];
     unsigned range[2][2] = {};
@@ -68,7 +82,7 @@ auto multiply = [&](const char* slot, int tile, int step, const uint4* values) {
       int index = (128 * block + lane % 4 * 32) / GROUP_SIZE;
       if (WIDTH % COLUMNS) index = min(index, RANGES - 1 - step * UNIT_RANGES);
       UNROLL for (int kind = 0; kind < 2; kind++) {
-        const int lead = ODD ? ((i64)ranges[kind] / 2 + min(tile * TILE + row, last_row) * RANGES + step * UNIT_RANGES) & 1 : 0;
+        const int lead = ODD ? ((i64)(kind ? biases : scales) / 2 + (entered_row + held(row)) * RANGES + step * UNIT_RANGES) & 1 : 0;
         range[half][kind] = ((const T*)(slot + BLOCKS * BLOCK_BYTES))[(16 * kind + row) * RANGE_WORDS * 2 + lead + index].bits;
       }
 #endif

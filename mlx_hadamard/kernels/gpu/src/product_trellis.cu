@@ -10,29 +10,41 @@ prefetch_all(output_scales + expert * outputs + first_tile * TILE, min(own_tiles
 const auto own_band = bands + (first_tile + min(lane, own_tiles - 1)) / 2 * 3;
 const unsigned own_start = own_band[0], own_rate = own_band[1] | __clz(own_band[2]) << 8;
 
-auto first_cell = [&](int tile, int step) -> const T* {
-  return cells + (unsigned)((first_tile + tile) / 2 * CELLS + step * COLUMNS / GROUP_SIZE);
+constexpr float FACTOR = HASH_SCALE * (MIXED ? MIXING_SCALE : 1.0f);
+auto first_row_of = [&](int tile) -> int { return (first_tile + tile) * TILE; };
+auto cells_of = [&](int tile) -> const T* { return cells + (unsigned)((first_tile + tile) / 2 * CELLS); };
+
+const unsigned *next_words, *wrapped_words;
+const T* next_cells;
+int needed, wrapping;  // how many words of its rings the tile reads, and which of them is their first
+auto aim_at = [&](int tile) {
+  const unsigned words = SHUFFLE(own_rate, tile) & 255, half = (first_tile + tile) & 1, first = half * words / 2;
+  needed = (16 * half + 15) * words / 32 + 2 - first, wrapping = words - first;
+  next_words = codes + (i64)(SHUFFLE(own_start, tile) + first) * WIDTH, next_cells = cells_of(tile);
+  wrapped_words = next_words - first * WIDTH;
 };
 
-auto fetch = [&](char* slot, int tile, int step) {
-  const unsigned words = SHUFFLE(own_rate, tile) & 255, half = (first_tile + tile) & 1;
-  const unsigned first = half * words / 2, last = (16 * half + 15) * words / 32 + 1;
-  const unsigned* source = codes + (i64)SHUFFLE(own_start, tile) * WIDTH + min(step * COLUMNS + 4 * lane, WIDTH - 4);
+auto fetch = [&](char* slot, int step) {
+  const unsigned column = WIDTH % COLUMNS ? min(step * COLUMNS + 4 * lane, WIDTH - 4) : step * COLUMNS + 4 * lane;
   UNROLL for (int i = 0; i < WORDS; i++)
-    if (first + i <= last) start_copy<16>(slot + i * WORD_BYTES + 16 * lane, source + (first + i == words ? 0 : first + i) * WIDTH);
-  const T* scale = first_cell(tile, step) + min(2 * lane, CELLS - 1 - step * COLUMNS / GROUP_SIZE);
+    if (i < min(needed, wrapping)) start_copy<16>(slot + i * WORD_BYTES + 16 * lane, next_words + column + i * WIDTH);
+  if (wrapping < needed) start_copy<16>(slot + wrapping * WORD_BYTES + 16 * lane, wrapped_words + column);
+  const T* scale = next_cells + (unsigned)min(step * COLUMNS / GROUP_SIZE + 2 * lane, CELLS - 1);
   if (lane < 3) start_copy<4>(slot + WORDS * WORD_BYTES + 4 * lane, scale - ((i64)scale / 2 & 1));
 };
 
-auto multiply = [&](const char* slot, int tile, int step, const uint4* values) {
-  const unsigned rate = SHUFFLE(own_rate, tile), words = rate & 255, spare = rate >> 8;
-  const unsigned bit = ((first_tile + tile) & 1) * words % 2 * 16 + lane / 4 * 2 * words;
+unsigned words, spare, bit, lifts[SPAN], odd_cell;
+auto enter = [&](int tile) {
+  const unsigned rate = SHUFFLE(own_rate, tile);
+  words = rate & 255, spare = rate >> 8, odd_cell = (i64)cells_of(tile) / 2;
+  bit = ((first_tile + tile) & 1) * words % 2 * 16 + lane / 4 * 2 * words;
   // A product drops the bits above a window. It has a pipeline of its own, which a mask has not.
-  unsigned lifts[SPAN];
   UNROLL for (int row = 1; row < SPAN; row++) lifts[row] = opaque(1u << (spare - row * words / 2));
-  const T* scales = (const T*)(slot + WORDS * WORD_BYTES) + ((i64)first_cell(tile, step) / 2 & 1);
-#pragma unroll 2
-  for (int cell = 0; cell < 4; cell++) {
+};
+
+auto multiply = [&](const char* slot, int step, const uint4* values) {
+  const T* scales = (const T*)(slot + WORDS * WORD_BYTES) + (odd_cell + step * COLUMNS / GROUP_SIZE) % 2;
+  UNROLL for (int cell = 0; cell < 4; cell++) {
     uint4 low[4 / SPAN][2], high[4 / SPAN][2], b[EIGHTS];  // one funnel shift serves SPAN rows
     UNROLL for (int span = 0; span < 4 / SPAN; span++) {
       const uint4* word = (const uint4*)(slot + (bit + span * words) / 32 * WORD_BYTES) + 8 * cell + lane % 4 * 2;
