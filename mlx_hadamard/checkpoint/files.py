@@ -7,6 +7,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 import mlx.core as mx
@@ -27,6 +28,7 @@ PROCESSOR_FILES = (
     "video_preprocessor_config.json",
 )
 TEMPLATE_FOLDER = "additional_chat_templates"  # transformers keeps named chat templates there
+WEIGHT_FILES = "model*.safetensors"
 _WHOLE = "model.safetensors"
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
 # Everything that travels with the weights.
@@ -36,7 +38,7 @@ _SIDE_FILES = (
     *("special_tokens_map.json", "added_tokens.json", "chat_template.*", "generation_config.json"),
     *("LICEN[CS]E*", "NOTICE*", "USE_POLICY*"),
 )
-_DOWNLOADED = ("*.json", "model*.safetensors", "README.md", *_SIDE_FILES)
+_DOWNLOADED = ("*.json", "README.md", *_SIDE_FILES)
 # The hub's `*` also matches a slash, and its patterns cannot say "except". So these match each way
 # in which a subfolder's name can part from that of the templates.
 _OTHER_FOLDERS = [
@@ -50,12 +52,10 @@ _GIVE_SAFETENSORS = (
 )
 
 
-def _download(name: str, revision: str | None, with_code: bool) -> Path:
-    patterns = [*_DOWNLOADED, *(["*.py"] if with_code else [])]
+@contextlib.contextmanager
+def explaining_hub_errors(name: str, revision: str | None) -> Iterator[None]:
     try:
-        folder = huggingface_hub.snapshot_download(
-            name, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_FOLDERS
-        )
+        yield
     except hub_errors.HFValidationError:
         raise InputError(f"There is no folder {name}, and it is not a hub name.") from None
     except hub_errors.GatedRepoError:
@@ -76,6 +76,20 @@ def _download(name: str, revision: str | None, with_code: bool) -> Path:
             f"{name} is not a folder, is not cached, and could not be downloaded. "
             f"Check the spelling and the network. ({cause})"
         ) from None
+
+
+def download(
+    name: str, revision: str | None, with_code: bool, *, weights: bool = True, **options: Any
+) -> Path:
+    """`options` are those of `snapshot_download`."""
+    with explaining_hub_errors(name, revision):
+        folder = huggingface_hub.snapshot_download(
+            name,
+            revision=revision,
+            allow_patterns=[*_DOWNLOADED, *[WEIGHT_FILES] * weights, *["*.py"] * with_code],
+            ignore_patterns=_OTHER_FOLDERS,
+            **options,
+        )
     return Path(folder)
 
 
@@ -88,7 +102,7 @@ def locate(
         return path
     if path.exists():
         raise InputError(f"{path} is a file. Give the model's folder, with its config.json.")
-    return _download(os.fspath(model), revision, with_code)
+    return download(os.fspath(model), revision, with_code)
 
 
 def hub_name(model: str | os.PathLike[str]) -> str | None:
@@ -166,7 +180,7 @@ def _whole_weights(files: list[Path]) -> list[Path]:
 
 def weight_files(folder: Path) -> list[Path]:
     """Tools that write new weights often leave the index or the shards of the old ones behind."""
-    present = sorted(folder.glob("model*.safetensors"))
+    present = sorted(folder.glob(WEIGHT_FILES))
     if not (folder / INDEX).is_file():
         if not present:
             raise InputError(f"{folder} has no model*.safetensors. {_GIVE_SAFETENSORS}")

@@ -1,10 +1,12 @@
 """The header of a safetensors file."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+FILE_BYTES = 48  # of a header, besides its tensors
 _COMPARED_AT_ONCE = 1 << 22
 
 
@@ -52,3 +54,9 @@ def same_tensor(a: StoredTensor, b: StoredTensor) -> bool:
 def header_bytes_at_most(name: str) -> int:
     """What one tensor adds to a header: its name, its dtype, up to five axes and two offsets."""
     return len(json.dumps(name)) + 90
+
+
+def size_of_file(tensors: Mapping[str, int]) -> int:
+    """About the size of a file whose tensors have these names and bytes."""
+    data = sum(tensors.values())
+    return FILE_BYTES + data + sum(len(name) + 53 + 2 * len(str(data // 2)) for name in tensors)

@@ -14,15 +14,43 @@ from . import commands, doctor, running
 Parser = argparse.ArgumentParser
 
 
+def _one_or_more(kind: Callable[[str], Any]) -> Callable[[str], Any]:
+    """A flag's value, or if it has commas a list of values."""
+
+    def value(text: str) -> Any:
+        return list(map(kind, text.split(","))) if "," in text else kind(text)
+
+    return value
+
+
+def _bits(text: str) -> int:
+    if (bits := int(text)) not in range(2, 9):
+        raise argparse.ArgumentTypeError(f"{bits} is not from 2 to 8")
+    return bits
+
+
+def _rule(text: str) -> tuple[str, int]:
+    pattern, _, bits = text.rpartition("=")
+    if not pattern.strip() or not bits.strip().isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not PATTERN=N, as 'lm_head=8' is")
+    return pattern.strip(), int(bits)
+
+
 def _convert(parser: Parser) -> None:
     add = parser.add_argument
     add("-o", "--output", "--mlx-path", default="mlx_model", metavar="DIR",
         help="the folder to make (default: mlx_model)")  # fmt: skip
-    add("--bits", "--q-bits", type=int, choices=range(2, 9), help="default: 4")
+    add("--bits", "--q-bits", type=_one_or_more(_bits), metavar="N[,N...]",
+        help="2 to 8 (default: 4); a list makes DIR-3bit, DIR-4bit, ...")  # fmt: skip
     add("--group-size", "--q-group-size", type=int, metavar="N", help="32, 64 (default) or 128")
     add("--mode", "--q-mode", choices=CODECS, default="affine",
         help="affine (default) is MLX's format; trellis is closer at the same size")  # fmt: skip
-    add("--bpw", type=float, metavar="X", help="mixed precision within X bits per weight")
+    add("--bpw", type=_one_or_more(float), metavar="X[,X...]",
+        help="mixed precision within X bits per weight")  # fmt: skip
+    add("--size", type=_one_or_more(str), metavar="SIZE[,SIZE...]",
+        help="mixed precision within this size of weight files, such as 12GB")  # fmt: skip
+    add("--layer-bits", type=_rule, action="append", metavar="PATTERN=N",
+        help="bits for some layers, such as 'lm_head=8'; repeatable")  # fmt: skip
     add("--act-bits", type=int, choices=recipe.ACTIVATION_BITS, help="round the layers' inputs too")
     quantize = parser.add_mutually_exclusive_group()
     quantize.add_argument("-q", "--quantize", action="store_true", help="the default")
@@ -34,11 +62,15 @@ def _convert(parser: Parser) -> None:
     add("--calibration", metavar="FILE|DATASET", help="default: text that the model samples")
     add("--calibration-images", metavar="DIR", help="calibrate on these too (needs mlx-vlm)")
     add("--calibration-tokens", type=int, metavar="N", help="default: set by --effort")
+    add("--save-calibration", metavar="FILE", help="keep the text, for --calibration")
     add("--seed", type=int, default=0, metavar="N", help="for the signs and the calibration text")
     add("--dtype", choices=recipe.DTYPES, help="of all that is not packed (default: the source's)")
     add("--revision", help="a branch, tag or commit on the hub")
     add("--overwrite", action="store_true", help="replace the model in DIR, and keep other files")
     add("--upload-repo", metavar="NAME", help="publish the result on the hub")
+    add("--dry-run", action="store_true", help="only estimate the size, the memory and the time")
+    add("--context", type=int, metavar="N",
+        help="for --dry-run: the tokens to allow for when running (default: 4096)")  # fmt: skip
 
 
 def _cache(parser: Parser) -> None:

@@ -1,7 +1,6 @@
 """What each command calls, and what it prints."""
 
 import os
-import shlex
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from ..evaluate.comparison import compare
 from ..evaluate.page import write_page
 from ..evaluate.perplexity import perplexity as measure
 from ..ranks import Ranks
-from . import console
+from . import console, summaries
 
 _CACHE_FLAGS = "kv_bits", "key_bits", "value_bits"
 
@@ -38,6 +37,10 @@ def _launched() -> mx.distributed.Group | None:
 
 def convert(args: Namespace) -> None:
     ranks = Ranks(_launched())
+    layer_bits: dict[str, int] = {}
+    for pattern, bits in args.layer_bits or ():
+        layer_bits.pop(pattern, None)  # so that the last one given is the last in the dictionary
+        layer_bits[pattern] = bits
     with console.progress(shown=ranks.rank == 0) as progress:
         result = api.convert(
             args.model,
@@ -47,24 +50,18 @@ def convert(args: Namespace) -> None:
             **_named(args, "bits", "group_size", "mode", "rotation", "effort", "calibration"),
             **_named(args, "calibration_tokens", "seed", "dtype", "revision", "overwrite"),
             **_named(args, "bpw", "act_bits", "text_only", "trust_remote_code", "upload_repo"),
-            calibration_images=args.calibration_images,
+            **_named(args, "size", "calibration_images", "save_calibration", "dry_run", "context"),
+            layer_bits=layer_bits,
             group=ranks.group,
         )
     if ranks.rank > 0:
         return None
     if args.json:
         return console.print_json(result)
-    folder = f"./{result.path}" if result.path.startswith("-") else result.path
-    return console.print_rows(
-        {
-            "Wrote": f"{result.path} in {result.seconds:.0f} s",
-            "Size": f"{result.bytes / 1e6:,.1f} MB, {result.bits_per_weight:.2f} bits per weight",
-            "KL": f"{result.kl:.4f} nats from the source, on text that calibration did not see",
-            **({"Notes": "\n".join(result.notes)} if result.notes else {}),
-            **({"Published": args.upload_repo} if args.upload_repo else {}),
-            "Try": f'mlx-hadamard generate {shlex.quote(folder)} --prompt "What is gravity?"',
-        }
-    )
+    results = result if isinstance(result, list) else [result]
+    if args.dry_run:
+        return summaries.print_estimates(results)
+    return summaries.print_conversions(results, args.upload_repo)
 
 
 def _text_settings(args: Namespace) -> dict[str, Any]:

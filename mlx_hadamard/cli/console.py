@@ -14,8 +14,10 @@ import rich.progress
 import transformers
 from huggingface_hub import utils as hub_utils
 from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
-from ..progress import Progress, silent
+from ..progress import Countdown, Progress, silent
 from ..text.controls import escape_controls
 
 _stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -31,9 +33,23 @@ def stream(text: str) -> None:
     print(escape_controls(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
-def print_json(result: Any) -> None:
+def _stated(result: Any) -> dict[str, Any]:
     fields = result if isinstance(result, dict) else dataclasses.asdict(result)
-    print(json.dumps({key: value for key, value in fields.items() if value is not None}))
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def print_json(result: Any) -> None:
+    print(json.dumps(list(map(_stated, result)) if isinstance(result, list) else _stated(result)))
+
+
+def print_table(rows: list[dict[str, str]]) -> None:
+    """The first row's keys are the headings. No cell is cut or folded, whatever the width."""
+    table = Table(box=None, pad_edge=False)
+    for heading in rows[0]:
+        table.add_column(heading, justify="right" if table.columns else "left")
+    for row in rows:
+        table.add_row(*(Text(escape_controls(row.get(heading, ""))) for heading in rows[0]))
+    Console(width=1 << 16).print(table)
 
 
 def print_rows(rows: dict[str, str]) -> None:
@@ -55,21 +71,40 @@ def tidy() -> Iterator[None]:
         yield
 
 
+def amount(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB" if size < 1e9 else f"{size / 1e9:,.2f} GB"
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
 def _logged_progress() -> Progress:
     """For a log file: a line when a stage starts, and then a few each minute."""
-    current, began, shown = "", 0.0, 0.0
+    current, latest, began, shown = "", 0, 0.0, 0.0
 
-    def report(stage: str, done: int, total: int) -> None:
-        nonlocal current, began, shown
+    def report(stage: str, done: int, total: int, left: float | None) -> None:
+        nonlocal current, latest, began, shown
         now = time.monotonic()
-        if stage != current:
+        whole = "" if left is None else f"about {duration(left)} left of the whole job"
+        if stage != current or done < latest:
             current, began, shown = stage, now, now
-            note(stage)
+            note(f"{stage}: {whole}" if whole else stage)
         elif done and now - shown >= _LOG_EVERY_SECONDS:
-            shown, left = now, timedelta(seconds=round((now - began) * (total - done) / done))
-            note(f"{stage}: {done / total:.0%}, {left} left")
+            shown, own = now, f"{duration((now - began) * (total - done) / done)} left"
+            note(f"{stage}: {done / total:.0%}, {whole or own}")
+        latest = done
 
-    return report
+    return Countdown(report)
+
+
+class _TimeColumn(rich.progress.TimeRemainingColumn):
+    """The whole job has its own estimate, which knows of the stages to come."""
+
+    def render(self, task: rich.progress.Task) -> Text:
+        if "left" not in task.fields:
+            return super().render(task)
+        return Text(f"{duration(task.fields['left'])} left", style="progress.remaining")
 
 
 @contextlib.contextmanager
@@ -81,20 +116,29 @@ def progress(shown: bool = True) -> Iterator[Progress]:
         rich.progress.TextColumn("{task.description}"),
         rich.progress.BarColumn(),
         rich.progress.TaskProgressColumn(),
-        rich.progress.TimeRemainingColumn(elapsed_when_finished=True),
+        _TimeColumn(elapsed_when_finished=True),
         console=_stderr,
         redirect_stdout=False,
         speed_estimate_period=600,  # one step of a large model can take minutes
     )
-    tasks: dict[str, rich.progress.TaskID] = {}
+    tasks: dict[str, rich.progress.Task] = {}
 
-    def report(stage: str, done: int, total: int) -> None:
-        if stage not in tasks:
+    def bar(name: str) -> rich.progress.Task:
+        if name not in tasks:
             bars.start()  # not before, or it would draw over a download's own bars
-            tasks[stage] = bars.add_task(stage)
-        bars.update(tasks[stage], completed=done, total=total)
+            bars.add_task(name)
+            tasks[name] = bars.tasks[-1]
+        return tasks[name]
+
+    def report(stage: str, done: int, total: int, left: float | None) -> None:
+        if left is not None:
+            spent = (whole := bar("Whole job")).elapsed or 0.0
+            bars.update(whole.id, completed=spent, total=spent + left, left=left)
+        if done < bar(stage).completed:  # the stage runs again, for another output
+            bars.reset(bar(stage).id)
+        bars.update(bar(stage).id, completed=done, total=total)
 
     try:
-        yield report
+        yield Countdown(report)
     finally:
         bars.stop()

@@ -1,23 +1,29 @@
 """The `convert` function: from a user's settings to a run of the pipeline."""
 
 import time
-from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 
 from .. import kernels
 from ..checkpoint.loading import PathLike
-from ..progress import Progress, silent
+from ..errors import InputError
+from ..progress import Countdown, Progress, silent
 from ..ranks import Ranks
+from ..text.documents import as_text
 from . import pipeline
-from .job import Job
+from .calibrate.saved import check_destination
+from .forecast.estimate import estimate
+from .forecast.schedule import schedule
 from .memory import RECYCLED_BYTES
 from .notes import Notes
+from .outputs import outputs
 from .recipe import make_calibration, make_target
-from .rotation.fusing import fuse_residual
-from .source.opening import open_source
+from .request import Request, open_jobs
 from .write.upload import check_upload, upload
 from .write.workspace import workspace
 
@@ -43,17 +49,20 @@ def convert(
     model: PathLike,
     output: PathLike,
     *,
-    bits: int | None = None,
+    bits: int | Sequence[int] | None = None,
     group_size: int | None = None,
     mode: str = "affine",
-    bpw: float | None = None,
+    bpw: float | Sequence[float] | None = None,
+    size: int | str | Sequence[int | str] | None = None,
+    layer_bits: Mapping[str, int] | None = None,
     act_bits: int | None = None,
     quantize: bool = True,
     rotation: str = "online",
     effort: str = "default",
-    calibration: PathLike | None = None,
+    calibration: PathLike | Sequence[str] | None = None,
     calibration_tokens: int | None = None,
     calibration_images: PathLike | None = None,
+    save_calibration: PathLike | None = None,
     text_only: bool = False,
     seed: int = 0,
     dtype: str | None = None,
@@ -61,12 +70,18 @@ def convert(
     trust_remote_code: bool = False,
     overwrite: bool = False,
     upload_repo: str | None = None,
+    dry_run: bool = False,
+    context: int | None = None,
     group: mx.distributed.Group | None = None,
     progress: Progress | None = None,
-) -> Conversion:
+) -> Any:
     """Rotate and quantize a language model into a new folder.
 
     After an interruption, the same call goes on from the last finished decoder layer.
+
+    It returns what it made: the attributes are `path`, `bytes`, `bits_per_weight`, `kl`,
+    `top1_agreement`, `seconds` and `notes`. If `bits`, `bpw` or `size` is a list, each entry gets
+    a folder such as OUTPUT-3bit, all from one calibration, and it returns a list.
 
     Args:
         model: A folder or a hub name.
@@ -76,14 +91,20 @@ def convert(
         mode: "affine"; "trellis", which is far closer at the same size but needs this package;
             or "mxfp4", "nvfp4" or "mxfp8", which fix the bits and the group size.
         bpw: Instead of bits and a group size: mixed precision, within this many bits a weight.
+        size: The same, within this size of all the weight files: bytes, or such as "12GB".
+        layer_bits: Bits for the layers whose paths match a pattern, such as {"lm_head": 8}.
+            A budget counts them.
         act_bits: 4 or 8: round the input of each linear layer but the head too.
         quantize: False only rotates.
         rotation: "online" transforms each layer's input at run time. "fused" rotates inside
             the weights, and "none" not at all: both make an ordinary MLX model.
         effort: "fast", "default", or "best", which also refits and distils the result.
-        calibration: A text file or a data set's name. By default the model samples its own text.
+        calibration: A text file, a data set's name, or a list of strings. By default the model
+            samples its own text.
         calibration_tokens: How many tokens to calibrate on. By default the effort decides.
         calibration_images: A folder of images to calibrate on as well. This needs mlx-vlm.
+        save_calibration: A file for the calibration text. As `calibration`, it gives the same
+            tokens again.
         text_only: Drop vision and audio towers, and heads for multi-token prediction. By default
             they are kept unquantized, and `bpw` counts only the language model.
         seed: Decides the signs and the calibration text.
@@ -93,56 +114,84 @@ def convert(
         overwrite: Replace a model that is in `output`, once the new one is whole. Other
             files in that folder stay.
         upload_repo: A hub name under which to publish the result.
+        dry_run: Solve and write nothing, and download no weights. Return estimates instead:
+            `bytes`, `bits_per_weight`, `convert_memory_bytes`, `disk_bytes`, `seconds` and
+            `run_memory_bytes`.
+        context: For `dry_run`: the tokens that `run_memory_bytes` allows for. By default 4096.
         group: Ranks that share the work. Each makes this call, and rank 0 writes.
         progress: Called with a stage's name, its finished steps and its total steps.
     """
-    began, ranks, path = time.perf_counter(), Ranks(group), Path(output).expanduser()
-    target = make_target(
-        quantize=quantize,
-        mode=mode,
-        bits=bits,
-        group_size=group_size,
-        bpw=bpw,
-        act_bits=act_bits,
-        rotation=rotation,
-        seed=seed,
-        dtype=dtype,
-    )
-    measured = make_calibration(
-        text=calibration,
-        tokens=calibration_tokens,
-        effort=effort,
-        target=target,
-        images=calibration_images,
-    )
-    inputs, notes = (model, calibration, calibration_images, "."), Notes(silent=ranks.rank > 0)
-    with workspace(path, overwrite, inputs) if ranks.rank == 0 else nullcontext() as work:
-        if work and upload_repo is not None:
-            upload_repo = check_upload(upload_repo)
-        original = open_source(
-            model, notes, revision=revision, trusted=trust_remote_code, text_only=text_only
+    began, ranks, sizes = time.perf_counter(), Ranks(group), outputs(bits, bpw, size)
+    targets = [
+        make_target(
+            quantize=quantize,
+            mode=mode,
+            bits=each.bits,
+            group_size=group_size,
+            bpw=each.bpw,
+            size=each.size,
+            layer_bits=layer_bits,
+            act_bits=act_bits,
+            rotation=rotation,
+            seed=seed,
+            dtype=dtype,
         )
-        fused = target.rotation == "fused"
-        job = Job(
-            original=original,
-            source=fuse_residual(original, target, notes) if fused else original,
-            calibration=measured,
-            target=target,
-            notes=notes,
-            ranks=ranks,
-            progress=progress or silent,
-            upload_repo=upload_repo,
-        )
+        for each in sizes
+    ]
+    request = Request(
+        model=model,
+        revision=revision,
+        trusted=trust_remote_code,
+        text_only=text_only,
+        calibration=make_calibration(
+            text=as_text(calibration),
+            tokens=calibration_tokens,
+            effort=effort,
+            target=targets[0],
+            images=calibration_images,
+        ),
+        save_calibration=None if save_calibration is None else Path(save_calibration).expanduser(),
+        targets=targets,
+        folders=[each.folder(Path(output).expanduser()) for each in sizes],
+        overwrite=overwrite,
+    )
+    if request.save_calibration and ranks.rank == 0:
+        check_destination(request.save_calibration, request.folders)
+    if dry_run:
+        results: list[Any] = estimate(request, context)
+    elif context is not None:
+        raise InputError("--context is for the estimates of --dry-run. A model keeps its own.")
+    else:
+        repos = [None if upload_repo is None else upload_repo + each.suffix for each in sizes]
+        results = _run(request, repos, ranks, progress or silent, began)
+    return results if sizes[0].suffix else results[0]
+
+
+def _run(
+    request: Request, repos: list[str | None], ranks: Ranks, progress: Progress, began: float
+) -> list[Conversion]:
+    with ExitStack() as stack:
+        works = [
+            stack.enter_context(workspace(folder, request.overwrite, request.inputs))
+            for folder in (request.folders if ranks.rank == 0 else ())
+        ]
+        repos = [check_upload(repo) if works and repo is not None else repo for repo in repos]
+        jobs = open_jobs(request, Notes(silent=ranks.rank > 0), ranks, progress)
+        jobs = [replace(job, upload_repo=repo) for job, repo in zip(jobs, repos, strict=True)]
         try:
-            published = pipeline.run(job, work)
+            if isinstance(progress, Countdown):
+                progress.expect(schedule(jobs))
+            written = pipeline.run(jobs, works)
         except (RuntimeError, MemoryError) as error:
             if failure := kernels.explain_failure(error):
                 error.add_note(f"{failure} The same call goes on from here.")
             raise
-    seconds, result = time.perf_counter() - began, None
-    if published:
-        result = asdict(published.verdict) | {"path": str(path), "seconds": seconds}
-    fields = ranks.from_first(result)
-    if published and upload_repo is not None:
-        upload(path, published.files, upload_repo)
-    return Conversion(**fields | {"notes": tuple(fields["notes"])})
+    seconds = time.perf_counter() - began
+    made = list(zip(written, request.folders, repos, strict=False))
+    results = ranks.from_first(
+        [asdict(model.verdict) | {"path": str(path), "seconds": seconds} for model, path, _ in made]
+    )
+    for model, path, repo in made:
+        if repo is not None:
+            upload(path, model.files, repo)
+    return [Conversion(**fields | {"notes": tuple(fields["notes"])}) for fields in results]

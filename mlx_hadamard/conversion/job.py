@@ -1,15 +1,17 @@
 """What every step of a conversion works with."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import mlx.core as mx
 
 from ..kernels import Scheme
+from ..models.settings import context_limit
 from ..progress import Progress
 from ..quant.codecs.registry import codec_of
 from ..ranks import Ranks
 from .notes import Notes
-from .recipe import Calibration, Target
+from .recipe import EFFORTS, Calibration, Target
 from .source.opening import Source
 from .source.packed import kept_experts
 
@@ -24,6 +26,15 @@ class Job:
     ranks: Ranks
     progress: Progress
     upload_repo: str | None = None  # the name by which the model card calls the result
+    save_calibration: Path | None = None
+    overwrite: bool = False
+
+    @property
+    def window(self) -> int:
+        """The length of the windows of calibration text."""
+        usual = EFFORTS[self.calibration.effort].window
+        limit = context_limit(self.original.checkpoint.config)
+        return min(usual, self.calibration.tokens, limit or usual)
 
     @property
     def dtype(self) -> mx.Dtype:
@@ -45,4 +56,5 @@ class Job:
     def without_gradients(self) -> str:
         """The flags that avoid that."""
         by_rows = self.target.scheme and codec_of(self.target.scheme).weighs_rows
-        return "--effort fast" if by_rows else "--bits instead of --bpw"
+        budget = "--size" if self.target.size else "--bpw"
+        return "--effort fast" if by_rows else f"--bits instead of {budget}"

@@ -107,3 +107,26 @@ class Journal:
         for line in entry[1]:
             notes.add(line)
         return entry[0]
+
+
+class SharedJournal(Journal):
+    """For what several outputs have in common. Each keeps a copy, so that any can go on alone."""
+
+    def __init__(self, journals: list[Journal]) -> None:
+        self._journals, self._folder, self._ranks = (
+            journals,
+            journals[0]._folder,
+            journals[0]._ranks,
+        )
+
+    def path(self, name: str) -> Path:
+        paths = [journal.path(name) for journal in self._journals]
+        return next(filter(Path.exists, paths), paths[0])
+
+    def save(self, name: str, facts: Any, tensors: Weights | None = None) -> None:
+        for journal in self._journals:
+            journal.save(name, facts, tensors)
+
+    def forget(self, name: str) -> None:
+        for journal in self._journals:
+            journal.forget(name)

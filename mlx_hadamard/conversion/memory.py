@@ -5,123 +5,28 @@ copies. `scripts/benchmark_memory.py` measures the same steps: run it after chan
 """
 
 import math
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
-import mlx.core as mx
-
-from .. import kernels
-from ..models.hooks import Hook, hooked
-from ..models.layers import EMBEDDINGS, EXPERTS
 from ..models.settings import context_limit
 from ..quant import feedback
-from ..quant.codecs.registry import codec_of
 from .calibrate import sampling
 from .calibrate.layerwise import windows_at_once
 from .job import Job
 from .reading import TEXT
 from .recipe import EFFORTS
+from .sizes import Sizes, refitted_paths, sizes_of, trained_size
 
 RECYCLED_BYTES = 128 << 20  # of freed buffers, that MLX may keep
 _GRADIENT_WINDOW = 256  # tokens in each backward pass that measures sensitivity
 
 
-@dataclass(frozen=True)
-class _Sizes:
-    """What the estimates are made of. All but the counts of tokens and weights are in bytes."""
-
-    job: Job
-    window: int
-    tokens: int  # of calibration text, on this rank
-    embeddings: list[str]
-    experts_per_token: dict[str, int]  # by the path of each stack of experts
-    stored: int  # one weight of the source
-    computed: int  # one activation
-    packed: float  # one weight of the result
-
-    def paths(self, stage: str) -> list[str]:
-        layout = self.job.source.layout
-        return [path for path in layout.shapes if layout.stage_of(path) == stage]
-
-    def shape(self, path: str) -> tuple[int, ...]:
-        return self.job.source.layout.shapes[path]
-
-    def weights(self, paths: list[str]) -> int:
-        return sum(math.prod(self.shape(path)) for path in paths)
-
-    def largest(self, paths: list[str]) -> int:
-        return max((math.prod(self.shape(path)) for path in paths), default=0)
-
-    def largest_stack(self, paths: list[str]) -> int:
-        return self.largest([path for path in paths if path in self.experts_per_token])
-
-    def values(self, paths: list[str]) -> int:
-        """How many values these layers read and give for one token."""
-        layers = (path for path in paths if path not in self.embeddings)
-        return sum(sum(self.shape(p)[-2:]) * self.experts_per_token.get(p, 1) for p in layers)
-
-    @property
-    def logits(self) -> int:
-        """Those of one token."""
-        return self.job.source.layout.vocabulary * self.computed
-
-
-def packed_size(job: Job) -> float:
-    """The bytes of one weight of the result, with its share of the scales."""
-    scheme = job.target.scheme
-    return (job.target.bpw or (scheme.bits + 0.5 if scheme else 8 * job.dtype.size)) / 8
-
-
-def refitted_paths(job: Job) -> list[str]:
-    """The layers that `--effort best` solves twice: the decoder layers' linears, but no experts."""
-    layout = job.source.layout
-    paths = layout.shapes if job.calibration.refines and layout.chained else ()
-    return [path for path in paths if layout.stage_of(path) and len(layout.shapes[path]) == 2]
-
-
-def trained_size(job: Job) -> int:
-    """The bytes of the values that distillation moves, in float32."""
-    scheme = job.target.scheme
-    if not scheme or not job.calibration.refines or codec_of(scheme).weighs_rows:
-        return 0  # a value for each row is next to nothing
-    return 4 * len(codec_of(scheme).trained) * job.source.parameters // scheme.group_size
-
-
-def _sizes(job: Job) -> _Sizes:
-    source, per_token = job.source, {}
-    model = source.checkpoint.plain_model()
-    modules = {path: m for path, m in model.named_modules() if path in source.layout.shapes}
-
-    def count(path: str, call: Hook, x: mx.array, indices: mx.array, *args: Any, **kw: Any) -> Any:
-        per_token[path] = indices.size // 2
-        return call(x, indices, *args, **kw)
-
-    with hooked((m, partial(count, p)) for p, m in modules.items() if isinstance(m, EXPERTS)):
-        model(mx.zeros((1, 2), mx.int32))  # lazily
-    window = EFFORTS[job.calibration.effort].window
-    return _Sizes(
-        job=job,
-        window=min(
-            window, job.calibration.tokens, context_limit(source.checkpoint.config) or window
-        ),
-        tokens=job.calibration.tokens // job.ranks.size,
-        embeddings=[path for path, module in modules.items() if isinstance(module, EMBEDDINGS)],
-        experts_per_token=per_token,
-        stored=source.dtype.size,
-        computed=kernels.compute_dtype(source.dtype).size,
-        packed=packed_size(job),
-    )
-
-
-def _held(sizes: _Sizes, paths: list[str]) -> int:
+def _held(sizes: Sizes, paths: list[str]) -> int:
     """The peak of reading these layers. Experts are stacked by a copy, and fusing takes two."""
     if sizes.job.target.rotation == "fused":
         return 4 * sizes.weights(paths) + (4 + sizes.stored) * sizes.largest(paths)
     return sizes.stored * (sizes.weights(paths) + sizes.largest_stack(paths))
 
 
-def _reading(sizes: _Sizes) -> float:
+def _reading(sizes: Sizes) -> float:
     """The source scores a short text, with one decoder layer in memory at a time."""
     layers = map(sizes.paths, sizes.job.source.layout.decoder_layers)
     layer = max((sizes.weights(paths) + sizes.largest_stack(paths) for paths in layers), default=0)
@@ -131,7 +36,7 @@ def _reading(sizes: _Sizes) -> float:
     return outer + max(sizes.stored * layer, tokens * sizes.logits)
 
 
-def _making_sampler(sizes: _Sizes) -> float:
+def _making_sampler(sizes: Sizes) -> float:
     source = sizes.job.original
     if sampling.held_whole(source):
         return sampling.sampler_bytes(source)
@@ -143,16 +48,22 @@ def _making_sampler(sizes: _Sizes) -> float:
     return peak
 
 
-def _sampling(sizes: _Sizes) -> float:
+def sampled_batches(sizes: Sizes) -> tuple[int, int, int]:
+    """Their number, the windows in each, and the bytes of one window's cache."""
     source, effort = sizes.job.original, EFFORTS[sizes.job.calibration.effort]
     per_row = sampling.cache_bytes(source, sizes.window)
     windows = math.ceil(sizes.tokens / sizes.window) + effort.held_out
-    rows = math.ceil(windows / math.ceil(windows / sampling.rows_at_once(source, per_row)))
+    batches = math.ceil(windows / sampling.rows_at_once(source, per_row))
+    return batches, math.ceil(windows / batches), per_row
+
+
+def _sampling(sizes: Sizes) -> float:
+    source, (_, rows, per_row) = sizes.job.original, sampled_batches(sizes)
     running = sampling.sampler_bytes(source) + rows * (per_row + 2 * sizes.logits)
     return max(_making_sampler(sizes), running)
 
 
-def _solving(sizes: _Sizes, stage: str, tokens: int) -> float:
+def _solving(sizes: Sizes, stage: str, tokens: int) -> float:
     layout, paths = sizes.job.source.layout, sizes.paths(stage)
     widest = max((sizes.shape(path)[-1] for path in paths), default=1)
     hessian, hidden = 4 * widest**2, tokens * layout.width * sizes.computed
@@ -175,26 +86,26 @@ def _solving(sizes: _Sizes, stage: str, tokens: int) -> float:
     )
 
 
-def _solving_layers(sizes: _Sizes, tokens: int) -> float:
+def _solving_layers(sizes: Sizes, tokens: int) -> float:
     looked_up = tokens * sum(sizes.shape(path)[-1] for path in sizes.embeddings)
     start = _held(sizes, sizes.embeddings) + looked_up * (sizes.stored + sizes.computed)
     layers = sizes.job.source.layout.decoder_layers
     return max([start, *(_solving(sizes, stage, tokens) for stage in layers)])
 
 
-def _backward_pass(sizes: _Sizes, window: int) -> float:
+def _backward_pass(sizes: Sizes, window: int) -> float:
     layout = sizes.job.source.layout
     inside = [path for path in layout.shapes if layout.stage_of(path)]
     return window * (2 * sizes.computed * sizes.values(inside) + 4 * 4 * layout.vocabulary)
 
 
-def _measuring(sizes: _Sizes) -> float:
+def _measuring(sizes: Sizes) -> float:
     """The gradients. A budget's trial pass is no larger than the solving that follows it."""
     gradients = _backward_pass(sizes, min(sizes.window, _GRADIENT_WINDOW))
     return max(_making_sampler(sizes), sampling.sampler_bytes(sizes.job.source) + gradients)
 
 
-def _verifying(sizes: _Sizes) -> float:
+def _verifying(sizes: Sizes) -> float:
     """The original is streamed first, and the result beside the original's logits."""
     layout, outer = sizes.job.source.layout, sizes.weights(sizes.paths(""))
     layer = max((sizes.weights(sizes.paths(stage)) for stage in layout.decoder_layers), default=0)
@@ -203,7 +114,7 @@ def _verifying(sizes: _Sizes) -> float:
     return max(original, sizes.packed * outer + logits + max(sizes.packed * layer, logits))
 
 
-def _refitting(sizes: _Sizes, paths: list[str]) -> float:
+def _refitting(sizes: Sizes, paths: list[str]) -> float:
     """These linears of one decoder layer. It runs with its rounded and its exact weights."""
     layout, outer = sizes.job.source.layout, sizes.weights(sizes.paths(""))
     stream = 2 * sizes.tokens * sizes.job.ranks.size * layout.width * sizes.computed
@@ -214,7 +125,7 @@ def _refitting(sizes: _Sizes, paths: list[str]) -> float:
     return max((sizes.stored + sizes.packed) * outer + stream, held + max(solving, 4 * stream))
 
 
-def _refining(sizes: _Sizes) -> float:
+def _refining(sizes: Sizes) -> float:
     source, refitted = sizes.job.original, set(refitted_paths(sizes.job))
     layers = ([p for p in sizes.paths(s) if p in refitted] for s in source.layout.decoder_layers)
     refitting = max((_refitting(sizes, paths) for paths in layers if paths), default=0)
@@ -228,7 +139,7 @@ def _refining(sizes: _Sizes) -> float:
 
 def memory_by_step(job: Job) -> dict[str, int]:
     """Bytes above those of an idle process, for each step that the job has, in their order."""
-    sizes = _sizes(job)
+    sizes = sizes_of(job)
     steps = {
         "reading": _reading(sizes),
         "sampling": _sampling(sizes) if job.calibration.text is None else None,

@@ -1,16 +1,23 @@
-"""A conversion from top to bottom: calibrate, budget, solve, write, refine, verify, publish."""
+"""A conversion from top to bottom: calibrate, budget, solve, write, refine, verify, publish.
 
-from dataclasses import dataclass
+Each output has a job, a workspace and a journal of its own, just as if it were made alone.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from .budget.choice import choose_allotments
 from .budget.costs import recall_costs
-from .calibrate.corpus import recall_corpus
+from .calibrate.corpus import Corpus, recall_corpus
 from .calibrate.sensitivity import recall_sensitivity
 from .job import Job
+from .journal import Journal, SharedJournal
+from .notes import Notes
 from .preparing import prepare
 from .reading import check_reading
 from .refine.selection import refine
-from .solve.stages import solve_stages
+from .solve.stages import Solving, solve_stages
 from .write.card import write_card
 from .write.model import patch_model, write_model
 from .write.side_files import copy_side_files
@@ -21,34 +28,51 @@ from .write.workspace import Workspace
 
 
 @dataclass(frozen=True)
-class Published:
+class Written:
+    folder: Path
     verdict: Verdict
     files: list[str]
 
 
-def run(job: Job, work: Workspace | None) -> Published | None:
-    """Every rank measures and solves. Only rank 0 has a workspace, and writes."""
-    journal = prepare(job, work)
-    if work is not None:
-        check_reading(job)
-    corpus = recall_corpus(job, journal)
-    sensitivity, allotted = recall_sensitivity(job, corpus.calibration, journal), {}
-    if job.target.bpw:
-        costs = recall_costs(job, corpus.calibration, sensitivity, journal)
-        allotted = choose_allotments(costs, job)
-    solve_stages(job, corpus.calibration, journal, sensitivity=sensitivity, allotted=allotted)
-    if work is None:
-        return None
+def _solve(outputs: list[tuple[Job, Journal]], corpus: Corpus) -> None:
+    """These have one source. What the first measures of it, the others find in the journal."""
+    shared, plans = SharedJournal([journal for _, journal in outputs]), []
+    for job, journal in outputs:
+        sensitivity, allotted = recall_sensitivity(job, corpus.calibration, shared), {}
+        if job.target.bpw:
+            costs = recall_costs(job, corpus.calibration, sensitivity, shared)
+            allotted = choose_allotments(costs, job)
+        plans.append(Solving(job, journal, sensitivity, allotted))
+    solve_stages(plans, corpus.calibration)
 
+
+def _write(job: Job, journal: Journal, work: Workspace, corpus: Corpus) -> Written:
     folder = work.fresh_model_folder()
     write_model(job, journal, folder)
     copy_side_files(folder, job.original)
     check_tokenizer(folder, job.original, job.notes)
     if job.calibration.refines and (patch := refine(job, folder, corpus, journal)):
         patch_model(job, journal, folder, patch)
-
     verdict = verify(job, folder, corpus.held_out)
     write_card(folder, job, corpus.calibration.size, verdict, score_stock(job, corpus.held_out))
     files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-    work.publish(folder)
-    return Published(verdict, files)
+    return Written(folder, verdict, files)
+
+
+def run(jobs: list[Job], works: list[Workspace]) -> list[Written]:
+    """Every rank measures and solves. Only rank 0 has workspaces, and writes."""
+    journals, common = prepare(jobs, works), replace(jobs[0], notes=Notes(silent=not works))
+    if works:
+        check_reading(common)
+    corpus = recall_corpus(common, SharedJournal(journals))
+    by_source = defaultdict(list)
+    for job, journal in zip(jobs, journals, strict=True):
+        job.notes.lines += common.notes.lines
+        by_source[id(job.source)].append((job, journal))
+    for outputs in by_source.values():
+        _solve(outputs, corpus)
+    written = [_write(*output, corpus) for output in zip(jobs, journals, works, strict=False)]
+    # Only now: the same command could not go on if one of its outputs existed.
+    for work, model in zip(works, written, strict=True):
+        work.publish(model.folder)
+    return written

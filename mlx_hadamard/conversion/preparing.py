@@ -1,17 +1,21 @@
 """Finds what an earlier run finished, and refuses at once what could not succeed."""
 
+import itertools
 from pathlib import Path
 
 from ..checkpoint.files import side_files, weight_files
+from ..errors import InputError, some
 from ..text.documents import text_files
 from .budget.choice import check_budget
 from .calibrate.corpus import CORPUS_ENTRY
 from .calibrate.sampling import check_sampler
 from .extras.images import check_images, image_files
 from .job import Job
-from .journal import Journal, fingerprint
+from .journal import Journal, SharedJournal, fingerprint
+from .outline import outline
+from .recipe import matches
 from .resources import check_resources
-from .solve.stages import HIDDEN_ENTRY, stage_entry
+from .solve.stages import stage_entry
 from .solve.unrounded import unrounded_entry
 from .source.opening import refuse_non_finite
 from .write.workspace import Workspace
@@ -23,36 +27,52 @@ def _inputs(job: Job) -> list[Path]:
     files = [folder / "config.json", *weight_files(folder), *side_files(folder), *image_files(job)]
     if job.original.checkpoint.trust_remote_code:
         files += folder.glob("[!.]*.py")
-    return files + (text_files(Path(text).expanduser()) if text else [])
+    if text and not isinstance(text, tuple):
+        files += text_files(Path(text).expanduser())
+    return files
 
 
-def _forget_dependents(job: Job, journal: Journal) -> None:
-    """Where an entry was lost, drop those that would keep its step from being done again."""
-    source, passed = job.source, journal.read(HIDDEN_ENTRY)
-    stages = source.layout.stages
-    for path in source.layout.shapes:
-        if unrounded_entry(path) in journal.damaged:
-            journal.forget(stage_entry(source, source.layout.stage_of(path)))
-    # From saved activations, the layers before them would be solved without seeing any input.
-    skipped = stages[: stages.index(passed) + 1] if passed else []
-    if any(journal.read(stage_entry(source, stage)) is None for stage in skipped):
-        journal.forget(HIDDEN_ENTRY)
-
-
-def prepare(job: Job, work: Workspace | None) -> Journal:
-    text, bpw = job.calibration.text, job.target.bpw
+def _journal(job: Job, work: Workspace | None) -> Journal:
     if work:
         work.check(job.original.checkpoint.folder.iterdir())
-    folder = work.journal if work else None
-    journal = Journal(folder, fingerprint((job.calibration, job.target), _inputs(job)), job.ranks)
-    _forget_dependents(job, journal)
-    check_resources(job, folder, journal.size())
-    if text is None or job.takes_gradients:
-        cure = "Give --calibration FILE" + f", and {job.without_gradients}" * job.takes_gradients
-        check_sampler(job.original, cure)
-    check_images(job)
-    if bpw:
-        check_budget(job)
-    if journal.broadcast(CORPUS_ENTRY) is None:  # otherwise the earlier run has looked
-        refuse_non_finite(job.original)
+    name = fingerprint((job.calibration, job.target), _inputs(job))
+    journal, layout = Journal(work.journal if work else None, name, job.ranks), job.source.layout
+    for path in layout.shapes:
+        if unrounded_entry(path) in journal.damaged:  # only solving its stage again makes it
+            journal.forget(stage_entry(job.source, layout.stage_of(path)))
     return journal
+
+
+def check_target(job: Job) -> None:
+    """Refuse what this model cannot be made into, on any machine."""
+    quantized = outline(job).schemes if job.target.layer_bits else {}
+    for pattern, _ in job.target.layer_bits:
+        if not any(matches(pattern, path) for path in quantized):
+            names = some({path.rpartition(".")[2] for path in quantized}, 20)
+            raise InputError(
+                f"--layer-bits {pattern} names no layer that is quantized. Their paths are like "
+                f"{next(iter(quantized), 'none')}, and end in {names}."
+            )
+    if job.target.bpw:
+        check_budget(job)
+
+
+def check_machine(jobs: list[Job], folder: Path | None, kept: int) -> None:
+    """`folder` is where this rank writes, if it does. `kept` bytes are written there already."""
+    check_resources(jobs, folder, kept)
+    for job in jobs:
+        if job.calibration.text is None or job.takes_gradients:
+            also = f", and {job.without_gradients}" * job.takes_gradients
+            check_sampler(job.original, f"Give --calibration FILE{also}")
+
+
+def prepare(jobs: list[Job], works: list[Workspace]) -> list[Journal]:
+    """Only rank 0 has workspaces."""
+    journals = list(itertools.starmap(_journal, itertools.zip_longest(jobs, works)))
+    check_machine(jobs, works[0].output.parent if works else None, sum(j.size() for j in journals))
+    check_images(jobs[0])
+    for job in jobs:
+        check_target(job)
+    if SharedJournal(journals).broadcast(CORPUS_ENTRY) is None:  # or an earlier run has looked
+        refuse_non_finite(jobs[0].original)
+    return journals

@@ -4,7 +4,9 @@ They come in two halves. What is measured depends only on the source and a `Cali
 written also depends on a `Target`, so one measurement can serve several.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 
 import mlx.core as mx
 
@@ -12,7 +14,8 @@ from ..checkpoint.loading import PathLike
 from ..errors import InputError, check_choice
 from ..kernels import Scheme
 from ..quant.codecs.protocol import Use
-from ..quant.codecs.registry import asked_scheme, codec_of
+from ..quant.codecs.registry import asked_scheme, codec_name, codec_of
+from ..text.documents import Text
 
 ACTIVATION_BITS = (4, 8)
 ROTATIONS = ("online", "fused", "none")
@@ -39,12 +42,20 @@ EFFORTS = {
 class Calibration:
     """The text on which the source is measured."""
 
-    text: PathLike | None  # None lets the model sample it
+    text: Text | None  # None lets the model sample it
     tokens: int
     effort: str
     seed: int
     refines: bool  # it includes the text for `--effort best`
     images: PathLike | None = None  # a folder
+
+    @property
+    def rounds(self) -> int:
+        return 3 if self.refines else 1
+
+    def windows(self, length: int) -> int:
+        """How many each round has, with those that are held out."""
+        return -(-self.tokens // length) + EFFORTS[self.effort].held_out
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,11 +68,25 @@ class Target:
     rotation: str
     seed: int
     dtype: mx.Dtype | None  # None keeps the source's
+    size: int | None = None  # of all the weight files. Once the source is open, it sets `bpw`
+    layer_bits: tuple[tuple[str, int], ...] = ()  # patterns of paths, each with its bits
+
+    def pinned(self, path: str) -> Scheme | None:
+        """The scheme that `--layer-bits` asks for this layer. The last match counts."""
+        for pattern, bits in reversed(self.layer_bits):
+            if self.scheme and matches(pattern, path):
+                return replace(self.scheme, bits=bits)
+        return None
+
+
+def matches(pattern: str, path: str) -> bool:
+    """Whether `pattern` names a layer or a module that holds it, by whole parts of its path."""
+    return fnmatchcase(f".{path}.", f"*.{pattern}.*")
 
 
 def make_calibration(
     *,
-    text: PathLike | None,
+    text: Text | None,
     tokens: int | None,
     effort: str,
     target: Target,
@@ -79,13 +104,29 @@ def make_calibration(
     )
 
 
-def _check_bpw(bpw: float, scheme: Scheme | None) -> None:
-    if scheme is None or not codec_of(scheme).alternatives(Use((64, 128))):
+def _check_budget(bpw: float | None, size: int | None, scheme: Scheme | None) -> None:
+    both = bpw is not None and size is not None
+    if both or scheme is None or not codec_of(scheme).alternatives(Use((64, 128))):
         raise InputError(
-            "--bpw chooses the bits and group sizes itself. Give it alone, or with --mode trellis."
+            f"{'--bpw' if size is None else '--size'} chooses the bits and group sizes itself. "
+            "Give it alone, or with --mode trellis."
         )
-    if not 2 <= bpw <= 32:
+    if bpw is not None and not 2 <= bpw <= 32:
         raise InputError(f"--bpw must be from 2 to 32, not {bpw}.")
+
+
+def _check_layer_bits(layer_bits: Mapping[str, int], scheme: Scheme | None) -> None:
+    if not isinstance(layer_bits, Mapping) or not all(
+        isinstance(pattern, str) and isinstance(bits, int) for pattern, bits in layer_bits.items()
+    ):
+        raise InputError("layer_bits must map patterns to bits, as {'lm_head': 8} does.")
+    if scheme is None:
+        raise InputError("--layer-bits needs quantized weights. Leave out --no-quantize.")
+    for pattern, bits in layer_bits.items():
+        try:
+            asked_scheme(codec_name(scheme), bits, None)
+        except InputError as error:
+            raise InputError(f"--layer-bits {pattern}={bits} cannot be had. {error}") from None
 
 
 def make_target(
@@ -99,6 +140,8 @@ def make_target(
     rotation: str,
     seed: int,
     dtype: str | None,
+    size: int | None = None,
+    layer_bits: Mapping[str, int] | None = None,
 ) -> Target:
     check_choice("rotation", rotation, ROTATIONS)
     if dtype is not None:
@@ -108,8 +151,10 @@ def make_target(
     scheme = asked_scheme(mode, bits, group_size) if quantize else None
     if scheme and (reason := codec_of(scheme).refused_rotations.get(rotation)):
         raise InputError(f"--mode {mode} cannot have --rotation {rotation}: {reason}.")
-    if bpw is not None:
-        _check_bpw(bpw, None if (bits, group_size) != (None, None) else scheme)
+    if (bpw, size) != (None, None):
+        _check_budget(bpw, size, None if (bits, group_size) != (None, None) else scheme)
+    if layer_bits:
+        _check_layer_bits(layer_bits, scheme)
     if act_bits is not None:
         check_choice("act_bits", act_bits, ACTIVATION_BITS)
         if not quantize:
@@ -123,4 +168,6 @@ def make_target(
         rotation=rotation,
         seed=seed,
         dtype=DTYPES.get(dtype or ""),
+        size=size,
+        layer_bits=tuple((layer_bits or {}).items()),
     )

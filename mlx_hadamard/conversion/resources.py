@@ -9,7 +9,8 @@ from .. import kernels
 from ..errors import InputError
 from ..kernels import free_memory
 from .job import Job
-from .memory import memory_by_step, packed_size, refitted_paths, trained_size
+from .memory import memory_by_step
+from .sizes import packed_size, refitted_paths, trained_size
 
 
 def disk_needed(job: Job) -> int:
@@ -62,14 +63,15 @@ def _check_buffers(job: Job) -> None:
             )
 
 
-def check_resources(job: Job, folder: Path | None, kept: int) -> None:
-    """`folder` is where this rank writes, if it does. `kept` bytes are written there already."""
-    _check_buffers(job)
-    _check_memory(job)
-    needed = disk_needed(job) - kept
+def check_resources(jobs: list[Job], folder: Path | None, kept: int) -> None:
+    """The outputs take turns in memory, and are all on the disk at once."""
+    for job in jobs:
+        _check_buffers(job)
+        _check_memory(job)
+    needed = sum(map(disk_needed, jobs)) - kept
     if folder is not None and needed > (free := shutil.disk_usage(folder).free):
         raise InputError(
-            f"This needs {needed / 1e9:.2f} GB of disk in {folder.parents[1]}, and "
+            f"This needs {needed / 1e9:.2f} GB of disk in {folder}, and "
             f"{free / 1e9:.2f} GB are free. Make room, or choose another output."
         )
 

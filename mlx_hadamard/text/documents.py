@@ -6,7 +6,7 @@ import json
 import lzma
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,11 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from ..checkpoint.files import display_name
 from ..errors import InputError, first_line
 from .records import document, is_turn, unix_lines
 
+Text = str | os.PathLike[str] | tuple[str, ...]  # a path, or the documents themselves
 WIKITEXT2 = "wikitext2"
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _UNPACKERS: dict[str, Callable[[bytes], bytes]] = {
@@ -35,7 +37,7 @@ def _read_bytes(path: Path) -> bytes:
         raise InputError(f"{path} is cut off, or is not a {path.suffix} file: {error}.") from None
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     data = _read_bytes(path)
     try:
         text = data.decode(json.detect_encoding(data))  # UTF-8, UTF-16 or UTF-32
@@ -50,9 +52,9 @@ def _read_text(path: Path) -> str:
     return unix_lines(text.lstrip("\ufeff").removesuffix("\x1a"))
 
 
-def _json_records(path: Path) -> list[tuple[str, Any]]:
+def json_records(path: Path) -> list[tuple[str, Any]]:
     """The values of a file of JSON lines, of indented objects, or of one array."""
-    text, decoder = _read_text(path), json.JSONDecoder()
+    text, decoder = read_text(path), json.JSONDecoder()
     records, at, line = [], 0, 1
     while at < len(text):
         end = at + 1
@@ -83,14 +85,19 @@ def _parquet_records(path: Path) -> list[tuple[str, Any]]:
 def _documents(path: Path, tokenizer: TokenizerWrapper) -> list[str]:
     suffix = Path(path.stem if path.suffix.lower() in _UNPACKERS else path).suffix.lower()
     if suffix not in (*_JSON_SUFFIXES, ".parquet"):
-        return [_read_text(path)]
+        return [read_text(path)]
     documents = []
-    for where, record in _parquet_records(path) if suffix == ".parquet" else _json_records(path):
+    for where, record in _parquet_records(path) if suffix == ".parquet" else json_records(path):
         try:
             documents.append(document(record, tokenizer))
         except InputError as error:
             raise InputError(f"{path}, {where}, {error}") from None
     return documents
+
+
+def is_plain(path: Path) -> bool:
+    """Whether a file of this name is read as the characters that it holds."""
+    return path.suffix.lower() not in (*_UNPACKERS, ".parquet")
 
 
 def text_files(path: Path) -> list[Path]:
@@ -114,6 +121,25 @@ def read_file(file: str | os.PathLike[str], tokenizer: TokenizerWrapper) -> list
     if not any(text.strip() for text in documents):
         raise InputError(f"{path} holds no text.")
     return documents
+
+
+def as_text(given: str | os.PathLike[str] | Sequence[str] | None) -> Text | None:
+    """A caller's path as it is, and a list of documents checked."""
+    if given is None or isinstance(given, str | os.PathLike):
+        return given
+    if not isinstance(given, Sequence) or not all(isinstance(text, str) for text in given):
+        raise InputError("A text must be a path, or a list of strings that are its documents.")
+    if not any(text.strip() for text in given):
+        raise InputError("The list of documents holds no text.")
+    return tuple(given)
+
+
+def read_documents(text: Text, tokenizer: TokenizerWrapper) -> list[str]:
+    return list(map(unix_lines, text)) if isinstance(text, tuple) else read_file(text, tokenizer)
+
+
+def text_name(text: Text) -> str:
+    return "a list of strings" if isinstance(text, tuple) else display_name(text)
 
 
 def _dataset_file(name: str, split: str) -> tuple[str, str]:

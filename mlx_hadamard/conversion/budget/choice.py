@@ -1,21 +1,22 @@
 """Chooses each layer's scheme from the measured costs, within the target's size."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from ...errors import InputError
 from ...quant.allocation import choose
-from ...quant.codecs.protocol import Use
 from ...quant.codecs.registry import codec_of
 from ..job import Job
+from ..outline import Outline, copied_layers, extra_bytes, outline
 from ..solve.plan import Allotment
 from .costs import Costs, Unit
 
 _DOUBT = 0.6  # the log of the largest factor by which a cost is tempered
 _NOTHING_TO_CHOOSE = (
-    "--bpw has no bits to choose, because no layer of this model can be quantized: no group size "
-    "divides their widths. Leave out --bpw, or use --no-quantize."
+    "There are no bits to choose, because no layer of this model can be quantized: no group size "
+    "divides their widths. Leave out --bpw and --size, or use --no-quantize."
 )
 
 
@@ -34,36 +35,78 @@ def _tempered(units: list[Unit]) -> list[list[tuple[int, float]]]:
     ]
 
 
+def budget_bytes(job: Job) -> int:
+    assert job.target.bpw is not None
+    return math.floor(job.target.bpw * job.source.parameters / 8)
+
+
+def _times_counted(job: Job, path: str) -> int:
+    """`--size` is of all the files, and so counts a layer again where they hold a copy."""
+    return 1 + bool(
+        job.target.size and not job.source.layout.stage_of(path) and path in copied_layers(job)
+    )
+
+
 def _refuse_below(job: Job, least_bytes: int) -> None:
-    least = 8 * least_bytes / job.source.parameters
-    if least > (job.target.bpw or 0):
-        raise InputError(
-            f"This model cannot be made smaller than --bpw {math.ceil(100 * least) / 100}."
-        )
+    if least_bytes <= budget_bytes(job):
+        return
+    least = f"--bpw {math.ceil(800 * least_bytes / job.source.parameters) / 100}"
+    if job.target.size:
+        extra = extra_bytes(job)
+        least = f"--size {math.ceil((least_bytes + extra + 1) / 1e4) / 100}MB"
+        least += f", of which --text-only would drop {extra / 1e6:.1f} MB" * bool(extra)
+    pinned = "With these --layer-bits, this" if job.target.layer_bits else "This"
+    raise InputError(f"{pinned} model cannot be made smaller than {least}.")
+
+
+def reach(job: Job, found: Outline) -> tuple[int, int]:
+    """The least and the most bytes that a budget can give the quantized layers."""
+    assert job.target.scheme is not None
+    codec, least, most = codec_of(job.target.scheme), 0, 0
+    for path, scheme in found.schemes.items():
+        alternatives = {} if job.target.pinned(path) else codec.alternatives(found.uses[path])
+        schemes = [s for each in alternatives.values() for s in each] or [scheme]
+        sizes = [_times_counted(job, path) * found.layer_bytes(path, s) for s in schemes]
+        least, most = least + min(sizes), most + max(sizes)
+    return least, most
 
 
 def check_budget(job: Job) -> None:
-    """Refuse before any work a budget that the matrices alone would exceed."""
-    assert job.target.scheme is not None
-    layout, least = job.source.layout, 0
-    free = (Use(shape) for path, shape in layout.shapes.items() if path not in layout.read_directly)
-    if not any(map(codec_of(job.target.scheme).alternatives, free)):
+    """Refuse before any work a budget that the tensors alone would exceed."""
+    found = outline(job)
+    if not found.schemes:
         raise InputError(_NOTHING_TO_CHOOSE)
-    for shape in layout.shapes.values():
-        alternatives = codec_of(job.target.scheme).alternatives(Use(shape)).values()
-        sizes = (codec_of(s).stored_bytes(shape, job.dtype) for each in alternatives for s in each)
-        least += min(sizes, default=math.prod(shape) * job.dtype.size)
-    _refuse_below(job, least)
+    _refuse_below(job, reach(job, found)[0] + sum(found.others.values()))
+
+
+def _without_pinned(costs: Costs, job: Job) -> Costs:
+    """The layers of `--layer-bits` leave their units, and count among the other bytes."""
+    found, units, other_bytes = outline(job), [], costs.other_bytes
+    for unit in costs.units:
+        pinned = [path for path in unit.paths if job.target.pinned(path)]
+        other_bytes += sum(_times_counted(job, path) * found.layer_bytes(path) for path in pinned)
+        if free := tuple(path for path in unit.paths if path not in pinned):
+            options = {}
+            for allotment, (size, cost) in unit.options.items():
+                left = size - sum(found.layer_bytes(path, allotment.scheme) for path in pinned)
+                options[allotment] = left, cost * left / size
+            units.append(replace(unit, paths=free, options=options))
+    return Costs(units, other_bytes)
 
 
 def choose_allotments(costs: Costs, job: Job) -> dict[str, Allotment]:
-    """For each layer that can be quantized."""
-    assert job.target.bpw is not None
+    """For each layer that can be quantized, unless `--layer-bits` names it."""
     if not costs.units:
         raise InputError(_NOTHING_TO_CHOOSE)
-    options, fixed = _tempered(costs.units), costs.other_bytes
-    _refuse_below(job, fixed + sum(min(item)[0] for item in options))
-    chosen = choose(options, math.floor(job.target.bpw * job.source.parameters / 8) - fixed)
+    if job.target.layer_bits:
+        costs = _without_pinned(costs, job)
+    tempered = _tempered(costs.units) if costs.units else []
+    options = [
+        [(_times_counted(job, unit.paths[0]) * size, cost) for size, cost in item]
+        for unit, item in zip(costs.units, tempered, strict=True)
+    ]
+    _refuse_below(job, costs.other_bytes + sum(min(item)[0] for item in options))
+    chosen = choose(options, budget_bytes(job) - costs.other_bytes)
     return {
         path: list(unit.options)[index]
         for unit, index in zip(costs.units, chosen, strict=True)

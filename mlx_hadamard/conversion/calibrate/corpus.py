@@ -6,17 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...checkpoint.loading import PathLike
 from ...errors import InputError
-from ...models.settings import context_limit
 from ...text.chat import template_problem
-from ...text.documents import WIKITEXT2, read_dataset, read_file
+from ...text.documents import WIKITEXT2, Text, read_dataset, read_documents, text_name
 from ...text.windows import bos_prefix, cut, tokenize
 from ..job import Job
 from ..journal import Journal
 from ..notes import Notes
 from ..recipe import EFFORTS
-from ..source.opening import Source
+from . import saved
 from .sampling import sample
 
 CORPUS_ENTRY = "text"
@@ -32,55 +30,78 @@ class Corpus(NamedTuple):
     refitting: np.ndarray  # the calibration windows, and as many again
 
 
-def _read(source: Source, text: PathLike, count: int, length: int, seed: int) -> np.ndarray:
-    name, tokenizer = str(text), source.tokenizer
+def is_dataset(text: Text) -> bool:
+    name = "" if isinstance(text, tuple) else str(text)
     on_hub = name == WIKITEXT2 or (name.count("/") == 1 and not Path(name).parent.exists())
-    if on_hub and not Path(name).expanduser().exists():
-        documents = read_dataset(name, "train", tokenizer)
+    return on_hub and not Path(name).expanduser().exists()
+
+
+def _sampled(job: Job, notes: Notes) -> np.ndarray:
+    source, calibration = job.original, job.calibration
+    if problem := template_problem(source.tokenizer):
+        notes.add(
+            "The chat template refuses a plain message, so the calibration text is sampled "
+            f"without it. ({problem})"
+        )
+    shape = calibration.windows(job.window), job.window
+    seeds = range(calibration.seed, calibration.seed + calibration.rounds)
+    return np.concatenate(
+        [sample(source, shape, seed=n, ranks=job.ranks, progress=job.progress) for n in seeds]
+    )
+
+
+def _read(job: Job, text: Text, notes: Notes) -> tuple[np.ndarray, int | None]:
+    """Windows, and if the file says so, how many of the first are held out."""
+    tokenizer = job.original.tokenizer
+    if is_dataset(text):
+        documents = read_dataset(str(text), "train", tokenizer)
+    elif isinstance(text, tuple) or not saved.is_saved(Path(text).expanduser()):
+        documents = read_documents(text, tokenizer)
     else:
-        documents = read_file(text, tokenizer)
+        documents, windows, held = saved.read(Path(text).expanduser(), job.original)
+        if windows is not None:
+            return windows[:, : job.window], held
+        notes.add(
+            f"{text_name(text)} was edited, or saved with another tokenizer. So its text is "
+            "tokenized anew, and its tokens are not used."
+        )
     tokens = tokenize(documents, tokenizer)
     if len(tokens) < 4:
+        name = text_name(text)
         raise InputError(f"{name} is too short to calibrate on: it has {len(tokens)} tokens.")
-    windows = cut(tokens, min(length, len(tokens) // 2), bos_prefix(tokenizer))
-    return np.random.default_rng(seed).permutation(windows)[:count]
+    windows = cut(tokens, min(job.window, len(tokens) // 2), bos_prefix(tokenizer))
+    return np.random.default_rng(job.calibration.seed).permutation(windows), None
 
 
-def _draw(job: Job, notes: Notes) -> list[list[list[int]]]:
-    """The fields of `Corpus`. The first two are the same at default and at best effort."""
-    source, calibration, text = job.original, job.calibration, job.calibration.text
-    effort, wanted = EFFORTS[calibration.effort], calibration.tokens
-    length = min(effort.window, wanted, context_limit(source.checkpoint.config) or effort.window)
-    count, rounds = -(-wanted // length) + effort.held_out, 3 if calibration.refines else 1
-    if text is None:
-        if problem := template_problem(source.tokenizer):
-            notes.add(
-                "The chat template refuses a plain message, so the calibration text is sampled "
-                f"without it. ({problem})"
-            )
-        seeds = range(calibration.seed, calibration.seed + rounds)
-        drawn = np.concatenate(
-            [
-                sample(source, (count, length), seed=n, ranks=job.ranks, progress=job.progress)
-                for n in seeds
-            ]
-        )
-    else:
-        drawn = _read(source, text, rounds * count, length, calibration.seed)
-    windows, more, last = np.split(drawn, [count, 2 * count])
-    held = effort.held_out if len(windows) == count else min(effort.held_out, -(-len(windows) // 8))
-    if windows[held:].size < wanted:
-        notes.add(f"The text gives only {windows[held:].size} of {wanted} calibration tokens.")
-    # A short text has no more windows. Then training reuses some, and those held out also validate.
-    validation, training = more[: effort.held_out], more[effort.held_out :]
-    training = np.concatenate([training, windows[held:]])[: len(windows) - held]
-    validation = validation if len(more) else windows[:held]
-    refitting = np.concatenate([windows[held:], last]) if calibration.refines else last
-    parts = windows[held:], windows[:held], training, validation, refitting
-    return [part.tolist() for part in parts]
+def _draw(job: Job, notes: Notes) -> tuple[list[list[int]], int, int]:
+    """All the windows, the number in the first round, and how many of those are held out.
+
+    The first round is the same at default and at best effort.
+    """
+    calibration, usual = job.calibration, EFFORTS[job.calibration.effort].held_out
+    text, wanted = calibration.text, calibration.tokens
+    drawn, held = (_sampled(job, notes), None) if text is None else _read(job, text, notes)
+    count = calibration.windows(job.window if held is None else drawn.shape[1])
+    if held is None:
+        held = usual if len(drawn) >= count else min(usual, -(-len(drawn) // 8))
+    held = min(held, count - 1)
+    if (size := drawn[held:count].size) < wanted:
+        notes.add(f"The text gives only {size} of {wanted} calibration tokens.")
+    return drawn[: calibration.rounds * count].tolist(), count, held
 
 
 def recall_corpus(job: Job, journal: Journal) -> Corpus:
     """The text that an earlier run drew, or else a new one."""
-    parts = journal.once(CORPUS_ENTRY, job.notes, partial(_draw, job))
-    return Corpus(*(np.array(part, np.int32) for part in parts))
+    drawn, count, held = journal.once(CORPUS_ENTRY, job.notes, partial(_draw, job))
+    if job.save_calibration and job.ranks.rank == 0:
+        saved.save(job.save_calibration, drawn, held, job.original, job.overwrite)
+    windows, more, last = np.split(np.array(drawn, np.int32), [count, 2 * count])
+    # A short text has no more windows. Then training reuses some, and those held out also validate.
+    validation, training = np.split(more, [EFFORTS[job.calibration.effort].held_out])
+    return Corpus(
+        calibration=windows[held:],
+        held_out=windows[:held],
+        training=np.concatenate([training, windows[held:]])[: len(windows) - held],
+        validation=validation if len(more) else windows[:held],
+        refitting=np.concatenate([windows[held:], last]) if job.calibration.refines else last,
+    )

@@ -13,6 +13,7 @@ from ..calibrate.layerwise import Stage
 from ..calibrate.sensitivity import Sensitivity
 from ..job import Job
 from ..notes import Notes
+from ..recipe import Target
 from .uses import use_of
 
 _ROUTER_NAMES = {"gate", "router", "shared_expert_gate", "wg"}
@@ -57,11 +58,13 @@ def matrices(stage: Stage, notes: Notes) -> list[str]:
 
 
 def _schemes(
-    uses: dict[str, Use], asked: Scheme, allotted: dict[str, Allotment], notes: Notes
+    uses: dict[str, Use], target: Target, allotted: dict[str, Allotment], notes: Notes
 ) -> dict[str, Scheme]:
     """Each layer's scheme: the allotted one, the one asked for, or the nearest that fits it."""
     chosen = {}
     for path, use in uses.items():
+        asked = target.pinned(path) or target.scheme
+        assert asked is not None
         scheme = allotted[path].scheme if path in allotted else codec_of(asked).fitted(use)
         width = use.shape[-1]
         if scheme is None:
@@ -87,14 +90,14 @@ def _input_schemes(stage: Stage, schemes: dict[str, Scheme], bits: int) -> dict[
 def plan_stage(
     stage: Stage, job: Job, sensitivity: Sensitivity, allotted: dict[str, Allotment], notes: Notes
 ) -> Plan:
-    if (asked := job.target.scheme) is None:
+    if job.target.scheme is None:
         return Plan(schemes={}, uses={}, inputs={}, hot={})
     uses = {path: use_of(stage, path, job, sensitivity) for path in matrices(stage, notes)}
     kept = {path: scheme for path, scheme in job.kept_experts.items() if path in uses}
     for path in kept:
         notes.about(path, "Kept in MXFP4, as the source has them")
-    schemes = _schemes({p: x for p, x in uses.items() if p not in kept}, asked, allotted, notes)
-    schemes |= kept
+    rounded = {path: use for path, use in uses.items() if path not in kept}
+    schemes = _schemes(rounded, job.target, allotted, notes) | kept
     bits = job.target.act_bits if stage.path else None  # the head's input stays precise
     return Plan(
         schemes=schemes,

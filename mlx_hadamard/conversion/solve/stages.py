@@ -1,7 +1,7 @@
 """Rotates and quantizes stage after stage, into the journal."""
 
 from dataclasses import asdict
-from functools import partial
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -11,7 +11,7 @@ from ..calibrate.layerwise import Bookmark, Stage, visit_stages
 from ..calibrate.sensitivity import Sensitivity
 from ..extras.images import recall_images
 from ..job import Job
-from ..journal import Journal
+from ..journal import Journal, SharedJournal
 from ..notes import Notes
 from ..rotation.stage import rotate_stage
 from ..source.opening import Source
@@ -19,21 +19,24 @@ from .groups import note_half_overflow, quantize_group, stored
 from .plan import Allotment, matrices, plan_stage
 from .unrounded import save_unrounded
 
-HIDDEN_ENTRY = "hidden"
+_HIDDEN_ENTRY = "hidden"
+
+
+class Solving(NamedTuple):
+    """One output, with all that has been measured and chosen for it."""
+
+    job: Job
+    journal: Journal
+    sensitivity: Sensitivity
+    allotted: dict[str, Allotment]  # it overrides the target's scheme
 
 
 def stage_entry(source: Source, stage: str) -> str:
     return f"stage-{source.layout.stages.index(stage)}"
 
 
-def _solve(
-    stage: Stage,
-    *,
-    job: Job,
-    sensitivity: Sensitivity,
-    allotted: dict[str, Allotment],
-    journal: Journal,
-) -> None:
+def _solve(stage: Stage, output: Solving) -> None:
+    job, journal, sensitivity, allotted = output
     notes, records = Notes(silent=True), []
     if job.dtype == mx.float16:
         note_half_overflow(stage, notes)
@@ -61,30 +64,41 @@ def _solve(
     journal.save(stage_entry(job.source, stage.path), facts, tensors)
 
 
-def solve_stages(
-    job: Job,
-    windows: np.ndarray,
-    journal: Journal,
-    *,
-    sensitivity: Sensitivity,
-    allotted: dict[str, Allotment],
-) -> None:
-    """Put every stage into the journal that is not there yet. `allotted` overrides the scheme."""
-    source, layout = job.source, job.source.layout
-    finished = {path for path in layout.stages if journal.broadcast(stage_entry(source, path))}
-    openings = recall_images(job, windows.shape, journal)
-    if len(finished) == len(layout.stages):
-        return
+def _bookmark(job: Job, journal: Journal, finished: set[str]) -> Bookmark | None:
+    layout, passed = job.source.layout, journal.read(_HIDDEN_ENTRY)
+    # From saved activations, the layers before them would be solved without seeing any input.
+    if passed and not finished.issuperset(layout.stages[: layout.stages.index(passed) + 1]):
+        journal.forget(_HIDDEN_ENTRY)
     # Each rank has other activations, and only rank 0 has a disk that is sure to be there.
-    bookmark = Bookmark(journal, HIDDEN_ENTRY) if job.ranks.size == 1 and layout.chained else None
+    return Bookmark(journal, _HIDDEN_ENTRY) if job.ranks.size == 1 and layout.chained else None
+
+
+def solve_stages(outputs: list[Solving], windows: np.ndarray) -> None:
+    """Put every stage into each journal that lacks it. The text runs through their source once."""
+    job, journals = outputs[0].job, [output.journal for output in outputs]
+    source, stages = job.source, job.source.layout.stages
+    waiting = {
+        path: [each for each in outputs if not each.journal.broadcast(stage_entry(source, path))]
+        for path in stages
+    }
+    for output in outputs:  # each gets its note about them
+        openings = recall_images(output.job, windows.shape, SharedJournal(journals))
+    finished = {path for path in stages if not waiting[path]}
+    if len(finished) == len(stages):
+        return
+
+    def visit(stage: Stage) -> None:
+        for output in waiting[stage.path]:
+            _solve(stage, output)
+
     visit_stages(
         source,
         windows,
-        partial(_solve, job=job, sensitivity=sensitivity, allotted=allotted, journal=journal),
+        visit,
         progress=job.progress,
         ranks=job.ranks,
         finished=finished,
-        bookmark=bookmark,
+        bookmark=_bookmark(job, journals[0], finished),
         with_samples=bool(job.target.act_bits),
         openings=openings,
     )

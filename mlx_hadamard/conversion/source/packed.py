@@ -18,6 +18,7 @@ def kept_experts(experts: dict[str, Scheme], target: Target) -> dict[str, Scheme
 
     Rotating or scaling them would move their weights off the grid that they already lie on.
     """
-    if target.rotation == "online" or target.scheme is None or target.bpw or target.act_bits:
+    asked, budget = target.scheme, target.bpw or target.size
+    if target.rotation == "online" or asked is None or budget or target.act_bits:
         return {}
-    return {path: scheme for path, scheme in experts.items() if scheme.bits <= target.scheme.bits}
+    return {p: own for p, own in experts.items() if own.bits <= asked.bits and not target.pinned(p)}

@@ -11,8 +11,10 @@ from huggingface_hub.repocard import metadata_load
 from ...checkpoint.files import MTP_FILE, display_name, hub_name, hub_revision
 from ...quant.codecs.registry import codec_name, describe
 from ...text.controls import escape_controls
+from ...text.documents import text_name
 from ...version import __version__
 from ..job import Job
+from ..recipe import Target
 from .runtimes import runtimes
 from .stock import Stock
 from .verify import Verdict
@@ -72,9 +74,18 @@ def _kept(job: Job) -> list[str]:
     )
 
 
+def _packing(target: Target) -> str:
+    if target.scheme is None:
+        return "unquantized"
+    if not target.bpw:
+        return describe(target.scheme)
+    limit = f"{target.size / 1e6:,g} MB in all" if target.size else f"{target.bpw:g} bits each"
+    return f"{codec_name(target.scheme)}, mixed, within {limit}"
+
+
 def write_card(folder: Path, job: Job, tokens: int, result: Verdict, stock: Stock | None) -> None:
     source, target, text = job.original, job.target, job.calibration.text
-    origin = "the model's own samples" if text is None else display_name(text)
+    origin = "the model's own samples" if text is None else text_name(text)
     name = display_name(source.name)
     metadata = _inherited_metadata(source.checkpoint.folder)
     if hub_name(source.name):
@@ -90,13 +101,12 @@ def write_card(folder: Path, job: Job, tokens: int, result: Verdict, stock: Stoc
         hub_revision(source.checkpoint.folder),
         ", with images" * bool(job.calibration.images),
     )
-    packing = describe(target.scheme) if target.scheme else "unquantized"
+    pinned = ", ".join(f"{pattern}={bits}" for pattern, bits in target.layer_bits)
     rows = {
         "Source": name,
         **({"Source's revision": revision} if revision else {}),
-        "Weights": f"{codec_name(target.scheme)}, mixed, within {target.bpw:g} bits each"
-        if target.bpw and target.scheme
-        else packing,
+        "Weights": _packing(target),
+        **({"Bits of single layers": pinned} if pinned else {}),
         **({"Kept unquantized": ", ".join(_kept(job))} if _kept(job) else {}),
         **({"Activations": f"{target.act_bits}-bit"} if target.act_bits else {}),
         "Rotation": target.rotation,

@@ -29,8 +29,11 @@ def verify(job: Job, folder: Path, windows: np.ndarray) -> Verdict:
     check = score(written, windows, original, job.progress)
     assert check.kl is not None and check.top1_agreement is not None
     heads = folder / MTP_FILE
+    size = weight_bytes(folder) + (heads.stat().st_size if heads.exists() else 0)
+    if job.target.size and not 0.98 <= (share := size / job.target.size) <= 1:
+        job.notes.add(f"The weight files take {share:.1%} of the size that was asked for.")
     return Verdict(
-        bytes=weight_bytes(folder) + (heads.stat().st_size if heads.exists() else 0),
+        bytes=size,
         bits_per_weight=8 * language_bytes(folder) / job.source.parameters,
         kl=check.kl,
         top1_agreement=check.top1_agreement,

@@ -34,6 +34,11 @@ def _check(output: Path, overwrite: bool, keep: Iterable[Path]) -> None:
         raise InputError(f"{output} is not a model's folder, so it is not overwritten.")
 
 
+def check_output(output: Path, overwrite: bool, inputs: Iterable[PathLike]) -> None:
+    """Of `inputs`, those that are paths must survive."""
+    _check(output, overwrite, filter(Path.exists, (Path(path).expanduser() for path in inputs)))
+
+
 def _lock(folder: Path, output: Path) -> int:
     """A descriptor that holds `folder` for this process. The system lets go of it at any death."""
     while True:
@@ -96,19 +101,15 @@ class Workspace:
 
 
 @contextlib.contextmanager
-def workspace(
-    output: Path, overwrite: bool, inputs: Iterable[PathLike | None]
-) -> Iterator[Workspace]:
-    """Of `inputs`, those that are paths must survive."""
-    paths = [Path(path).expanduser() for path in inputs if path is not None]
+def workspace(output: Path, overwrite: bool, inputs: list[PathLike]) -> Iterator[Workspace]:
     place = output.resolve()
     work = Workspace(place, place.parent / f".{place.name}.partial", overwrite)
     if not work.replaced.exists():  # otherwise an earlier run died while publishing
-        _check(output, overwrite, filter(Path.exists, paths))
+        check_output(output, overwrite, inputs)
     descriptor = _lock(work.folder, output)
     try:
         work.settle()
-        _check(output, overwrite, filter(Path.exists, paths))
+        check_output(output, overwrite, inputs)
         yield work
     except BaseException:
         with contextlib.suppress(OSError):

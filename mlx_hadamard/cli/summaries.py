@@ -1,0 +1,89 @@
+"""What `convert` prints when it is done."""
+
+import shlex
+
+from ..conversion.api import Conversion
+from ..conversion.forecast.estimate import Choice, Estimate
+from . import console
+
+
+def _notes(results: list[Conversion] | list[Estimate]) -> dict[str, str]:
+    """One that is not true of all the outputs says which it is about."""
+    lines = [
+        note if all(note in other.notes for other in results) else f"{result.path}: {note}"
+        for result in results
+        for note in result.notes
+    ]
+    return {"Notes": "\n".join(dict.fromkeys(lines))} if lines else {}
+
+
+def print_conversions(results: list[Conversion], repo: str | None) -> None:
+    first = results[0]
+    if len(results) == 1:
+        rows = {
+            "Wrote": f"{first.path} in {first.seconds:.0f} s",
+            "Size": f"{first.bytes / 1e6:,.1f} MB, {first.bits_per_weight:.2f} bits per weight",
+            "KL": f"{first.kl:.4f} nats from the source, on text that calibration did not see",
+        }
+    else:
+        console.print_table(
+            [
+                {
+                    "Output": each.path,
+                    "Size": console.amount(each.bytes),
+                    "Bits per weight": f"{each.bits_per_weight:.2f}",
+                    "KL": f"{each.kl:.4f}",
+                }
+                for each in results
+            ]
+        )
+        console.stream("\n")
+        rows = {
+            "Wrote": f"{len(results)} models in {first.seconds:.0f} s",
+            "KL": "in nats from the source, on text that calibration did not see",
+        }
+        repo = repo and f"{repo}, with each folder's suffix"
+    folder = f"./{first.path}" if first.path.startswith("-") else first.path
+    command = f'mlx-hadamard generate {shlex.quote(folder)} --prompt "What is gravity?"'
+    console.print_rows(
+        rows | _notes(results) | ({"Published": repo} if repo else {}) | {"Try": command}
+    )
+
+
+def _sizes(plan: Estimate | Choice) -> dict[str, str]:
+    return {
+        "Size": console.amount(plan.bytes),
+        "Bits per weight": f"{plan.bits_per_weight:.2f}",
+        "Memory to run": console.amount(plan.run_memory_bytes),
+    }
+
+
+def _roughly(seconds: float) -> str:
+    if seconds < 100:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def print_estimates(plans: list[Estimate]) -> None:
+    first = plans[0]
+    console.print_table([{"Output": plan.path, **_sizes(plan)} for plan in plans])
+    console.stream("\n")
+    memory, disk = map(console.amount, (first.convert_memory_bytes, first.disk_bytes))
+    needs = f"about {_roughly(first.seconds)} here, {memory} of memory, {disk} of disk"
+    download = f"{console.amount(first.download_bytes)} of weights, on top of that disk and time"
+    console.print_rows(
+        {
+            "To convert": needs,
+            **({"To download": download} if first.download_bytes else {}),
+            "To run": f"the memory is for a context of {first.context:,} tokens",
+            **_notes(plans),
+        }
+    )
+    if first.usual_sizes:
+        console.stream("\n")
+        console.print_table(
+            [
+                {"Usual sizes": each.flags, **_sizes(each), "To convert": _roughly(each.seconds)}
+                for each in first.usual_sizes
+            ]
+        )

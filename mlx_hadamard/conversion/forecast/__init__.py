@@ -1,0 +1,1 @@
+"""What a conversion will take, worked out before it starts."""

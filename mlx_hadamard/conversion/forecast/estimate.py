@@ -1,0 +1,176 @@
+"""`--dry-run`: the size, memory, disk and time of a conversion, from the source's shapes."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from ...checkpoint.hollow import shapes_only
+from ...errors import InputError
+from ...models.settings import context_limit
+from ...quant.codecs.registry import asked_scheme, codec_name
+from ...text.documents import read_documents
+from ..budget.choice import budget_bytes, reach
+from ..calibrate.corpus import is_dataset
+from ..calibrate.sampling import cache_bytes
+from ..extras.images import image_files
+from ..job import Job
+from ..memory import memory_by_step
+from ..notes import Notes
+from ..outline import copied_layers, extra_bytes, language_file_bytes, outline
+from ..preparing import check_machine, check_target
+from ..request import Request, open_jobs
+from ..resources import disk_needed
+from ..sizes import sizes_of
+from ..write.workspace import check_output
+from .schedule import schedule
+
+_CONTEXT = 4096
+_PROMPT_TOKENS_AT_ONCE = 512
+# Of a process with its libraries and a tokenizer, before any weight is read.
+_PROCESS_BYTES, _BYTES_PER_TOKEN = 130e6, 1000
+_USUAL_BITS, _USUAL_TRELLIS_BPW = (3, 4, 6, 8), (2.5, 3, 4)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    """Another size, if it were made alone with the same other settings."""
+
+    flags: str
+    bytes: int
+    bits_per_weight: float
+    run_memory_bytes: int
+    seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """What `convert` would make. If it makes several, the last five are of the whole call."""
+
+    path: str
+    bytes: int
+    bits_per_weight: float
+    context: int
+    run_memory_bytes: int
+    notes: tuple[str, ...]
+    convert_memory_bytes: int
+    disk_bytes: int
+    download_bytes: int
+    seconds: float
+    usual_sizes: tuple[Choice, ...]
+
+
+def _file_bytes(job: Job) -> tuple[int, int]:
+    """Of the language model, and of all the weight files."""
+    found = outline(job)
+    language = language_file_bytes(job, found)
+    copies = sum(map(found.layer_bytes, found.schemes.keys() & copied_layers(job)))
+    copies += sum(found.others.get(f"{path}.weight", 0) for path in copied_layers(job))
+    if not job.target.bpw:
+        return language, language + copies + extra_bytes(job)
+    layers = sum(map(found.layer_bytes, found.schemes))
+    spent = min(budget_bytes(job), language - layers + reach(job, found)[1])
+    if job.target.size:  # that budget holds the copies too
+        return spent * language // (language + copies), spent + extra_bytes(job)
+    return spent, spent + copies * spent // language + extra_bytes(job)
+
+
+def _process_bytes(job: Job) -> int:
+    return int(_PROCESS_BYTES + _BYTES_PER_TOKEN * job.source.layout.vocabulary)
+
+
+def _run_memory(job: Job, weights: int, context: int) -> int:
+    """The peak of reading a prompt of that length, with a precise cache."""
+    sizes = sizes_of(job)
+    layer = max((sizes.values(sizes.paths(s)) for s in job.source.layout.decoder_layers), default=0)
+    reading = min(context, _PROMPT_TOKENS_AT_ONCE) * (layer * sizes.computed + sizes.logits)
+    return _process_bytes(job) + weights + cache_bytes(job.original, context) + reading
+
+
+def _seconds(jobs: list[Job]) -> float:
+    return sum(sum(stage.seconds) for stage in schedule(jobs))
+
+
+def _usual_sizes(job: Job, context: int) -> tuple[Choice, ...]:
+    """Those of them that this model can have."""
+    plain = replace(job.target, bpw=None, size=None)
+    targets = {
+        f"--bits {bits}": replace(plain, scheme=asked_scheme("affine", bits, None))
+        for bits in _USUAL_BITS
+    }
+    for bpw in _USUAL_TRELLIS_BPW if plain.rotation == "online" else ():
+        scheme = asked_scheme("trellis", None, None)
+        targets[f"--mode {codec_name(scheme)} --bpw {bpw}"] = replace(plain, scheme=scheme, bpw=bpw)
+    choices = []
+    for flags, target in targets.items() if job.target.scheme else ():
+        try:
+            check_target(other := replace(job, target=target))
+        except InputError:
+            continue
+        language, size = _file_bytes(other)
+        choices.append(
+            Choice(
+                flags=flags,
+                bytes=size,
+                bits_per_weight=8 * language / job.source.parameters,
+                run_memory_bytes=_run_memory(other, language, context),
+                seconds=_seconds([other]),
+            )
+        )
+    return tuple(choices)
+
+
+def _context(asked: int | None, job: Job) -> int:
+    limit = context_limit(job.original.checkpoint.config)
+    if asked is None:
+        return min(_CONTEXT, limit or _CONTEXT)
+    if not 1 <= asked <= (limit or asked):
+        raise InputError(f"--context must be from 1 to the model's limit of {limit}, not {asked}.")
+    return asked
+
+
+def _obstacles(request: Request, jobs: list[Job]) -> list[str]:
+    """Why the conversion would be refused here and now. The plan may be for another machine."""
+    place = next(filter(Path.exists, request.folders[0].resolve().parents))
+    checks = [partial(check_machine, jobs, place, 0)]
+    checks += [partial(check_output, x, request.overwrite, request.inputs) for x in request.folders]
+    found = []
+    for check in checks:
+        try:
+            check()
+        except InputError as error:
+            found.append(f"As things are, the conversion would be refused. {error}")
+    return found
+
+
+def estimate(request: Request, context: int | None) -> list[Estimate]:
+    with shapes_only(request.model, request.revision, request.trusted) as (folder, download):
+        try:
+            jobs = open_jobs(replace(request, model=folder), Notes(silent=True))
+        except InputError as error:
+            raise InputError(str(error).replace(str(folder), str(request.model))) from None
+        first, text = jobs[0], request.calibration.text
+        if text is not None and not is_dataset(text):
+            read_documents(text, first.original.tokenizer)
+        image_files(first)
+        for job in jobs:
+            check_target(job)
+        context, obstacles = _context(context, first), _obstacles(request, jobs)
+        peak = max(max(memory_by_step(job).values()) for job in jobs)
+        seconds, usual = _seconds(jobs), _usual_sizes(first, context)
+        return [
+            Estimate(
+                path=str(path),
+                bytes=size,
+                bits_per_weight=8 * language / job.source.parameters,
+                context=context,
+                run_memory_bytes=_run_memory(job, language, context),
+                notes=(*job.notes.lines, *obstacles),
+                convert_memory_bytes=_process_bytes(first) + peak,
+                disk_bytes=sum(map(disk_needed, jobs)),
+                download_bytes=download,
+                seconds=seconds,
+                usual_sizes=usual,
+            )
+            for job, path in zip(jobs, request.folders, strict=True)
+            for language, size in [_file_bytes(job)]
+        ]

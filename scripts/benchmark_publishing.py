@@ -1,0 +1,139 @@
+"""`--dry-run` against the real run, several sizes against one, `--size`, and `compare --stock`.
+
+Each conversion has a process of its own, whose peak resident size is its memory. Needs Linux.
+"""
+
+import argparse
+import filecmp
+import json
+import resource
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
+from functools import partial
+from itertools import pairwise
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import mlx_lm
+
+import mlx_hadamard
+from measuring import Row, report
+from mlx_hadamard.checkpoint.loading import Checkpoint
+from mlx_hadamard.progress import Countdown, Expected
+from mlx_hadamard.run.generation import Generator, Sampling
+
+CONTEXT = 1024
+
+
+class Recorder(Countdown):
+    def __init__(self) -> None:
+        self.events: list[tuple[float, str, float]] = []
+        super().__init__(lambda stage, _, __, left: self.events.append((time.time(), stage, left)))
+
+    def expect(self, stages: Sequence[Expected]) -> None:
+        super().expect(stages)
+        self.expected: Counter[str] = Counter()
+        for stage in stages:
+            self.expected[stage.stage] += sum(stage.seconds)
+
+
+def _peak() -> int:
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def _converting(*arguments: Any, **settings: Any) -> tuple[Any, int, list[Row]]:
+    """The result, the peak, and for each stage its time and the time left as it began."""
+    recorder = Recorder()
+    result = mlx_hadamard.convert(*arguments, progress=recorder, **settings)
+    end, stages = time.time(), {}
+    for (at, stage, left), (later, *_) in pairwise([*recorder.events, (end,)]):
+        first = {"stage": stage, "estimate": recorder.expected[stage], "seconds": 0.0}
+        row = stages.setdefault(stage, first | {"left_said": left, "left": end - at})
+        row["seconds"] += later - at
+    return result, _peak(), list(stages.values())
+
+
+def _running(folder: Path) -> int:
+    writer = Generator.open(Checkpoint.open(folder), Sampling(8))
+    writer.complete(list(range(10, 10 + CONTEXT - 8)))
+    return _peak()
+
+
+def _alone(function: Callable[..., Any], *arguments: Any, **settings: Any) -> Any:
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments, **settings).result()
+
+
+def dry_run(args: argparse.Namespace, work: Path) -> Iterator[Row]:
+    convert = partial(_alone, _converting, args.model, work / "one", **args.settings)
+    began, (plan, *_) = time.time(), convert(dry_run=True, context=CONTEXT)
+    yield {"what": "the dry run", "seconds": time.time() - began}
+    made, peak, stages = convert()
+    yield from stages
+    for what, estimate, real in (
+        ("bytes", plan.bytes, made.bytes),
+        ("memory to convert", plan.convert_memory_bytes, peak),
+        ("memory to run", plan.run_memory_bytes, _alone(_running, work / "one")),
+        ("seconds", plan.seconds, made.seconds),
+    ):
+        yield {"what": what, "estimate": estimate, "real": real, "ratio": estimate / real}
+
+
+def sizes(args: argparse.Namespace, work: Path) -> Iterator[Row]:
+    convert = partial(_alone, _converting, args.model, **args.settings)
+    one, three = convert(work / "alone", bits=4)[0], convert(work / "set", bits=[3, 4, 6])[0][0]
+    names = [path.name for path in (work / "alone").iterdir()]
+    same = filecmp.cmpfiles(work / "alone", work / "set-4bit", names, shallow=False)[0]
+    yield {
+        "one_size_seconds": one.seconds,
+        "three_sizes_seconds": three.seconds,
+        "ratio": three.seconds / one.seconds,
+        "same_bytes": same == names,
+    }
+
+
+def size(args: argparse.Namespace, work: Path) -> Iterator[Row]:
+    wanted = [round(megabytes * 1e6) for megabytes in args.megabytes]
+    made = mlx_hadamard.convert(args.model, work / "sized", size=wanted, **args.settings)
+    for limit, each in zip(wanted, made, strict=True):
+        yield {"size": limit, "bytes": each.bytes, "unused": 1 - each.bytes / limit}
+
+
+def stock(args: argparse.Namespace, work: Path) -> Iterator[Row]:
+    with redirect_stdout(None):
+        mlx_lm.convert(args.model, work / "stock", quantize=True)
+    settings = dict(reference=args.model, stock=True, context=CONTEXT, windows=args.windows)
+    real, row = map(vars, mlx_hadamard.compare([work / "stock"], args.text, **settings))
+    for key in "bytes", "perplexity", "kl", "kl_p99", "top1_agreement":
+        yield {
+            "what": key,
+            "in_memory": row[key],
+            "folder": real[key],
+            "ratio": row[key] / real[key],
+        }
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (dry_run, sizes, size, stock)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("model")
+    parser.add_argument("--settings", type=json.loads, default={}, help="of `convert`, as JSON")
+    parser.add_argument(
+        "--megabytes", type=float, nargs="+", default=[50, 75, 100], help="for size"
+    )
+    parser.add_argument("--text", type=Path, help="for stock: wiki.test.raw, for the docs")
+    parser.add_argument("--windows", type=int, default=4, help=f"for stock: of {CONTEXT} tokens")
+    parser.add_argument("--json", action="store_true")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        report(parts[args.part](args, Path(scratch)), args.json)
+
+
+if __name__ == "__main__":
+    main()
