@@ -6,9 +6,18 @@ The names in `__all__` are the whole public interface. Every submodule is privat
 from . import macos  # noqa: F401
 from .conversion.api import convert
 from .errors import InputError
+from .evaluate.comparison import compare
 from .evaluate.perplexity import perplexity
 from .rotate.hadamard import hadamard_transform
 from .run.api import load
 from .version import __version__
 
-__all__ = ["InputError", "__version__", "convert", "hadamard_transform", "load", "perplexity"]
+__all__ = [
+    "InputError",
+    "__version__",
+    "compare",
+    "convert",
+    "hadamard_transform",
+    "load",
+    "perplexity",
+]

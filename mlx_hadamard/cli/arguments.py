@@ -107,10 +107,29 @@ def _report(parser: Parser) -> None:
     )
 
 
+def _compare(parser: Parser) -> None:
+    add = parser.add_argument
+    add("models", nargs="*", metavar="MODEL", help="folders or hub names")
+    add("--reference", required=True, metavar="MODEL", help="the original")
+    add("--stock", action="store_true", help="add the reference as mlx_lm.convert -q rounds it")
+    add("-o", "--output", metavar="FILE.html", help="also write a page, with plots")
+    _text(parser, None)
+
+
+def _evaluate(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--tasks", nargs="+", required=True, metavar="TASK", help="lm-eval's names, or YAML files")
+    add("--num-shots", type=int, metavar="N", help="examples in each prompt (default: the task's)")
+    add("--limit", type=int, metavar="N", help="score the first N examples of each task")
+    add("--apply-chat-template", action="store_true", help="ask each question as a chat")
+
+
 _COMMANDS: dict[str, tuple[Callable[[Parser], None], Callable[..., Any], str]] = {
     "convert": (_convert, commands.convert, "rotate and quantize a model"),
     **running.COMMANDS,
     "perplexity": (_perplexity, commands.perplexity, "score a model on a text"),
+    "compare": (_compare, commands.compare, "score several models against one reference"),
+    "evaluate": (_evaluate, commands.evaluate, "score a model on lm-eval's tasks"),
     "report": (_report, commands.report, "compare a model with its original, in one HTML page"),
     "doctor": (lambda _: None, doctor.doctor, "check and time the kernels on this machine"),
 }
@@ -124,7 +143,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         # An abbreviation that works today would break when a later flag starts the same way.
         parser = parsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         parser.set_defaults(run=run)
-        if name != "doctor":
+        if name not in ("compare", "doctor"):
             model = parser.add_mutually_exclusive_group(required=True)
             model.add_argument("model", nargs="?", metavar="MODEL", help="a folder or a hub name")
             model.add_argument(
@@ -135,12 +154,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             parser.add_argument(
                 "--trust-remote-code", action="store_true", help="let the checkpoint's code run"
             )
-        if name in ("generate", "chat", "serve", "perplexity"):
+        if name in ("generate", "chat", "serve", "perplexity", "evaluate"):
             parser.add_argument(
                 "--gelu", choices=GELUS, default="mlx", help="what runs a tanh GELU"
             )
             _cache(parser)
-        if name in ("convert", "generate", "perplexity", "doctor"):
+        if name in ("convert", "generate", "perplexity", "compare", "evaluate", "doctor"):
             parser.add_argument("--json", action="store_true", help="print the result as JSON")
     arguments = root.parse_args(argv)
     if getattr(arguments, "named", None) is not None:

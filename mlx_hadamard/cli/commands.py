@@ -1,17 +1,22 @@
 """What each command calls, and what it prints."""
 
 import os
+import sys
 from argparse import Namespace
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
+from ..checkpoint.loading import Checkpoint
 from ..conversion import api
 from ..errors import InputError
-from ..evaluate.comparison import compare
-from ..evaluate.page import write_page
+from ..evaluate import comparison, tasks
+from ..evaluate.page import check_page, write_page
 from ..evaluate.perplexity import perplexity as measure
+from ..evaluate.report import make_report
+from ..kvcache.installing import cache_bits
 from ..ranks import Ranks
 from . import console, summaries
 
@@ -93,9 +98,30 @@ def perplexity(args: Namespace) -> None:
 
 
 def report(args: Namespace) -> None:
+    path = check_page(args.output)
     with console.progress() as progress:
-        path = write_page(
-            args.output,
-            lambda: compare(args.model, args.prompt, progress, **_text_settings(args)),
-        )
+        found = make_report(args.model, args.prompt, progress, **_text_settings(args))
+    write_page(path, "report.html", **vars(found))
     console.stream(f"Wrote {path}\n")
+
+
+def compare(args: Namespace) -> None:
+    with console.progress() as progress:
+        settings = _named(args, "stock", "output") | _text_settings(args)
+        results = comparison.compare(args.models, progress=progress, **settings)
+    if args.json:
+        return console.print_json(results)
+    return summaries.print_comparison(results, args.reference, args.output)
+
+
+def evaluate(args: Namespace) -> None:
+    checkpoint = Checkpoint.open(
+        args.model,
+        trust_remote_code=args.trust_remote_code,
+        gelu=args.gelu,
+        cache_bits=cache_bits(**_named(args, *_CACHE_FLAGS)),
+    )
+    with console.progress() as progress, redirect_stdout(sys.stderr):  # lm-eval prints
+        settings = dict(shots=args.num_shots, limit=args.limit, chat=args.apply_chat_template)
+        metrics = tasks.evaluate(checkpoint, args.tasks, progress=progress, **settings)
+    return console.print_json(metrics) if args.json else summaries.print_metrics(metrics)

@@ -1,9 +1,11 @@
-"""What `convert` prints when it is done."""
+"""The tables that commands print when they are done."""
 
 import shlex
 
 from ..conversion.api import Conversion
 from ..conversion.forecast.estimate import Choice, Estimate
+from ..evaluate.comparison import Compared
+from ..evaluate.tasks import Metric
 from . import console
 
 
@@ -87,3 +89,44 @@ def print_estimates(plans: list[Estimate]) -> None:
                 for each in first.usual_sizes
             ]
         )
+
+
+def print_comparison(results: list[Compared], reference: str, page: str | None) -> None:
+    console.print_table(
+        [
+            {
+                "Model": each.model,
+                "Size": console.amount(each.bytes),
+                "Bits": f"{each.bits_per_weight:.2f}",
+                "Perplexity": f"{each.perplexity:.2f}",
+                "KL": f"{each.kl:.4f}",
+                "KL p99": f"{each.kl_p99:.4f}",
+                "Top-1": f"{each.top1_agreement:.1%}",
+            }
+            for each in results
+        ]
+    )
+    console.stream("\n")
+    first = results[0]
+    console.print_rows(
+        {
+            "Reference": f"{reference}, with perplexity {first.reference_perplexity:.2f}",
+            "Tokens": f"{first.tokens:,}, in windows of {first.context}",
+            **({"Wrote": page} if page else {}),
+        }
+    )
+
+
+def print_metrics(metrics: list[Metric]) -> None:
+    console.print_table(
+        [
+            {
+                "Task": each.task,
+                "Metric": each.metric + f", {each.filter}" * (each.filter != "none"),
+                "Value": f"{each.value:.4f}",
+                "Stderr": "" if each.stderr is None else f"{each.stderr:.4f}",
+                "Examples": "" if each.examples is None else f"{each.examples:,}",
+            }
+            for each in metrics
+        ]
+    )

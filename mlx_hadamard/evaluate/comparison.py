@@ -1,93 +1,191 @@
-"""Everything that a report says about a model and its original."""
+"""The `compare` function: several models against one reference, on the same windows."""
 
-import warnings
+import gc
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_flatten
+
+from .. import kernels
 from ..checkpoint.building import parameter_count
-from ..checkpoint.files import display_name, language_bytes
-from ..checkpoint.loading import PathLike
-from ..models.settings import context_limit
-from ..progress import Progress
-from ..run.generation import Generator, Sampling
-from ..text.chat import template_problem
-from ..text.documents import WIKITEXT2
-from .perplexity import open_pair, read_windows
-from .probes import LayerProbe, probe
-from .scoring import Score, score
+from ..checkpoint.files import display_name, language_bytes, weight_bytes, weight_files
+from ..checkpoint.headers import size_of_file, stored_tensors
+from ..checkpoint.loading import Checkpoint, PathLike
+from ..errors import InputError
+from ..progress import Progress, silent
+from ..quant.codecs.registry import scheme_of
+from ..text.documents import WIKITEXT2, as_text, text_name
+from .page import check_page, write_page
+from .perplexity import check_vocabulary, read_windows
+from .reference import Remembered
+from .scoring import RECYCLED_BYTES, check_finite, logits_in_slices, perplexity_of, token_scores
+from .stock import Rounded
 
-_QUESTIONS = ("Why is the sky blue?", "Write a Python function that reverses a string.")
-_OPENINGS = ("The sky is blue because", "def reverse(text):")
-_SAMPLE_TOKENS = 64
-_PROBED_TOKENS = 512
+STOCK = "mlx_lm.convert -q"
+_STAGE = "Scoring"
 
 
-@dataclass(frozen=True)
-class Side:
-    name: str
+@dataclass(frozen=True, kw_only=True)
+class Compared:
+    """One model of a comparison. `kl_p99` is the KL that one token in a hundred exceeds.
+
+    `bytes` is of all the weight files, and `bits_per_weight` of the language model alone.
+    """
+
+    model: str
     bytes: int
-    samples: list[str]
+    bits_per_weight: float
+    perplexity: float
+    kl: float
+    kl_p99: float
+    top1_agreement: float
+    reference_perplexity: float
+    tokens: int
+    context: int
 
 
 @dataclass(frozen=True)
-class Comparison:
-    model: Side
-    reference: Side
-    parameters: int
-    text: str
-    score: Score
-    layers: list[LayerProbe]
-    prompts: list[str]
+class _Entrant:
+    name: str
+    checkpoint: Checkpoint
+    bytes: int
+    language_bytes: int
+
+
+def _tensor_bytes(model: nn.Module) -> dict[str, int]:
+    return {name: x.nbytes for name, x in tree_flatten(model.parameters())}
+
+
+def _stored(name: PathLike, checkpoint: Checkpoint) -> _Entrant:
+    """Another tool's files may hold towers among the language model's tensors."""
+    folder, used = checkpoint.folder, sum(_tensor_bytes(checkpoint.plain_model()).values())
+    unused = sum(x.size for x in stored_tensors(weight_files(folder)).values()) - used
+    language = min(language_bytes(folder), weight_bytes(folder) - max(unused, 0))
+    return _Entrant(os.fspath(name), checkpoint, weight_bytes(folder), language)
+
+
+def _stock(original: Checkpoint) -> _Entrant:
+    quantized = any(map(scheme_of, original.plain_model().modules()))
+    if quantized or "hadamard" in original.config["model_type"]:
+        raise InputError("--stock rounds the reference, so that must be the unquantized original.")
+    rounded = Rounded(**vars(original))
+    size = size_of_file(_tensor_bytes(rounded.plain_model()))
+    return _Entrant(STOCK, rounded, size, size)
+
+
+def _scores(model: nn.Module, reference: Remembered, windows: np.ndarray) -> Iterator[np.ndarray]:
+    for number, window in enumerate(windows):
+        ours, theirs = logits_in_slices(model, window[:-1]), reference.logits(number, window[:-1])
+        scores = token_scores(window, ours, theirs)[0]
+        check_finite(scores[1].sum(), "The reference")
+        check_finite(scores[0].sum())
+        yield scores
+
+
+def _all_scores(
+    entrants: list[_Entrant], original: Checkpoint, windows: np.ndarray, progress: Progress
+) -> list[np.ndarray]:
+    """For each model, the rows of `token_scores` over all the windows."""
+    found: list[np.ndarray] = []
+    progress(_STAGE, 0, total := len(entrants) * len(windows))
+    with tempfile.TemporaryDirectory() as scratch, kernels.recycling_buffers(RECYCLED_BYTES):
+        reference = Remembered(original.model(), Path(scratch))
+        for entrant in entrants:
+            try:
+                for scores in _scores(entrant.checkpoint.model(), reference, windows):
+                    found.append(scores)
+                    progress(_STAGE, len(found), total)
+            except InputError as error:
+                raise InputError(f"With {entrant.name}: {error}") from None
+            gc.collect()  # or this model could stay beside the next
+    return np.split(np.concatenate(found, axis=1), len(entrants), axis=1)
+
+
+def _summary(
+    entrant: _Entrant, scores: np.ndarray, parameters: int, windows: np.ndarray
+) -> Compared:
+    loss, reference_loss, kl, agreed = scores
+    return Compared(
+        model=entrant.name,
+        bytes=entrant.bytes,
+        bits_per_weight=8 * entrant.language_bytes / parameters,
+        perplexity=perplexity_of(loss.mean()),
+        kl=float(kl.mean()),
+        kl_p99=float(np.quantile(kl, 0.99)),
+        top1_agreement=float(agreed.mean()),
+        reference_perplexity=perplexity_of(reference_loss.mean()),
+        tokens=len(loss),
+        context=windows.shape[1],
+    )
 
 
 def compare(
-    model: PathLike,
-    prompts: list[str] | None,
-    progress: Progress,
+    models: PathLike | Sequence[PathLike],
+    text: PathLike | Sequence[str] | None = None,
     *,
     reference: PathLike,
-    text: PathLike | None,
-    dataset: str | None,
-    context: int | None,
-    windows: int | None,
-    bos: bool,
-    trust_remote_code: bool,
-) -> Comparison:
-    checkpoints, tokenizer = open_pair(model, reference, trust_remote_code)
+    stock: bool = False,
+    dataset: str | None = None,
+    context: int | None = None,
+    windows: int | None = None,
+    bos: bool = True,
+    output: PathLike | None = None,
+    trust_remote_code: bool = False,
+    progress: Progress | None = None,
+) -> list[Compared]:
+    """Measure how far each of several models is from one reference, which runs only once.
+
+    Only the reference and one model are in memory at a time. The result has an entry for each, with
+    `model`, `bytes`, `bits_per_weight`, `perplexity`, `kl`, `kl_p99` and `top1_agreement`.
+
+    Args:
+        models: Folders or hub names: this package's output, or any MLX models.
+        text: As for `perplexity`, and so are `dataset`, `context`, `windows` and `bos`.
+        reference: The original model.
+        stock: Add the reference as `mlx_lm.convert -q` would round it, as the last entry.
+        output: An HTML file for the table, and a plot of KL against size.
+        trust_remote_code: Allow code from the checkpoints to run.
+        progress: Called with a stage's name, its finished steps and its total steps.
+    """
+    names = [models] if isinstance(models, str | os.PathLike) else list(models)
+    if not names and not stock:
+        raise InputError("Give a model to compare with the reference, or ask for stock's.")
+    page, source = None if output is None else check_page(output), as_text(text)
+    original, *opened = (
+        Checkpoint.open(name, trust_remote_code=trust_remote_code) for name in (reference, *names)
+    )
+    tokenizer, base = original.tokenizer(), _stored(reference, original)
+    for name, checkpoint in zip(names, opened, strict=True):
+        check_vocabulary(name, checkpoint.tokenizer(), reference, tokenizer)
+    entrants = [*map(_stored, names, opened), *([_stock(original)] if stock else [])]
     rows = read_windows(
-        checkpoints,
+        [original, *opened],
         tokenizer,
-        text=text,
+        text=source,
         dataset=dataset,
         context=context,
         windows=windows,
         bos=bos,
     )
-    if problem := template_problem(tokenizer):
-        warnings.warn(f"The samples are made without the chat template. ({problem})", stacklevel=1)
-    chats = tokenizer.has_chat_template and not problem
-    prompts = prompts or list(_QUESTIONS if chats else _OPENINGS)
-    progress("Probing layers", 0, 1)
-    layers = probe(checkpoints[0], checkpoints[1], rows[0, :_PROBED_TOKENS])
-    progress("Probing layers", 1, 1)
-
-    models = [checkpoint.model() for checkpoint in checkpoints]
-    sides: list[Side] = []
-    for name, checkpoint, loaded in zip((model, reference), checkpoints, models, strict=True):
-        progress("Sampling", len(sides), 2)
-        limit = context_limit(checkpoint.config)
-        writer = Generator(loaded, tokenizer, limit, Sampling(_SAMPLE_TOKENS))
-        encoded = [
-            writer.encode([{"role": "user", "content": prompt}], chats) for prompt in prompts
-        ]
-        samples = [writer.complete(prompt).text for prompt in encoded]
-        sides.append(Side(display_name(name), language_bytes(checkpoint.folder), samples))
-    progress("Sampling", 2, 2)
-    return Comparison(
-        model=sides[0],
-        reference=sides[1],
-        parameters=parameter_count(checkpoints[1].plain_model()),
-        text=(dataset or WIKITEXT2) if text is None else display_name(text),
-        score=score(models[0], rows, models[1], progress),
-        layers=layers,
-        prompts=prompts,
-    )
+    parameters = parameter_count(original.plain_model())
+    found = _all_scores(entrants, original, rows, progress or silent)
+    results = [_summary(*each, parameters, rows) for each in zip(entrants, found, strict=True)]
+    if page:
+        labels = [*map(display_name, names), *[STOCK] * stock]
+        write_page(
+            page,
+            "comparison.html",
+            rows=list(zip(labels, results, strict=True)),
+            stock=stock,
+            reference=display_name(reference),
+            reference_bytes=base.bytes,
+            reference_bits=8 * base.language_bytes / parameters,
+            parameters=parameters,
+            text=(dataset or WIKITEXT2) if source is None else text_name(source),
+        )
+    return results

@@ -1,27 +1,40 @@
 """The `perplexity` function: from names and paths to a score."""
 
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 from mlx_lm.tokenizer_utils import TokenizerWrapper
+from transformers import PreTrainedTokenizerBase
 
 from .. import kernels
 from ..checkpoint.loading import Checkpoint, PathLike
 from ..errors import InputError
 from ..kvcache.installing import cache_bits
+from ..models.hooks import borrowed
 from ..models.settings import context_limit
 from ..progress import Progress, silent
 from ..ranks import Ranks
-from ..text.documents import WIKITEXT2, read_dataset, read_file
+from ..run.api import loaded_limit
+from ..text.documents import WIKITEXT2, Text, as_text, read_dataset, read_documents
 from ..text.windows import bos_prefix, cut, tokenize
-from .scoring import Score, score
+from .scoring import RECYCLED_BYTES, Score, score
 
 DEFAULT_CONTEXT = 2048
+Loaded = tuple[nn.Module, TokenizerWrapper]
 
 
-def _context(asked: int | None, checkpoints: list[Checkpoint]) -> int:
-    limits = [limit for each in checkpoints if (limit := context_limit(each.config))]
+def _limit(model: Checkpoint | nn.Module) -> int | None:
+    return context_limit(model.config) if isinstance(model, Checkpoint) else loaded_limit(model)
+
+
+def _context(asked: int | None, models: Sequence[Checkpoint | nn.Module]) -> int:
+    limits = list(filter(None, map(_limit, models)))
     if asked is None:
         return min([DEFAULT_CONTEXT, *limits])
     if asked < 2:
@@ -31,28 +44,56 @@ def _context(asked: int | None, checkpoints: list[Checkpoint]) -> int:
     return asked
 
 
-def open_pair(
-    model: PathLike, reference: PathLike | None, trust_remote_code: bool, gelu: str = "mlx"
-) -> tuple[list[Checkpoint], TokenizerWrapper]:
-    """The model and then its reference, if there is one, with the tokenizer that they share."""
-    names = [model] if reference is None else [model, reference]
-    checkpoints = [
-        Checkpoint.open(name, trust_remote_code=trust_remote_code, gelu=gelu) for name in names
-    ]
-    tokenizer, *others = (checkpoint.tokenizer() for checkpoint in checkpoints)
-    if any(other.get_vocab() != tokenizer.get_vocab() for other in others):
+def check_vocabulary(
+    model: object, own: TokenizerWrapper, reference: object, theirs: TokenizerWrapper
+) -> None:
+    if own.get_vocab() != theirs.get_vocab():
         raise InputError(
             f"{reference} has another vocabulary than {model}, so they cannot be compared. "
             "Give the model that it was made from."
         )
-    return checkpoints, tokenizer
+
+
+def _opened(given: PathLike | Loaded, trusted: bool, gelu: str) -> tuple[Any, TokenizerWrapper]:
+    if isinstance(given, str | os.PathLike):
+        checkpoint = Checkpoint.open(given, trust_remote_code=trusted, gelu=gelu)
+        return checkpoint, checkpoint.tokenizer()
+    match given:
+        case nn.Module() as model, TokenizerWrapper() as tokenizer:
+            return model, tokenizer
+        case nn.Module() as model, PreTrainedTokenizerBase() as tokenizer:
+            return model, TokenizerWrapper(tokenizer)
+    raise InputError("Give a folder, a hub name, or the pair (model, tokenizer) that `load` gives.")
+
+
+def open_pair(
+    model: PathLike | Loaded,
+    reference: PathLike | Loaded | None,
+    trust_remote_code: bool,
+    gelu: str = "mlx",
+) -> tuple[list[Any], TokenizerWrapper]:
+    """The model and then its reference, if there is one, with the tokenizer that they share.
+
+    Each is a `Checkpoint`, unless it came loaded.
+    """
+    first, tokenizer = _opened(model, trust_remote_code, gelu)
+    if reference is None:
+        return [first], tokenizer
+    second, theirs = _opened(reference, trust_remote_code, gelu)
+    check_vocabulary(
+        model if isinstance(first, Checkpoint) else "the model",
+        tokenizer,
+        reference if isinstance(second, Checkpoint) else "The reference",
+        theirs,
+    )
+    return [first, second], tokenizer
 
 
 def read_windows(
-    checkpoints: list[Checkpoint],
+    models: Sequence[Checkpoint | nn.Module],
     tokenizer: TokenizerWrapper,
     *,
-    text: PathLike | None,
+    text: Text | None,
     dataset: str | None = None,
     context: int | None,
     windows: int | None,
@@ -62,11 +103,11 @@ def read_windows(
         raise InputError("Give a text file or a data set, not both.")
     if windows is not None and windows < 1:
         raise InputError(f"The number of windows must be at least 1, not {windows}.")
-    length = _context(context, checkpoints)
+    length = _context(context, models)
     if text is None:
         documents = read_dataset(dataset or WIKITEXT2, "test", tokenizer)
     else:
-        documents = read_file(text, tokenizer)
+        documents = read_documents(text, tokenizer)
     return cut(
         tokenize(documents, tokenizer, windows and windows * length),
         length,
@@ -75,13 +116,13 @@ def read_windows(
 
 
 def perplexity(
-    model: PathLike,
-    text: PathLike | None = None,
+    model: PathLike | Loaded,
+    text: PathLike | Sequence[str] | None = None,
     *,
     dataset: str | None = None,
     context: int | None = None,
     windows: int | None = None,
-    reference: PathLike | None = None,
+    reference: PathLike | Loaded | None = None,
     bos: bool = True,
     trust_remote_code: bool = False,
     gelu: str = "mlx",
@@ -94,12 +135,14 @@ def perplexity(
     """Measure a model's perplexity, and its distance from a reference model.
 
     Args:
-        model: A folder or a hub name.
+        model: A folder, a hub name, or a loaded `(model, tokenizer)`.
         text: A text, JSON lines or Parquet file, which may be compressed, or a folder of them.
+            Or a list of strings, which are the documents themselves.
         dataset: Instead of `text`: "wikitext2", the default, or a data set on the hub.
         context: Tokens in each window. By default 2048, or the model's limit if that is lower.
         windows: Score only the first this many windows.
-        reference: The original model. Adds its perplexity, the KL and the top-1 agreement.
+        reference: The original, given as `model` is. Adds its perplexity, the KL and the top-1
+            agreement.
         bos: Start each window with BOS, if the tokenizer adds one.
         trust_remote_code: Allow code from the checkpoints to run.
         gelu: "mpsgraph" runs a tanh GELU through Apple's MPSGraph instead of MLX.
@@ -111,19 +154,26 @@ def perplexity(
         progress: Called with a stage's name, its finished steps and its total steps.
     """
     bits = cache_bits(kv_bits, key_bits, value_bits)
-    checkpoints, tokenizer = open_pair(model, reference, trust_remote_code, gelu)
-    checkpoints[0] = replace(checkpoints[0], cache_bits=bits)
+    models, tokenizer = open_pair(model, reference, trust_remote_code, gelu)
+    if isinstance(models[0], Checkpoint):
+        models[0] = replace(models[0], cache_bits=bits)
+    elif bits or gelu != "mlx":
+        raise InputError("A loaded model has its cache and its GELU already. Give them to `load`.")
     rows = read_windows(
-        checkpoints,
+        models,
         tokenizer,
-        text=text,
+        text=as_text(text),
         dataset=dataset,
         context=context,
         windows=windows,
         bos=bos,
     )
-    scored, *original = (checkpoint.model() for checkpoint in checkpoints)
-    with kernels.recycling_buffers(320 << 20):
+    with ExitStack() as stack:
+        scored, *original = (
+            x.model() if isinstance(x, Checkpoint) else stack.enter_context(borrowed(x)).eval()
+            for x in models
+        )
+        stack.enter_context(kernels.recycling_buffers(RECYCLED_BYTES))
         return score(
             scored, rows, original[0] if original else None, progress or silent, Ranks(group)
         )

@@ -16,8 +16,9 @@ from ..kvcache.cache import packing_points
 from ..kvcache.installing import PackedCaches
 from ..progress import Progress
 from ..ranks import ONE_RANK, Ranks
-from .head import large_head
+from .head import Head, large_head
 
+RECYCLED_BYTES = 320 << 20  # of freed buffers, that MLX may keep
 _PIECE = 2048  # a longer window is read in pieces, through a cache
 _LOGITS_AT_ONCE = 1 << 25
 
@@ -56,44 +57,56 @@ def _rows_within(values: int, vocabulary: int) -> int:
     return min(1 << max(values // vocabulary, 1).bit_length() - 1, _PIECE)
 
 
-def _logits_in_slices(model: nn.Module, inputs: np.ndarray) -> Iterator[mx.array]:
-    """The same logits as `logits_of`, in slices small enough to be copied several times."""
-    most, pieces = _logits_at_once(), logits_of(model, inputs)
-    if head := large_head(model, most // min(len(inputs), _PIECE) + 1):
-        x, rows = head.inputs_during(pieces), _rows_within(most, head.vocabulary)
-        pieces = (head.logits(x[:, at : at + rows]) for at in range(0, len(inputs), rows))
+def _in_slices(pieces: Iterator[mx.array]) -> Iterator[mx.array]:
     for logits in pieces:
-        step = _rows_within(most // 8, logits.shape[-1])
+        step = _rows_within(_logits_at_once() // 8, logits.shape[-1])
         yield from (logits[at : at + step] for at in range(0, len(logits), step))
         del logits  # before the next are made
+
+
+def head_in_slices(head: Head, x: mx.array) -> Iterator[mx.array]:
+    rows = _rows_within(_logits_at_once(), head.vocabulary)
+    return _in_slices(head.logits(x[:, at : at + rows]) for at in range(0, x.shape[1], rows))
+
+
+def logits_in_slices(model: nn.Module, inputs: np.ndarray) -> Iterator[mx.array]:
+    """The same logits as `logits_of`, in slices small enough to be copied several times."""
+    pieces = logits_of(model, inputs)
+    head = large_head(model, _logits_at_once() // min(len(inputs), _PIECE) + 1)
+    yield from head_in_slices(head, head.inputs_during(pieces)) if head else _in_slices(pieces)
 
 
 def _per_token(values: mx.array) -> np.ndarray:
     return np.array(values.astype(mx.float32), np.float64)
 
 
-def _perplexity(mean_loss: float) -> float:
-    if not math.isfinite(mean_loss):
+def check_finite(loss: float, whose: str = "The model") -> None:
+    if not math.isfinite(loss):
         raise InputError(
-            "The model's logits are not finite. If it runs in float16, it overflows: "
+            f"{whose}'s logits are not finite. If it runs in float16, it overflows: "
             "convert it with --dtype bfloat16."
         )
+
+
+def perplexity_of(mean_loss: float, whose: str = "The model") -> float:
+    check_finite(mean_loss, whose)
     return math.exp(min(mean_loss, 709))
 
 
-def _window_sums(model: nn.Module, reference: nn.Module | None, window: np.ndarray) -> np.ndarray:
-    """The loss, its squares, the reference's loss, the KL, the agreements, and the seconds."""
-    sums, start = np.zeros(6), 1
-    slices = _logits_in_slices(model, window[:-1])
-    originals = None if reference is None else _logits_in_slices(reference, window[:-1])
-    while start < len(window):
+def token_scores(
+    window: np.ndarray, slices: Iterator[mx.array], originals: Iterator[mx.array] | None
+) -> tuple[np.ndarray, float]:
+    """By token: the loss, the reference's, the KL and the agreement. Then the model's seconds."""
+    scores, start, seconds = np.zeros((4, len(window) - 1)), 0, 0.0
+    while start < scores.shape[1]:
         # The reference goes first. If it is streamed, its larger weights then meet fewer logits.
         original = None if originals is None else next(originals)
         mx.eval(original)
         began, logits = time.perf_counter(), next(slices)
-        targets = mx.array(window[start : start + len(logits)])
-        losses = _per_token(kernels.cross_entropy(logits, targets))
-        sums += losses.sum(), np.square(losses).sum(), 0, 0, 0, time.perf_counter() - began
+        span = slice(start, start := start + len(logits))
+        targets = mx.array(window[1:][span])
+        scores[0, span] = _per_token(kernels.cross_entropy(logits, targets))
+        seconds += time.perf_counter() - began
         if original is not None:
             if original.shape != logits.shape:
                 raise InputError(
@@ -101,10 +114,16 @@ def _window_sums(model: nn.Module, reference: nn.Module | None, window: np.ndarr
                     f"model one of {logits.shape[-1]}. Give the model that it was made from."
                 )
             values = kernels.cross_entropy(original, targets), *kernels.divergence(original, logits)
-            sums[2:5] += [_per_token(x).sum() for x in values]
-        start += len(logits)
+            scores[1:, span] = list(map(_per_token, values))
         del original, logits  # they are views, which keep all the logits around them
-    return sums
+    return scores, seconds
+
+
+def _window_sums(model: nn.Module, reference: nn.Module | None, window: np.ndarray) -> np.ndarray:
+    """The loss, the reference's loss, the KL, the agreements, the loss's squares, the seconds."""
+    originals = None if reference is None else logits_in_slices(reference, window[:-1])
+    scores, seconds = token_scores(window, logits_in_slices(model, window[:-1]), originals)
+    return np.array([*scores.sum(axis=1), np.square(scores[0]).sum(), seconds])
 
 
 def score(
@@ -122,9 +141,9 @@ def score(
         progress("Scoring", done, len(own))
 
     by_rank = np.array(ranks.joined(mx.array(sums.view(np.uint32)))).view(np.float64)
-    loss, squares, reference_loss, kl, agreed, _ = by_rank.sum(axis=0).tolist()
+    loss, reference_loss, kl, agreed, squares, _ = by_rank.sum(axis=0).tolist()
     tokens, seconds = windows[:, 1:].size, float(by_rank[:, -1].max())
-    perplexity = _perplexity(loss / tokens)
+    perplexity = perplexity_of(loss / tokens)
     variance = max(squares - loss * loss / tokens, 0) / max(tokens - 1, 1)
     alone = Score(
         perplexity=perplexity,
@@ -137,7 +156,7 @@ def score(
         return alone
     return replace(
         alone,
-        reference_perplexity=_perplexity(reference_loss / tokens),
+        reference_perplexity=perplexity_of(reference_loss / tokens, "The reference"),
         kl=float(kl / tokens),
         top1_agreement=float(agreed / tokens),
     )

@@ -6,6 +6,9 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from ..checkpoint.loading import Checkpoint, PathLike
 from ..kvcache.installing import cache_bits
 from ..models.adapters import adapter_folder, apply_adapter
+from ..models.settings import context_limit
+
+_LIMIT = "_context_limit"
 
 
 def adapted_model(checkpoint: Checkpoint, adapter_path: PathLike | None) -> nn.Module:
@@ -43,4 +46,13 @@ def load(
     checkpoint = Checkpoint.open(
         model, revision=revision, trust_remote_code=trust_remote_code, gelu=gelu, cache_bits=bits
     )
-    return adapted_model(checkpoint, adapter_path), checkpoint.tokenizer()
+    loaded = adapted_model(checkpoint, adapter_path)
+    vars(loaded)[_LIMIT] = context_limit(checkpoint.config)
+    return loaded, checkpoint.tokenizer()
+
+
+def loaded_limit(model: nn.Module) -> int | None:
+    """The context limit. Of a model that mlx-lm loaded, only some architectures keep it."""
+    return vars(model).get(_LIMIT) or context_limit(
+        getattr(getattr(model, "args", None), "__dict__", {})
+    )

@@ -20,8 +20,8 @@ import json, os, sys, mlx_hadamard
 for name, (model, settings, token) in json.loads(sys.argv[1]).items():
     os.environ["HF_TOKEN"] = token
     try:
-        mlx_hadamard.convert(model, f"{sys.argv[2]}/{name}", calibration_tokens=8, **settings)
-        print(json.dumps("ok"))
+        x = mlx_hadamard.convert(model, f"{sys.argv[2]}/{name}", calibration_tokens=8, **settings)
+        print(json.dumps([x.bytes, x.download_bytes] if "dry_run" in settings else "ok"))
     except mlx_hadamard.InputError as error:
         print(json.dumps(str(error)))
 """
@@ -54,7 +54,10 @@ def online(source, tmp_path_factory):
     with hub.running() as server:
         older = "model-00001-of-00002.safetensors", "tekken.json", f"{TEMPLATE_FOLDER}/a.jinja"
         server.files |= dict.fromkeys(older, b"an older model")
+        server.hosted |= {path.name: path.read_bytes() for path in source().iterdir()}
         cases = {
+            "planned": ("them/hosted", {"dry_run": True}, "good"),
+            "unplanned": ("them/gated", {"dry_run": True}, "good"),
             "published": (model, {"upload_repo": "me/model", "overwrite": True}, "good"),
             "anonymous": (model, {"upload_repo": "me/model"}, "bad"),
             "misnamed": (model, {"upload_repo": "a b/c/d"}, "good"),
@@ -62,11 +65,12 @@ def online(source, tmp_path_factory):
             "gated": ("them/gated", {}, "good"),
             "misspelt": ("them/misspelt", {}, "good"),
         }
-        return scratch, server.files, outcomes(scratch, server.url, cases)
+        return scratch, server, outcomes(scratch, server.url, cases)
 
 
 def test_an_upload_holds_the_new_model_and_nothing_else(online):
-    scratch, files, said = online
+    scratch, server, said = online
+    files = server.files
     assert said["published"] == "ok"
     paths = filter(Path.is_file, (scratch / "published").rglob("*"))
     folder = {str(path.relative_to(scratch / "published")): path.read_bytes() for path in paths}
@@ -76,6 +80,14 @@ def test_an_upload_holds_the_new_model_and_nothing_else(online):
     )
 
 
+def test_a_dry_run_reads_the_header_and_not_the_weights(online):
+    scratch, server, said = online
+    (planned, to_download), whole = said["planned"], len(server.hosted["model.safetensors"])
+    assert planned == pytest.approx(len(server.files["model.safetensors"]), rel=0.01)
+    assert to_download == whole and server.sent["model.safetensors"] < whole / 10
+    assert not list(scratch.glob("home/**/snapshots/*/*"))
+
+
 @pytest.mark.parametrize(
     ("case", "cause", "kept"),
     [
@@ -83,6 +95,7 @@ def test_an_upload_holds_the_new_model_and_nothing_else(online):
         ("misnamed", "not a hub name", False),
         ("forbidden", "hf upload me/forbidden", True),
         ("gated", "is gated", False),
+        ("unplanned", "is gated", False),
         ("misspelt", "Check the spelling", False),
     ],
 )
@@ -113,8 +126,11 @@ def test_without_a_network_a_cached_model_converts(source, tmp_path):
     (cached / "refs").mkdir()
     (cached / "refs/main").write_text(commit)
     cases = {"cached": ("them/cached", {}, ""), "absent": ("them/absent", {}, "")}
+    cases["planned"] = "them/cached", {"dry_run": True}, ""
     with hub.running() as server:
         said = outcomes(tmp_path, server.url, cases, HF_HUB_OFFLINE="1")
     assert said["cached"] == "ok" and "is not cached" in said["absent"]
+    size = (tmp_path / "cached/model.safetensors").stat().st_size
+    assert said["planned"] == [pytest.approx(size, rel=0.01), 0]
     card = (tmp_path / "cached/README.md").read_text()
     assert "base_model: them/cached" in card and "license: apache-2.0" in card

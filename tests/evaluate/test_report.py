@@ -1,5 +1,3 @@
-from html.parser import HTMLParser
-
 import numpy as np
 import pytest
 
@@ -7,6 +5,7 @@ from mlx_hadamard import perplexity
 from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.evaluate.probes import probe
 from support.models import edited
+from support.pages import Page
 
 
 def probed(model, reference):
@@ -29,20 +28,6 @@ def test_rotation_alone_shows_no_error(source, converted, rotation):
     assert len(blocks) == 2 and max(max(b.own_error, b.total_error) for b in blocks) < 1e-3
     if rotation == "online":
         assert all(b.outlier_after < 0.6 * b.outlier_before for b in blocks)
-
-
-class Page(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.tags, self.links, self.text = [], [], ""
-        self.feed(html)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        self.links += [value for name, value in attributes if name in ("src", "href")]
-
-    def handle_data(self, data):
-        self.text += data
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5_moe", "gemma4_text"])

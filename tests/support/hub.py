@@ -1,11 +1,15 @@
-"""A stand-in for the Hugging Face hub on loopback: enough of it to publish and to refuse."""
+"""A stand-in for the Hugging Face hub on loopback: enough to publish, to serve and to refuse."""
 
 import base64
 import contextlib
 import hashlib
 import json
+import re
 import threading
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+_COMMIT = "1" * 40
 
 
 class _Hub(BaseHTTPRequestHandler):
@@ -23,12 +27,35 @@ class _Hub(BaseHTTPRequestHandler):
     def _body(self):
         return self.rfile.read(int(self.headers["Content-Length"]))
 
+    def do_HEAD(self):
+        data = self.server.hosted[self.path.rpartition("/")[2]]
+        tag, span = hashlib.sha1(data).hexdigest(), re.findall(r"\d+", self.headers["Range"] or "")
+        data = data[int(span[0]) : int(span[1]) + 1] if span else data
+        self.send_response(206 if span else 200)
+        for header in ("Content-Length", len(data)), ("ETag", tag), ("X-Repo-Commit", _COMMIT):
+            self.send_header(*header)
+        self.end_headers()
+        return data
+
     def do_GET(self):
         if "whoami" in self.path:
             known = self.headers["Authorization"] == "Bearer good"
             self._reply(
                 {"name": "me"} if known else {"error": "Invalid token"}, 200 if known else 401
             )
+        elif self.path.startswith("/api/models/them/hosted"):
+            sizes = {name: len(data) for name, data in self.server.hosted.items()}
+            tree = [{"type": "file", "path": p, "size": n, "oid": "0"} for p, n in sizes.items()]
+            about = {
+                "id": "them/hosted",
+                "sha": _COMMIT,
+                "siblings": [{"rfilename": p} for p in sizes],
+            }
+            self._reply(tree if "/tree/" in self.path else about)
+        elif self.path.startswith("/them/hosted/"):
+            data = self.do_HEAD()
+            self.wfile.write(data)
+            self.server.sent[self.path.rpartition("/")[2]] += len(data)
         elif "/tree/" in self.path:
             self._reply(
                 [{"type": "file", "path": p, "size": 1, "oid": "0"} for p in self.server.files]
@@ -77,6 +104,7 @@ class _Hub(BaseHTTPRequestHandler):
 def running():
     with ThreadingHTTPServer(("127.0.0.1", 0), _Hub) as server:
         server.url, server.files, server.blobs = f"http://127.0.0.1:{server.server_port}", {}, {}
+        server.hosted, server.sent = {}, Counter()  # the files of them/hosted, and bytes of each
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
             yield server

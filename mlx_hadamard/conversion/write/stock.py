@@ -1,17 +1,13 @@
 """What `mlx_lm.convert -q` would have made of the source, scored like the conversion."""
 
-import contextlib
-import io
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
-import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
-from mlx_lm.utils import quantize_model
 
-from ...checkpoint.loading import Checkpoint
 from ...checkpoint.streaming import Streamed
 from ...evaluate.scoring import score
+from ...evaluate.stock import Rounded
 from ...kernels import Scheme
 from ...quant.codecs.registry import config_entries, describe
 from ..job import Job
@@ -29,18 +25,6 @@ class Stock:
     top1_agreement: float
 
 
-@dataclass(frozen=True)
-class _Rounded(Checkpoint):
-    """Its weights are lazy, so each is rounded when its decoder layer is reached."""
-
-    scheme: Scheme | None = None
-
-    def plain_model(self) -> nn.Module:
-        assert self.scheme is not None
-        with contextlib.redirect_stdout(io.StringIO()):
-            return quantize_model(super().plain_model(), {}, **asdict(self.scheme))[0].eval()
-
-
 def _rival(scheme: Scheme, bpw: float | None) -> Scheme:
     """The same scheme if mlx-lm has it, and otherwise its smallest that is at least as large."""
     if bpw is None and config_entries({"": scheme})[0]:
@@ -51,7 +35,7 @@ def _rival(scheme: Scheme, bpw: float | None) -> Scheme:
 
 def _scored(job: Job, scheme: Scheme, windows: np.ndarray) -> Stock:
     source, layers = job.original, job.original.layout.decoder_layers
-    rounded = _Rounded(**vars(source.checkpoint), scheme=scheme)
+    rounded = Rounded(**vars(source.checkpoint), scheme=scheme)
     size = sum(x.nbytes for _, x in tree_flatten(rounded.plain_model().parameters()))
     theirs, original = Streamed(rounded, layers), Streamed(source.checkpoint, layers)
     found = score(theirs, windows, original, lambda _, *steps: job.progress(_STAGE, *steps))
