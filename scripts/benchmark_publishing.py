@@ -13,7 +13,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from multiprocessing import get_context
 from pathlib import Path
@@ -58,7 +59,7 @@ def _converting(*arguments: Any, **settings: Any) -> tuple[Any, int, list[Row]]:
     return result, _peak(), list(stages.values())
 
 
-def _running(folder: Path) -> int:
+def _running(folder: str) -> int:
     writer = Generator.open(Checkpoint.open(folder), Sampling(8))
     writer.complete(list(range(10, 10 + CONTEXT - 8)))
     return _peak()
@@ -69,26 +70,38 @@ def _alone(function: Callable[..., Any], *arguments: Any, **settings: Any) -> An
         return pool.submit(function, *arguments, **settings).result()
 
 
-def dry_run(args: argparse.Namespace, work: Path) -> Iterator[Row]:
-    convert = partial(_alone, _converting, args.model, work / "one", **args.settings)
-    began, (plan, *_) = time.time(), convert(dry_run=True, context=CONTEXT)
+@dataclass(frozen=True)
+class Trial:
+    args: argparse.Namespace
+    work: Path
+
+    def convert(self, name: str, **settings: Any) -> tuple[Any, int, list[Row]]:
+        settings |= self.args.settings
+        return _alone(_converting, self.args.model, self.work / name, **settings)
+
+    @cached_property
+    def one(self) -> tuple[Any, int, list[Row]]:
+        return self.convert("one")
+
+
+def dry_run(trial: Trial) -> Iterator[Row]:
+    began, (plan, *_) = time.time(), trial.convert("plan", dry_run=True, context=CONTEXT)
     yield {"what": "the dry run", "seconds": time.time() - began}
-    made, peak, stages = convert()
+    made, peak, stages = trial.one
     yield from stages
     for what, estimate, real in (
         ("bytes", plan.bytes, made.bytes),
         ("memory to convert", plan.convert_memory_bytes, peak),
-        ("memory to run", plan.run_memory_bytes, _alone(_running, work / "one")),
+        ("memory to run", plan.run_memory_bytes, _alone(_running, made.path)),
         ("seconds", plan.seconds, made.seconds),
     ):
         yield {"what": what, "estimate": estimate, "real": real, "ratio": estimate / real}
 
 
-def sizes(args: argparse.Namespace, work: Path) -> Iterator[Row]:
-    convert = partial(_alone, _converting, args.model, **args.settings)
-    one, three = convert(work / "alone", bits=4)[0], convert(work / "set", bits=[3, 4, 6])[0][0]
-    names = [path.name for path in (work / "alone").iterdir()]
-    same = filecmp.cmpfiles(work / "alone", work / "set-4bit", names, shallow=False)[0]
+def sizes(trial: Trial) -> Iterator[Row]:
+    one, three = trial.one[0], trial.convert("set", bits=[3, 4, 6])[0][1]
+    names = [path.name for path in Path(one.path).iterdir()]
+    same = filecmp.cmpfiles(one.path, three.path, names, shallow=False)[0]
     yield {
         "one_size_seconds": one.seconds,
         "three_sizes_seconds": three.seconds,
@@ -97,14 +110,15 @@ def sizes(args: argparse.Namespace, work: Path) -> Iterator[Row]:
     }
 
 
-def size(args: argparse.Namespace, work: Path) -> Iterator[Row]:
-    wanted = [round(megabytes * 1e6) for megabytes in args.megabytes]
-    made = mlx_hadamard.convert(args.model, work / "sized", size=wanted, **args.settings)
-    for limit, each in zip(wanted, made, strict=True):
-        yield {"size": limit, "bytes": each.bytes, "unused": 1 - each.bytes / limit}
+def size(trial: Trial) -> Iterator[Row]:
+    wanted = [round(megabytes * 1e6) for megabytes in trial.args.megabytes]
+    for limit, each in zip(wanted, trial.convert("sized", size=wanted)[0], strict=True):
+        found = sum(path.stat().st_size for path in Path(each.path).glob("*.safetensors"))
+        yield {"size": limit, "bytes": found, "unused": 1 - found / limit}
 
 
-def stock(args: argparse.Namespace, work: Path) -> Iterator[Row]:
+def stock(trial: Trial) -> Iterator[Row]:
+    args, work = trial.args, trial.work
     with redirect_stdout(None):
         mlx_lm.convert(args.model, work / "stock", quantize=True)
     settings = dict(reference=args.model, stock=True, context=CONTEXT, windows=args.windows)
@@ -121,8 +135,8 @@ def stock(args: argparse.Namespace, work: Path) -> Iterator[Row]:
 def main() -> None:
     parts = {part.__name__: part for part in (dry_run, sizes, size, stock)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=parts)
     parser.add_argument("model")
+    parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--settings", type=json.loads, default={}, help="of `convert`, as JSON")
     parser.add_argument(
         "--megabytes", type=float, nargs="+", default=[50, 75, 100], help="for size"
@@ -132,7 +146,8 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        report(parts[args.part](args, Path(scratch)), args.json)
+        trial = Trial(args, Path(scratch))
+        report((row for name in args.parts for row in parts[name](trial)), args.json)
 
 
 if __name__ == "__main__":

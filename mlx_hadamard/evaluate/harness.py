@@ -44,7 +44,7 @@ class Tasks(TaskManager):
             loaded = super().load(task_list)
         except Exception as error:  # from YAML, the hub's client or the datasets library
             raise InputError(f"Cannot load {some(task_list)}: {first_line(error)}") from None
-        if unsafe := [name for name, task in loaded["tasks"].items() if task.UNSAFE_CODE]:
+        if unsafe := [name for name, task in loaded["tasks"].items() if task.config.unsafe_code]:
             raise InputError(f"{some(unsafe)} would run code that the model writes, so is refused.")
         return loaded
 

@@ -14,6 +14,11 @@ from support.oracle import kl, log_softmax
 from support.pages import Page
 
 SHORT = dict(context=100, windows=3)
+OLD_ROPE = dict(rope_parameters=None, rope_theta=500.0)  # the only form that mlx-lm reads
+
+
+def figures(result):
+    return {key: x for key, x in vars(result).items() if key not in ("model", "tokens_per_second")}
 
 
 def windows_of(folder):
@@ -44,9 +49,9 @@ def test_each_figure_is_what_plain_mlx_lm_and_numpy_give(
     )
     size = (models[0] / "model.safetensors").stat().st_size
     parameters = sum(x.size for x in mx.load(str(folder / "model.safetensors")).values())
-    assert vars(rounded) == pytest.approx(
+    assert rounded.model == str(models[0])
+    assert figures(rounded) == pytest.approx(
         {
-            "model": str(models[0]),
             "bytes": size,
             "bits_per_weight": 8 * size / parameters,
             "perplexity": np.exp(-losses.mean()),
@@ -65,11 +70,11 @@ def test_each_figure_is_what_plain_mlx_lm_and_numpy_give(
     ("kind", "changes"), [("llama", {"torch_dtype": "float16"}), ("qwen3_moe", {})]
 )
 def test_the_stock_row_is_that_of_a_folder_from_mlx_lm(source, text, tmp_path, kind, changes):
-    folder = source(kind, rope_parameters=None, rope_theta=500.0, **changes)
+    folder = source(kind, **OLD_ROPE, **changes)
     mlx_lm.convert(str(folder), tmp_path / "theirs", quantize=True)
     real, row = compare(tmp_path / "theirs", text, reference=folder, stock=True, **SHORT)
     assert row.model == "mlx_lm.convert -q" and row.kl > 1e-3
-    assert vars(row) == pytest.approx(vars(real) | {"model": row.model}, rel=2e-3)
+    assert figures(row) == pytest.approx(figures(real), rel=2e-3)
     with pytest.raises(InputError, match="unquantized original"):
         compare([], text, reference=tmp_path / "theirs", stock=True)
 
@@ -117,12 +122,12 @@ def test_mistakes_are_found_before_any_scoring(source, text, tmp_path):
 
 def test_perplexity_takes_loaded_models_and_a_list_of_strings(source, converted, tmp_path):
     documents, model = [TEXT[:400], TEXT[400:900]], converted(source())
+    original = source(**OLD_ROPE)
     (tmp_path / "both.txt").write_text("\n\n".join(documents), encoding="utf-8")
-    wanted = vars(perplexity(model, tmp_path / "both.txt", reference=source()))
+    wanted = figures(perplexity(model, tmp_path / "both.txt", reference=original))
     loaded = load(model)
     loaded[0].train()
-    found = vars(perplexity(loaded, documents, reference=mlx_lm.load(str(source()))))
-    del found["tokens_per_second"], wanted["tokens_per_second"]
+    found = figures(perplexity(loaded, documents, reference=mlx_lm.load(str(original))))
     assert found == pytest.approx(wanted, rel=0.05) and found["perplexity"] == wanted["perplexity"]
     assert loaded[0].training and found["context"] == 256
     for arguments, settings, said in (

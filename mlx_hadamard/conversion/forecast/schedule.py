@@ -1,6 +1,6 @@
 """The time of each stage of a conversion: its work, counted from shapes, at this device's rates.
 
-The factors count passes. `scripts/benchmark_publishing.py dry_run` times the same stages:
+The factors count passes. `scripts/benchmark_publishing.py MODEL dry_run` times the same stages:
 run it after changing one.
 """
 
