@@ -13,21 +13,47 @@ from mlx_lm.models.cache import KVCache, QuantizedKVCache, make_prompt_cache
 from measuring import Row, report, scores
 from mlx_hadamard import convert, load
 from mlx_hadamard.evaluate.perplexity import open_pair, read_windows
-from mlx_hadamard.kvcache.cache import RotatedKVCache
+from mlx_hadamard.kvcache.cache import FIRST, RECENT, STEP, RotatedKVCache, packing_points
 
 CONTEXT = 2048
+
+
+def _rounded(x: mx.array) -> mx.array:
+    return mx.dequantize(*mx.quantize(x, 64, 4))
 
 
 class PeerCache(KVCache):
     """The values that mlx-lm's 4-bit cache holds. Its own attention takes minutes on a CPU."""
 
     def update_and_fetch(self, *new: mx.array) -> Any:
-        return super().update_and_fetch(*(mx.dequantize(*mx.quantize(x, 64, 4)) for x in new))
+        return super().update_and_fetch(*map(_rounded, new))
 
 
-def with_peer_cache(name: str) -> Any:
+class SparingPeerCache(KVCache):
+    """mlx-lm's rounding, of only those tokens that this package's cache has packed by then."""
+
+    def update_and_fetch(self, *new: mx.array) -> Any:
+        end = FIRST + max(self.offset - FIRST - RECENT, 0) // STEP * STEP
+        sides = super().update_and_fetch(*new)
+        if end == FIRST:
+            return sides
+        parts = (mx.split(x, [FIRST, end], axis=2) for x in sides)
+        return tuple(mx.concatenate([a, _rounded(b), c], axis=2) for a, b, c in parts)
+
+
+def with_peer_cache(name: str, sparing: bool = False) -> Any:
     model = load(name)[0]
-    return lambda tokens, cache: model(tokens, cache=[PeerCache() for _ in model.layers])
+
+    def logits(tokens: mx.array, cache: None) -> mx.array:
+        own = [(SparingPeerCache if sparing else PeerCache)() for _ in model.layers]
+        runs = mx.split(tokens, packing_points(0, tokens.shape[1]) if sparing else [], axis=1)
+        found = []
+        for run in runs:
+            found.append(model(run, cache=own))
+            mx.eval(found[-1])
+        return mx.concatenate(found, axis=1)
+
+    return logits
 
 
 def sizes(model: nn.Module) -> Iterator[Row]:
@@ -51,7 +77,11 @@ def sizes(model: nn.Module) -> Iterator[Row]:
 def caches(name: str, _: Path, __: str) -> dict[str, Any]:
     ours = {f"{bits}-bit cache": load(name, kv_bits=bits)[0] for bits in (4, 3, 2)}
     ours["8-bit keys, 4-bit values"] = load(name, key_bits=8, value_bits=4)[0]
-    return {"mlx-lm's 4-bit cache": with_peer_cache(name)} | ours
+    theirs = {
+        "mlx-lm's 4-bit cache": with_peer_cache(name),
+        "mlx-lm's 4-bit cache, the same tokens precise": with_peer_cache(name, sparing=True),
+    }
+    return theirs | ours
 
 
 def activations(name: str, work: Path, effort: str) -> dict[str, Any]:

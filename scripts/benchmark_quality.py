@@ -1,8 +1,16 @@
 """KL from the original, of this package's conversions and of other quantizers', by one evaluator.
 
-A recipe is a peer's name, or `convert`'s arguments: `bits=3`, `bpw=4.5,effort=best`. Among those,
-`without=scales+solver` leaves steps out. Outputs and results are kept in the work folder, and what
-is there is not made again.
+A recipe is a peer's name, or `convert`'s arguments: `bits=3`, `bpw=4.5,effort=best`. These can be
+added, after a comma:
+
+  embedding=whole         leave the embedding and the head unquantized, so that only the decoder
+                          layers differ. `bpw` is then theirs alone
+  embedding=4             for a peer: round them plainly, in place of its own default
+  bpw=, low_bits=, high_bits=   for the peer `dynamic`
+  size_of=Q4_K_M          for `convert`: within the size of that earlier recipe
+  without=scales+solver   for `convert`: leave steps out
+
+Outputs and results are kept in the work folder, and what is there is not made again.
 """
 
 import argparse
@@ -10,22 +18,29 @@ import contextlib
 import dataclasses
 import json
 import re
+import shutil
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from measuring import Row, in_float32, report, scores, seconds
+from measuring import Row, in_float32, report, scores
 from mlx_hadamard import convert, kernels
-from mlx_hadamard.checkpoint.files import weight_bytes
+from mlx_hadamard.checkpoint.files import weight_bytes, weight_files
+from mlx_hadamard.checkpoint.headers import stored_tensors
+from mlx_hadamard.conversion.solve import plan
 from mlx_hadamard.evaluate.perplexity import open_pair, read_windows
+from mlx_hadamard.models.layers import EMBEDDINGS
 from mlx_hadamard.text.windows import cut
-from peers import PEERS, Peers, Settings
+from peers import END_TO_END, PEERS, PLAIN, Peers, Settings, Sizes, swap_embeddings
 
 CONTEXT = 1024
 
@@ -48,27 +63,94 @@ WITHOUT = {
 }
 
 
-def settings_of(recipe: str) -> dict[str, Any]:
-    settings = dict(pair.split("=") for pair in recipe.split(","))
+_OWN_TEXT = {"effort", "seed", "quantize", "calibration", "calibration_tokens"}
+
+
+def parse(recipe: str) -> tuple[str | None, dict[str, Any]]:
+    """The peer's name, if it is a peer's, and the settings."""
+    parts = recipe.split(",")
+    peer = parts.pop(0) if parts[0] in PEERS else None
+    if not all("=" in part for part in parts):
+        sys.exit(f"{recipe} is neither a peer nor a list of settings such as bits=3.")
+    settings = dict(part.split("=", 1) for part in parts)
     for key, value in settings.items():
         with contextlib.suppress(ValueError):
             settings[key] = json.loads(value)
-    return settings
+    return peer, settings
 
 
-def make(recipe: str, peers: Peers, folder: Path) -> None:
+def _without_embeddings(vocabulary: int) -> Any:
+    quantizable = plan._quantizable
+
+    def inside(layer: nn.Module) -> bool:
+        looked_up = isinstance(layer, EMBEDDINGS)
+        return quantizable(layer) and not looked_up and len(layer.weight) != vocabulary
+
+    return mock.patch.object(plan, "_quantizable", inside)
+
+
+def make_ours(peers: Peers, folder: Path, settings: dict[str, Any]) -> None:
     with contextlib.ExitStack() as stack:
-        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
-        if recipe in PEERS:
-            with kernels.recycling_buffers(8 << 30):
-                return PEERS[recipe](peers, folder)
-        settings = settings_of(recipe)
         for step in filter(None, settings.pop("without", "").split("+")):
             for name, stand_in in WITHOUT[step].items():
                 module, _, function = f"mlx_hadamard.{name}".rpartition(".")
                 stack.enter_context(mock.patch.object(sys.modules[module], function, stand_in))
+        if settings.get("embedding") == "whole":
+            del settings["embedding"]
+            stack.enter_context(_without_embeddings(peers.source.layout.vocabulary))
+            if "bpw" in settings:
+                settings["bpw"] = peers.overall_bpw(settings["bpw"])
         convert(peers.model, folder, **settings)
-    return None
+
+
+def _maker(recipe: str, peers: Peers, results: dict[str, Row]) -> Callable[[Path], Sizes | None]:
+    """The text and the recipes that this one builds on are made here, before its clock starts."""
+    peer, settings = parse(recipe)
+    if peer is None:
+        if other := settings.pop("size_of", None):
+            settings["size"] = make(other, peers, results)["bytes"]
+        if not settings.keys() & _OWN_TEXT:
+            settings |= dict(
+                calibration=peers.calibration, calibration_tokens=peers.settings.tokens
+            )
+        return partial(make_ours, peers, settings=settings)
+    if peer not in PLAIN:
+        assert peers.text
+    embedding = settings.pop("embedding", None)
+    if embedding and (settings or peer in END_TO_END):
+        if embedding != "whole" or peer not in END_TO_END:
+            sys.exit(f"{peer} cannot be run as {recipe}.")
+        settings["whole_embeddings"] = True
+    elif embedding:
+        make(peer, peers, results)
+        bits = None if embedding == "whole" else embedding
+        return partial(swap_embeddings, peers, peers.work / peer, bits=bits)
+    return kernels.recycling_buffers(8 << 30)(partial(PEERS[peer], peers, **settings))
+
+
+def _keep(results: dict[str, Row], work: Path) -> None:
+    (work / "results.json").write_text(json.dumps(results, indent=1))
+
+
+def make(recipe: str, peers: Peers, results: dict[str, Row]) -> Row:
+    folder = peers.work / recipe
+    if recipe in results and folder.exists():
+        return results[recipe]
+    shutil.rmtree(folder, ignore_errors=True)  # a peer was stopped as it wrote
+    with contextlib.redirect_stdout(sys.stderr):
+        maker = _maker(recipe, peers, results)
+        began, sizes = time.perf_counter(), maker(folder)
+    took, size = time.perf_counter() - began, sum(sizes.values()) if sizes else weight_bytes(folder)
+    sizes = sizes or {name: x.size for name, x in stored_tensors(weight_files(folder)).items()}
+    in_blocks = sum(count for name, count in sizes.items() if peers.source.layout.stage_of(name))
+    results[recipe] = {
+        "bytes": size,
+        "bpw": 8 * size / peers.source.parameters,
+        "bpw_in_blocks": 8 * in_blocks / peers.block_parameters,
+        "seconds": took,
+    }
+    _keep(results, peers.work)
+    return results[recipe]
 
 
 def chat_windows(text: Path, tokenizer: TokenizerWrapper, count: int) -> np.ndarray:
@@ -81,16 +163,11 @@ def chat_windows(text: Path, tokenizer: TokenizerWrapper, count: int) -> np.ndar
     return cut(np.array(tokens), CONTEXT, [])[:count]
 
 
-def rows(args: argparse.Namespace, peers: Peers, work: Path) -> Iterator[Row]:
-    saved = work / "results.json"
+def rows(args: argparse.Namespace, peers: Peers) -> Iterator[Row]:
+    work, saved = peers.work, peers.work / "results.json"
     results = json.loads(saved.read_text()) if saved.exists() else {}
-    for recipe in (recipe for recipe in args.recipes if not (work / recipe).exists()):
-        if recipe in PEERS and not recipe.startswith(("rounding", "mixed")):
-            assert peers.text  # sampled before the clock starts
-        took = seconds(lambda: make(recipe, peers, work / recipe))  # noqa: B023
-        size = weight_bytes(work / recipe)
-        results[recipe] = {"bpw": 8 * size / peers.source.parameters, "seconds": took}
-        saved.write_text(json.dumps(results, indent=1))
+    for recipe in args.recipes:
+        make(recipe, peers, results)
 
     checkpoints, tokenizer = open_pair(args.model, None, False)
     kl, perplexity = ("chat_kl", "chat_perplexity") if args.chat else ("kl", "perplexity")
@@ -106,11 +183,11 @@ def rows(args: argparse.Namespace, peers: Peers, work: Path) -> Iterator[Row]:
         results.setdefault("original", {})[perplexity] = original[1]
         for recipe, pair in zip(new, found, strict=True):
             results[recipe] |= dict(zip((kl, perplexity), pair, strict=True))
-        saved.write_text(json.dumps(results, indent=1))
+        _keep(results, work)
     yield {"recipe": "original", **results.get("original", {})}
-    stock = results.get("rounding", {}).get(kl)
     for recipe in args.recipes:
-        row = results[recipe]
+        row, alike = results[recipe], ",embedding=whole" * ("embedding=whole" in recipe)
+        stock = results.get(f"rounding{alike}", {}).get(kl)
         yield {
             "recipe": recipe,
             **row,
@@ -119,11 +196,15 @@ def rows(args: argparse.Namespace, peers: Peers, work: Path) -> Iterator[Row]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog=f"Peers: {', '.join(PEERS)}.")
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog=f"Peers: {', '.join(PEERS)}.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("model")
     parser.add_argument("recipes", nargs="+")
     parser.add_argument("--text", type=Path, required=True, help="wiki.test.raw, for the docs")
-    parser.add_argument("--work", type=Path, required=True, help="one for each text")
+    parser.add_argument("--work", type=Path, required=True, help="one for each text and --tokens")
     parser.add_argument("--windows", type=int, default=16, help="of 1024 tokens; 0 only converts")
     parser.add_argument("--chat", action="store_true", help="score the text as chats")
     parser.add_argument("--json", action="store_true")
@@ -135,8 +216,10 @@ def main() -> None:
     args = parser.parse_args()
     work = args.work / Path(args.model).name
     work.mkdir(parents=True, exist_ok=True)
-    peers = Peers(args.model, Settings(*(getattr(args, field.name) for field in fields)))
-    report(rows(args, peers, work), args.json)
+    for recipe in args.recipes:
+        parse(recipe)  # a slip in the last should not show only after hours
+    peers = Peers(args.model, Settings(*(getattr(args, field.name) for field in fields)), work)
+    report(rows(args, peers), args.json)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""Other MLX quantizers, run on the calibration tokens that `convert` uses at default effort.
+"""Other quantizers, run on the calibration tokens that `convert` uses at default effort.
 
 Each runs its own code, in float32 and with the fast BLAS. GPTQ and DWQ also get this package's
-attention kernels. All round to 4 bits in groups of 64, the embedding too, so the sizes are equal.
+attention kernels. MLX's round to 4 bits in groups of 64, and treat the embedding and the head as
+they do by default.
 """
 
 import functools
@@ -11,6 +12,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import mlx.core as mx
@@ -18,26 +20,31 @@ import mlx.nn as nn
 import mlx.optimizers
 import mlx_lm
 import numpy as np
-from mlx_lm.quant import awq, dwq, gptq
+from mlx.utils import tree_flatten, tree_unflatten
+from mlx_lm.quant import awq, dwq, dynamic_quant, gptq
 from mlx_lm.utils import quantize_model, save
 
 from mlx_hadamard import kernels
+from mlx_hadamard.conversion.calibrate import saved
 from mlx_hadamard.conversion.calibrate.sampling import sample
 from mlx_hadamard.conversion.notes import Notes
 from mlx_hadamard.conversion.recipe import EFFORTS
 from mlx_hadamard.conversion.source.opening import Source, open_source
 from mlx_hadamard.models.acceleration import accelerate
 from mlx_hadamard.models.fast_path import install_fast_path
+from mlx_hadamard.portable.layers import extend
 from mlx_hadamard.progress import silent
 from mlx_hadamard.ranks import ONE_RANK
 
 SCHEME = {"bits": 4, "group_size": 64}
+Sizes = dict[str, int]  # the bytes of each tensor
 
 
 @dataclass(frozen=True)
 class Settings:
     """Sized so that no peer takes much longer than `--effort best` on two cores."""
 
+    tokens: int = EFFORTS["default"].tokens  # to calibrate on, for this package too
     awq_windows: int = 16
     awq_grid: int = 10
     dwq_passes: int = 1  # three passes score worse on SmolLM2-135M
@@ -46,10 +53,19 @@ class Settings:
     auto_round_python: str = sys.executable
 
 
+class _Whole(nn.Module):
+    """Mixin for a layer that mlx-lm's tools pass over."""
+
+    @property
+    def to_quantized(self) -> Any:
+        raise AttributeError("to_quantized")
+
+
 @dataclass(frozen=True)
 class Peers:
     model: str
     settings: Settings
+    work: Path
 
     @functools.cached_property
     def source(self) -> Source:
@@ -57,23 +73,56 @@ class Peers:
         return open_source(self.model, Notes())
 
     @functools.cached_property
+    def calibration(self) -> Path:
+        """What `convert` samples, as `--save-calibration` writes it."""
+        path, effort = self.work / f"calibration-{self.settings.tokens}.jsonl", EFFORTS["default"]
+        if not path.exists():
+            shape = -(-self.settings.tokens // effort.window) + effort.held_out, effort.window
+            windows = sample(self.source, shape, seed=0, ranks=ONE_RANK, progress=silent)
+            saved.save(path, windows.tolist(), effort.held_out, self.source, overwrite=False)
+        return path
+
+    @functools.cached_property
     def text(self) -> list[np.ndarray]:
         """The held-out windows, and those to calibrate on."""
-        effort = EFFORTS["default"]
-        count = effort.tokens // effort.window + effort.held_out
-        windows = sample(
-            self.source, (count, effort.window), seed=0, ranks=ONE_RANK, progress=silent
-        )
-        return np.split(windows, [effort.held_out])
+        _, windows, held_out = saved.read(self.calibration, self.source)
+        return np.split(windows, [held_out])
 
-    def float32(self) -> nn.Module:
+    @functools.cached_property
+    def block_parameters(self) -> int:
+        tensors = tree_flatten(self.source.checkpoint.plain_model().parameters())
+        return sum(x.size for name, x in tensors if self.source.layout.stage_of(name))
+
+    def overall_bpw(self, in_blocks: float) -> float:
+        """Of a model that has so many bits a weight in its decoder layers, and the rest whole."""
+        share = self.block_parameters / self.source.parameters
+        return share * in_blocks + (1 - share) * 8 * self.source.dtype.size
+
+    def embeddings(self, model: nn.Module) -> dict[str, nn.Module]:
+        """With the head, by their paths."""
+        layout, modules = self.source.layout, dict(model.named_modules())
+        return {path: modules[path] for path in layout.shapes if not layout.stage_of(path)}
+
+    def float32(self, whole_embeddings: bool = False) -> nn.Module:
         model = self.source.checkpoint.plain_model()
         model.set_dtype(mx.float32)
+        for layer in self.embeddings(model).values() if whole_embeddings else ():
+            extend(layer, _Whole)
         return model
 
-    def save(self, folder: Path, model: nn.Module, config: dict) -> None:
-        model.set_dtype(self.source.dtype)
+    def save(self, folder: Path, model: nn.Module, config: dict, dtype: Any = None) -> None:
+        model.set_dtype(dtype or self.source.dtype)
         save(folder, self.source.checkpoint.folder, model, self.source.tokenizer, config)
+
+
+def swap_embeddings(peers: Peers, made: Path, folder: Path, bits: int | None) -> None:
+    """The model in `made` with the source's embedding and head: whole, or rounded plainly."""
+    model, config = mlx_lm.utils.load_model(made)
+    layers = peers.embeddings(peers.source.checkpoint.plain_model())
+    if bits:
+        layers = {path: x.to_quantized(**SCHEME | {"bits": bits}) for path, x in layers.items()}
+    model.update_modules(tree_unflatten(list(layers.items())))
+    peers.save(folder, model, awq.update_config(model, config))
 
 
 def rounding(peers: Peers, folder: Path, **settings: object) -> None:
@@ -87,7 +136,7 @@ def run_gptq(peers: Peers, folder: Path) -> None:
         model,
         mx.array(peers.text[1]),
         **SCHEME,
-        fallback_bits=4,
+        fallback_bits=6,
         fallback_group_size=64,
         batch_size=2,
     )
@@ -106,16 +155,16 @@ def run_awq(peers: Peers, folder: Path) -> None:
         sys.exit(f"mlx-lm's AWQ does not know {config['model_type']} models.")
     with mock.patch.object(nn.QuantizedLinear, "__call__", _through_blas):
         awq.awq_quantize(
-            model, mx.array(windows), layout[config["model_type"]], **SCHEME, embed_group_size=64,
+            model, mx.array(windows), layout[config["model_type"]], **SCHEME,
             n_grid=settings.awq_grid,
         )  # fmt: skip
     peers.save(folder, model, awq.update_config(model, config))
 
 
-def run_dwq(peers: Peers, folder: Path) -> None:
+def run_dwq(peers: Peers, folder: Path, whole_embeddings: bool = False) -> None:
     checkpoint, settings = peers.source.checkpoint, peers.settings
     teacher = checkpoint.model()
-    student, config = quantize_model(peers.float32(), checkpoint.config, **SCHEME)
+    student, config = quantize_model(peers.float32(whole_embeddings), checkpoint.config, **SCHEME)
     accelerate(student.freeze(), checkpoint.config, merged=False)
     held_out, windows = ([(row.tolist(), 0) for row in part] for part in peers.text)
     optimizer = mlx.optimizers.Adam(settings.dwq_learning_rate, bias_correction=True)
@@ -131,8 +180,31 @@ def run_dwq(peers: Peers, folder: Path) -> None:
     peers.save(folder, student, config)
 
 
+def run_dynamic(
+    peers: Peers,
+    folder: Path,
+    whole_embeddings: bool = False,
+    bpw: float = 5.0,
+    low_bits: int = 4,
+    high_bits: int = 5,
+) -> None:
+    """The steps of `mlx_lm.dynamic_quant`, with its defaults."""
+    model, size = peers.float32(whole_embeddings), SCHEME["group_size"]
+    choices, windows = (low_bits, size, high_bits, size), mx.array(peers.text[1])
+    found = dict(dynamic_quant.estimate_sensitivities(model, windows, *choices, batch_size=1))
+    model.set_dtype(peers.source.dtype)
+    target = peers.overall_bpw(bpw) if whole_embeddings else bpw
+    threshold = dynamic_quant.estimate_threshold(model, found, target, *choices)
+
+    def scheme(path: str, _: nn.Module) -> dict[str, int]:
+        return SCHEME | {"bits": high_bits if found[path] > threshold else low_bits}
+
+    config = peers.source.checkpoint.config
+    peers.save(folder, *quantize_model(model, config, size, low_bits, quant_predicate=scheme))
+
+
 def run_auto_round(peers: Peers, folder: Path) -> None:
-    """Its export leaves the embedding whole. Plain rounding brings that to the others' size."""
+    """Its export leaves the embedding and the head whole."""
     settings, script = peers.settings, Path(__file__).with_name("peer_auto_round.py")
     with tempfile.TemporaryDirectory() as scratch:
         np.save(tokens := Path(scratch, "tokens.npy"), peers.text[1])
@@ -140,19 +212,36 @@ def run_auto_round(peers: Peers, folder: Path) -> None:
         command = [settings.auto_round_python, script, *map(str, arguments)]
         subprocess.run(command, check=True, stdout=sys.stderr)
         model, config = mlx_lm.utils.load_model(next(Path(scratch).rglob("config.json")).parent)
-        nn.quantize(model, **SCHEME)
-        config["quantization"] = config["quantization_config"] = dict(SCHEME)
-        peers.save(folder, model, config)
+        peers.save(folder, model, awq.update_config(model, config))
 
 
-PEERS: dict[str, Callable[[Peers, Path], None]] = {
+def run_llama_cpp(peers: Peers, folder: Path, kind: str) -> Sizes:
+    import peer_llama_cpp  # it needs the gguf package
+
+    packed = peer_llama_cpp.quantize(peers.source, peers.text[1], kind, peers.work)
+    model = peers.source.checkpoint.plain_model()
+    sizes = peer_llama_cpp.unpack(packed, model)
+    peers.save(folder, model, dict(peers.source.checkpoint.config), mx.float16)
+    return sizes
+
+
+PLAIN = {
     "rounding": rounding,
     "rounding-3": functools.partial(rounding, q_bits=3),
     "rounding-5": functools.partial(rounding, q_bits=5),
     "mixed_3_6": functools.partial(rounding, quant_predicate="mixed_3_6"),
     "mixed_4_6": functools.partial(rounding, quant_predicate="mixed_4_6"),
-    "gptq": run_gptq,
-    "awq": run_awq,
-    "dwq": run_dwq,
-    "auto-round": run_auto_round,
 }
+# These fit the decoder layers to the rounded embedding, so it cannot be swapped afterwards.
+END_TO_END = {"dwq": run_dwq, "dynamic": run_dynamic}
+LLAMA_CPP = {
+    kind: functools.partial(run_llama_cpp, kind=kind)
+    for kind in ("Q4_K_M", "IQ4_XS", "IQ3_M", "IQ3_XXS")
+}
+# A peer returns sizes if its folder is not what its users would keep.
+PEERS: dict[str, Callable[..., Sizes | None]] = (
+    PLAIN
+    | {"gptq": run_gptq, "awq": run_awq, "auto-round": run_auto_round}
+    | END_TO_END
+    | LLAMA_CPP
+)

@@ -12,14 +12,16 @@ from matplotlib.ticker import FormatStrFormatter
 SERIES = (
     ("mlx-lm, plain rounding", r"rounding(-\d)?", "o-", "#777777"),
     ("mlx-lm, mixed recipes", r"mixed_.*", "s", "#777777"),
-    ("mlx-lm, AWQ", r"awq", "^", "#009e73"),
-    ("mlx-lm, GPTQ", r"gptq", "v", "#e69f00"),
+    ("mlx-lm, AWQ", r"awq(,embedding=4)?", "^", "#009e73"),
+    ("mlx-lm, GPTQ", r"gptq(,embedding=4)?", "v", "#e69f00"),
     ("mlx-lm, DWQ", r"dwq", "x", "#cc79a7"),
-    ("auto-round", r"auto-round", "+", "#d55e00"),
-    ("mlx-hadamard --bpw", r"bpw=[\d.]+", "D--", "#56b4e9"),
+    ("mlx-lm, dynamic", r"dynamic(,\w+=[\d.]+)*", "<", "#009e73"),
+    ("llama.cpp", r"I?Q\d_\w+", "h", "#d55e00"),
+    ("auto-round", r"auto-round(,embedding=4)?", "+", "#d55e00"),
+    ("mlx-hadamard --bpw", r"(bpw|size_of)=[\w.-]+", "D--", "#56b4e9"),
     ("mlx-hadamard --bpw --effort best", r"bpw=[\d.]+,effort=best", "D-", "#0072b2"),
     ("mlx-hadamard --rotation fused", r"rotation=fused", "P", "#0072b2"),
-    ("mlx-hadamard --mode trellis", r"mode=trellis,bpw=[\d.]+", "*-", "#000000"),
+    ("mlx-hadamard --mode trellis", r"mode=trellis,(bpw|size_of)=[\w.-]+", "*-", "#000000"),
 )
 
 

@@ -9,12 +9,11 @@ import pytest
 from mlx_hadamard import InputError, compare, load, perplexity
 from mlx_hadamard.evaluate import reference, scoring
 from mlx_hadamard.evaluate.plot import linear_axis, log_axis
-from support.models import TEXT, edited, stock
+from support.models import OLD_ROPE, TEXT, edited, stock
 from support.oracle import kl, log_softmax
 from support.pages import Page
 
 SHORT = dict(context=100, windows=3)
-OLD_ROPE = dict(rope_parameters=None, rope_theta=500.0)  # the only form that mlx-lm reads
 
 
 def figures(result):
@@ -31,7 +30,7 @@ def windows_of(folder):
 def test_each_figure_is_what_plain_mlx_lm_and_numpy_give(
     source, converted, text, monkeypatch, kind, head_apart
 ):
-    folder, windows = source(kind), windows_of(source())
+    folder, windows = source(kind, **OLD_ROPE), windows_of(source())
     models, passes = [converted(folder), folder], []
     monkeypatch.setattr(scoring, "_LOGITS_AT_ONCE", 40 * 260)
     monkeypatch.setattr(

@@ -9,7 +9,7 @@ import pytest
 
 from mlx_hadamard import load
 from mlx_hadamard.evaluate import scoring
-from support.models import TEXT, stock
+from support.models import OLD_ROPE, TEXT, stock
 from support.oracle import log_softmax
 
 CHOICES = [" a", " b", " stone", " river"]
@@ -70,12 +70,13 @@ def test_choices_and_likelihoods_of_each_kind_of_output(
 
 
 def test_a_long_text_is_scored_in_windows_and_a_chat_is_answered(cli, source, task):
-    model, tokenizer = stock(source()), load(source())[1]
+    folder = source(**OLD_ROPE)
+    model, tokenizer = stock(folder), load(folder)[1]
     text, tokens = TEXT[:300], tokenizer.encode(TEXT[:300])
     nats = log_probability(model, [0], tokens[:256])
     nats += log_probability(model, tokens[-257:256], tokens[256:])
     rolling = task("rolling", [dict(question="", answer=text)], output_type="loglikelihood_rolling")
-    found = values(cli, source(), "--tasks", rolling)
+    found = values(cli, folder, "--tasks", rolling)
     assert found["rolling", "bits_per_byte"] == pytest.approx(
         -nats / np.log(2) / len(tokens), rel=1e-4
     )
@@ -94,7 +95,7 @@ def test_a_long_text_is_scored_in_windows_and_a_chat_is_answered(cli, source, ta
     records = [dict(question=q, answer=a) for q, a in zip(QUESTIONS, answers, strict=True)]
     limits = dict(until=[stop], max_gen_toks=4)
     writing = task("writing", records, output_type="generate_until", generation_kwargs=limits)
-    found = values(cli, source(), "--tasks", writing, "--apply-chat-template")
+    found = values(cli, folder, "--tasks", writing, "--apply-chat-template")
     assert found["writing", "exact_match"] == 7 / 8
 
 
