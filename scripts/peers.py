@@ -232,6 +232,7 @@ PLAIN = {
     "mixed_3_6": functools.partial(rounding, quant_predicate="mixed_3_6"),
     "mixed_4_6": functools.partial(rounding, quant_predicate="mixed_4_6"),
 }
+LAYERWISE = {"gptq": run_gptq, "awq": run_awq, "auto-round": run_auto_round}
 # These fit the decoder layers to the rounded embedding, so it cannot be swapped afterwards.
 END_TO_END = {"dwq": run_dwq, "dynamic": run_dynamic}
 LLAMA_CPP = {
@@ -239,9 +240,4 @@ LLAMA_CPP = {
     for kind in ("Q4_K_M", "IQ4_XS", "IQ3_M", "IQ3_XXS")
 }
 # A peer returns sizes if its folder is not what its users would keep.
-PEERS: dict[str, Callable[..., Sizes | None]] = (
-    PLAIN
-    | {"gptq": run_gptq, "awq": run_awq, "auto-round": run_auto_round}
-    | END_TO_END
-    | LLAMA_CPP
-)
+PEERS: dict[str, Callable[..., Sizes | None]] = PLAIN | LAYERWISE | END_TO_END | LLAMA_CPP
