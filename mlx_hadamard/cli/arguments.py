@@ -18,7 +18,11 @@ def _one_or_more(kind: Callable[[str], Any]) -> Callable[[str], Any]:
     """A flag's value, or if it has commas a list of values."""
 
     def value(text: str) -> Any:
-        return list(map(kind, text.split(","))) if "," in text else kind(text)
+        try:
+            return list(map(kind, text.split(","))) if "," in text else kind(text)
+        except ValueError:
+            problem = f"{text!r} is not a number, or numbers with commas between them"
+            raise argparse.ArgumentTypeError(problem) from None
 
     return value
 
