@@ -110,9 +110,7 @@ def _maker(recipe: str, peers: Peers, results: dict[str, Row]) -> Callable[[Path
         if other := settings.pop("size_of", None):
             settings["size"] = make(other, peers, results)["bytes"]
         if not settings.keys() & _OWN_TEXT:
-            settings |= dict(
-                calibration=peers.calibration, calibration_tokens=peers.settings.tokens
-            )
+            settings |= dict(calibration=peers.calibration, effort=peers.settings.effort)
         return partial(make_ours, peers, settings=settings)
     if peer not in PLAIN:
         assert peers.text
@@ -204,7 +202,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("recipes", nargs="+")
     parser.add_argument("--text", type=Path, required=True, help="wiki.test.raw, for the docs")
-    parser.add_argument("--work", type=Path, required=True, help="one for each text and --tokens")
+    parser.add_argument("--work", type=Path, required=True, help="one for each text and --effort")
     parser.add_argument("--windows", type=int, default=16, help="of 1024 tokens; 0 only converts")
     parser.add_argument("--chat", action="store_true", help="score the text as chats")
     parser.add_argument("--json", action="store_true")

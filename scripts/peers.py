@@ -1,4 +1,4 @@
-"""Other quantizers, run on the calibration tokens that `convert` uses at default effort.
+"""Other quantizers, run on the calibration tokens that `convert` uses.
 
 Each runs its own code, in float32 and with the fast BLAS. GPTQ and DWQ also get this package's
 attention kernels. MLX's round to 4 bits in groups of 64, and treat the embedding and the head as
@@ -44,7 +44,7 @@ Sizes = dict[str, int]  # the bytes of each tensor
 class Settings:
     """Sized so that no peer takes much longer than `--effort best` on two cores."""
 
-    tokens: int = EFFORTS["default"].tokens  # to calibrate on, for this package too
+    effort: str = "default"  # of this package. It decides the text on which all calibrate
     awq_windows: int = 16
     awq_grid: int = 10
     dwq_passes: int = 1  # three passes score worse on SmolLM2-135M
@@ -75,9 +75,9 @@ class Peers:
     @functools.cached_property
     def calibration(self) -> Path:
         """What `convert` samples, as `--save-calibration` writes it."""
-        path, effort = self.work / f"calibration-{self.settings.tokens}.jsonl", EFFORTS["default"]
-        if not path.exists():
-            shape = -(-self.settings.tokens // effort.window) + effort.held_out, effort.window
+        effort = EFFORTS[self.settings.effort]
+        if not (path := self.work / f"calibration-{effort.tokens}.jsonl").exists():
+            shape = effort.tokens // effort.window + effort.held_out, effort.window
             windows = sample(self.source, shape, seed=0, ranks=ONE_RANK, progress=silent)
             saved.save(path, windows.tolist(), effort.held_out, self.source, overwrite=False)
         return path
