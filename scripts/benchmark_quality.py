@@ -7,7 +7,8 @@ added, after a comma:
                           layers differ. `bpw` is then theirs alone
   embedding=4             for a peer: round them plainly, in place of its own default
   bpw=, low_bits=, high_bits=   for the peer `dynamic`
-  size_of=Q4_K_M          for `convert`: within the size of that earlier recipe
+  size_of=Q4_K_M          for `convert`: within the size of that other recipe. `Q4_K_M+IQ3_M` makes
+                          a row for each from one calibration, and gives each the time of all
   without=scales+solver   for `convert`: leave steps out
 
 Outputs and results are kept in the work folder, and what is there is not made again.
@@ -36,6 +37,7 @@ from measuring import Row, in_float32, report, scores
 from mlx_hadamard import convert, kernels
 from mlx_hadamard.checkpoint.files import weight_bytes, weight_files
 from mlx_hadamard.checkpoint.headers import stored_tensors
+from mlx_hadamard.conversion import pipeline
 from mlx_hadamard.conversion.solve import plan
 from mlx_hadamard.evaluate.perplexity import open_pair, read_windows
 from mlx_hadamard.models.layers import EMBEDDINGS
@@ -89,8 +91,16 @@ def _without_embeddings(vocabulary: int) -> Any:
     return mock.patch.object(plan, "_quantizable", inside)
 
 
+def members(recipe: str) -> list[str]:
+    """A recipe for each size that this one has."""
+    others = parse(recipe)[1].get("size_of", "")
+    return [recipe.replace(f"size_of={others}", f"size_of={x}") for x in others.split("+")]
+
+
 def make_ours(peers: Peers, folder: Path, settings: dict[str, Any]) -> None:
     with contextlib.ExitStack() as stack:
+        # The card's figure for stock rounding is no part of the quantizer's time.
+        stack.enter_context(mock.patch.object(pipeline, "score_stock", lambda *_: None))
         for step in filter(None, settings.pop("without", "").split("+")):
             for name, stand_in in WITHOUT[step].items():
                 module, _, function = f"mlx_hadamard.{name}".rpartition(".")
@@ -100,15 +110,20 @@ def make_ours(peers: Peers, folder: Path, settings: dict[str, Any]) -> None:
             stack.enter_context(_without_embeddings(peers.source.layout.vocabulary))
             if "bpw" in settings:
                 settings["bpw"] = peers.overall_bpw(settings["bpw"])
-        convert(peers.model, folder, **settings)
+        made = convert(peers.model, folder, **settings)
+    if isinstance(made, list):
+        for each, recipe in zip(made, members(folder.name), strict=True):
+            Path(each.path).rename(folder.with_name(recipe))
 
 
 def _maker(recipe: str, peers: Peers, results: dict[str, Row]) -> Callable[[Path], Sizes | None]:
     """The text and the recipes that this one builds on are made here, before its clock starts."""
     peer, settings = parse(recipe)
     if peer is None:
-        if other := settings.pop("size_of", None):
-            settings["size"] = make(other, peers, results)["bytes"]
+        if others := settings.pop("size_of", None):
+            for other in others.split("+"):
+                make(other, peers, results)
+            settings["size"] = [results[other]["bytes"] for other in others.split("+")]
         if not settings.keys() & _OWN_TEXT:
             settings |= dict(calibration=peers.calibration, effort=peers.settings.effort)
         return partial(make_ours, peers, settings=settings)
@@ -130,25 +145,30 @@ def _keep(results: dict[str, Row], work: Path) -> None:
     (work / "results.json").write_text(json.dumps(results, indent=1))
 
 
-def make(recipe: str, peers: Peers, results: dict[str, Row]) -> Row:
-    folder = peers.work / recipe
-    if recipe in results and folder.exists():
-        return results[recipe]
-    shutil.rmtree(folder, ignore_errors=True)  # a peer was stopped as it wrote
-    with contextlib.redirect_stdout(sys.stderr):
-        maker = _maker(recipe, peers, results)
-        began, sizes = time.perf_counter(), maker(folder)
-    took, size = time.perf_counter() - began, sum(sizes.values()) if sizes else weight_bytes(folder)
+def _sizes(peers: Peers, folder: Path, sizes: Sizes | None) -> Row:
+    size = sum(sizes.values()) if sizes else weight_bytes(folder)
     sizes = sizes or {name: x.size for name, x in stored_tensors(weight_files(folder)).items()}
     in_blocks = sum(count for name, count in sizes.items() if peers.source.layout.stage_of(name))
-    results[recipe] = {
+    return {
         "bytes": size,
         "bpw": 8 * size / peers.source.parameters,
         "bpw_in_blocks": 8 * in_blocks / peers.block_parameters,
-        "seconds": took,
     }
+
+
+def make(recipe: str, peers: Peers, results: dict[str, Row]) -> None:
+    folders = [peers.work / member for member in members(recipe)]
+    if all(folder.name in results and folder.exists() for folder in folders):
+        return
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)  # a peer was stopped as it wrote
+    with contextlib.redirect_stdout(sys.stderr):
+        maker = _maker(recipe, peers, results)
+        began, sizes = time.perf_counter(), maker(peers.work / recipe)
+    took = time.perf_counter() - began
+    for folder in folders:
+        results[folder.name] = _sizes(peers, folder, sizes) | {"seconds": took}
     _keep(results, peers.work)
-    return results[recipe]
 
 
 def chat_windows(text: Path, tokenizer: TokenizerWrapper, count: int) -> np.ndarray:
@@ -166,10 +186,11 @@ def rows(args: argparse.Namespace, peers: Peers) -> Iterator[Row]:
     results = json.loads(saved.read_text()) if saved.exists() else {}
     for recipe in args.recipes:
         make(recipe, peers, results)
+    recipes = [member for recipe in args.recipes for member in members(recipe)]
 
     checkpoints, tokenizer = open_pair(args.model, None, False)
     kl, perplexity = ("chat_kl", "chat_perplexity") if args.chat else ("kl", "perplexity")
-    if args.windows and (new := [recipe for recipe in args.recipes if kl not in results[recipe]]):
+    if args.windows and (new := [recipe for recipe in recipes if kl not in results[recipe]]):
         if args.chat:
             windows = chat_windows(args.text, tokenizer, args.windows)
         else:
@@ -183,7 +204,7 @@ def rows(args: argparse.Namespace, peers: Peers) -> Iterator[Row]:
             results[recipe] |= dict(zip((kl, perplexity), pair, strict=True))
         _keep(results, work)
     yield {"recipe": "original", **results.get("original", {})}
-    for recipe in args.recipes:
+    for recipe in recipes:
         row, alike = results[recipe], ",embedding=whole" * ("embedding=whole" in recipe)
         stock = results.get(f"rounding{alike}", {}).get(kl)
         yield {
