@@ -18,7 +18,7 @@ from functools import cached_property
 from itertools import pairwise
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx_lm
 
@@ -47,16 +47,22 @@ def _peak() -> int:
     return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def _converting(*arguments: Any, **settings: Any) -> tuple[Any, int, list[Row]]:
-    """The result, the peak, and for each stage its time and the time left as it began."""
-    recorder = Recorder()
+class Measured(NamedTuple):
+    result: Any
+    peak: int
+    cpu_seconds: float  # of all threads. Other work on the machine moves it less than the clock
+    stages: list[Row]  # each one's time, and the time left as it began
+
+
+def _converting(*arguments: Any, **settings: Any) -> Measured:
+    recorder, began = Recorder(), time.process_time()
     result = mlx_hadamard.convert(*arguments, progress=recorder, **settings)
     end, stages = time.time(), {}
     for (at, stage, left), (later, *_) in pairwise([*recorder.events, (end,)]):
         first = {"stage": stage, "estimate": recorder.expected[stage], "seconds": 0.0}
         row = stages.setdefault(stage, first | {"left_said": left, "left": end - at})
         row["seconds"] += later - at
-    return result, _peak(), list(stages.values())
+    return Measured(result, _peak(), time.process_time() - began, list(stages.values()))
 
 
 def _running(folder: str) -> int:
@@ -75,19 +81,19 @@ class Trial:
     args: argparse.Namespace
     work: Path
 
-    def convert(self, name: str, **settings: Any) -> tuple[Any, int, list[Row]]:
+    def convert(self, name: str, **settings: Any) -> Measured:
         settings |= self.args.settings
         return _alone(_converting, self.args.model, self.work / name, **settings)
 
     @cached_property
-    def one(self) -> tuple[Any, int, list[Row]]:
+    def one(self) -> Measured:
         return self.convert("one")
 
 
 def dry_run(trial: Trial) -> Iterator[Row]:
     began, (plan, *_) = time.time(), trial.convert("plan", dry_run=True, context=CONTEXT)
     yield {"what": "the dry run", "seconds": time.time() - began}
-    made, peak, stages = trial.one
+    made, peak, cpu_seconds, stages = trial.one
     yield from stages
     for what, estimate, real in (
         ("bytes", plan.bytes, made.bytes),
@@ -96,23 +102,25 @@ def dry_run(trial: Trial) -> Iterator[Row]:
         ("seconds", plan.seconds, made.seconds),
     ):
         yield {"what": what, "estimate": estimate, "real": real, "ratio": estimate / real}
+    yield {"what": "the real run", "cpu_seconds": cpu_seconds}
 
 
 def sizes(trial: Trial) -> Iterator[Row]:
-    one, three = trial.one[0], trial.convert("set", bits=[3, 4, 6])[0][1]
+    alone, together = trial.one, trial.convert("set", bits=[3, 4, 6])
+    one, three = alone.result, together.result[1]
     names = [path.name for path in Path(one.path).iterdir()]
     same = filecmp.cmpfiles(one.path, three.path, names, shallow=False)[0]
-    yield {
-        "one_size_seconds": one.seconds,
-        "three_sizes_seconds": three.seconds,
-        "ratio": three.seconds / one.seconds,
-        "same_bytes": same == names,
-    }
+    yield {"what": "the 4-bit folders", "same_bytes": same == names}
+    for what, first, second in (
+        ("seconds", one.seconds, three.seconds),
+        ("CPU seconds", alone.cpu_seconds, together.cpu_seconds),
+    ):
+        yield {"what": what, "one_size": first, "three_sizes": second, "ratio": second / first}
 
 
 def size(trial: Trial) -> Iterator[Row]:
     wanted = [round(megabytes * 1e6) for megabytes in trial.args.megabytes]
-    for limit, each in zip(wanted, trial.convert("sized", size=wanted)[0], strict=True):
+    for limit, each in zip(wanted, trial.convert("sized", size=wanted).result, strict=True):
         found = sum(path.stat().st_size for path in Path(each.path).glob("*.safetensors"))
         yield {"size": limit, "bytes": found, "unused": 1 - found / limit}
 
@@ -143,10 +151,11 @@ def main() -> None:
     )
     parser.add_argument("--text", type=Path, help="for stock: wiki.test.raw, for the docs")
     parser.add_argument("--windows", type=int, default=4, help=f"for stock: of {CONTEXT} tokens")
+    parser.add_argument("--work", type=Path, help="a new folder, in which to keep the outputs")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        trial = Trial(args, Path(scratch))
+        trial = Trial(args, args.work or Path(scratch))
         report((row for name in args.parts for row in parts[name](trial)), args.json)
 
 

@@ -49,6 +49,7 @@ class Settings:
     awq_grid: int = 10
     dwq_passes: int = 1  # three passes score worse on SmolLM2-135M
     dwq_learning_rate: float = 1e-4  # its default suits more steps, and smaller weights
+    dynamic_windows: int = 16
     auto_round_steps: int = 200
     auto_round_python: str = sys.executable
 
@@ -190,7 +191,8 @@ def run_dynamic(
 ) -> None:
     """The steps of `mlx_lm.dynamic_quant`, with its defaults."""
     model, size = peers.float32(whole_embeddings), SCHEME["group_size"]
-    choices, windows = (low_bits, size, high_bits, size), mx.array(peers.text[1])
+    choices = low_bits, size, high_bits, size
+    windows = mx.array(peers.text[1][: peers.settings.dynamic_windows])
     found = dict(dynamic_quant.estimate_sensitivities(model, windows, *choices, batch_size=1))
     model.set_dtype(peers.source.dtype)
     target = peers.overall_bpw(bpw) if whole_embeddings else bpw
