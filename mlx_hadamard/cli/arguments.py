@@ -14,15 +14,47 @@ from . import commands, doctor, running
 Parser = argparse.ArgumentParser
 
 
+def _one_or_more(kind: Callable[[str], Any]) -> Callable[[str], Any]:
+    """A flag's value, or if it has commas a list of values."""
+
+    def value(text: str) -> Any:
+        try:
+            return list(map(kind, text.split(","))) if "," in text else kind(text)
+        except ValueError:
+            problem = f"{text!r} is not a number, or numbers with commas between them"
+            raise argparse.ArgumentTypeError(problem) from None
+
+    return value
+
+
+def _bits(text: str) -> int:
+    if (bits := int(text)) not in range(2, 9):
+        raise argparse.ArgumentTypeError(f"{bits} is not from 2 to 8")
+    return bits
+
+
+def _rule(text: str) -> tuple[str, int]:
+    pattern, _, bits = text.rpartition("=")
+    if not pattern.strip() or not bits.strip().isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not PATTERN=N, as 'lm_head=8' is")
+    return pattern.strip(), int(bits)
+
+
 def _convert(parser: Parser) -> None:
     add = parser.add_argument
     add("-o", "--output", "--mlx-path", default="mlx_model", metavar="DIR",
         help="the folder to make (default: mlx_model)")  # fmt: skip
-    add("--bits", "--q-bits", type=int, choices=range(2, 9), help="default: 4")
+    add("--bits", "--q-bits", type=_one_or_more(_bits), metavar="N[,N...]",
+        help="2 to 8 (default: 4); a list makes DIR-3bit, DIR-4bit, ...")  # fmt: skip
     add("--group-size", "--q-group-size", type=int, metavar="N", help="32, 64 (default) or 128")
     add("--mode", "--q-mode", choices=CODECS, default="affine",
         help="affine (default) is MLX's format; trellis is closer at the same size")  # fmt: skip
-    add("--bpw", type=float, metavar="X", help="mixed precision within X bits per weight")
+    add("--bpw", type=_one_or_more(float), metavar="X[,X...]",
+        help="mixed precision within X bits per weight")  # fmt: skip
+    add("--size", type=_one_or_more(str), metavar="SIZE[,SIZE...]",
+        help="mixed precision within this size of weight files, such as 12GB")  # fmt: skip
+    add("--layer-bits", type=_rule, action="append", metavar="PATTERN=N",
+        help="bits for some layers, such as 'lm_head=8'; repeatable")  # fmt: skip
     add("--act-bits", type=int, choices=recipe.ACTIVATION_BITS, help="round the layers' inputs too")
     quantize = parser.add_mutually_exclusive_group()
     quantize.add_argument("-q", "--quantize", action="store_true", help="the default")
@@ -34,11 +66,15 @@ def _convert(parser: Parser) -> None:
     add("--calibration", metavar="FILE|DATASET", help="default: text that the model samples")
     add("--calibration-images", metavar="DIR", help="calibrate on these too (needs mlx-vlm)")
     add("--calibration-tokens", type=int, metavar="N", help="default: set by --effort")
+    add("--save-calibration", metavar="FILE", help="keep the text, for --calibration")
     add("--seed", type=int, default=0, metavar="N", help="for the signs and the calibration text")
     add("--dtype", choices=recipe.DTYPES, help="of all that is not packed (default: the source's)")
     add("--revision", help="a branch, tag or commit on the hub")
     add("--overwrite", action="store_true", help="replace the model in DIR, and keep other files")
     add("--upload-repo", metavar="NAME", help="publish the result on the hub")
+    add("--dry-run", action="store_true", help="only estimate the size, the memory and the time")
+    add("--context", type=int, metavar="N",
+        help="for --dry-run: the tokens to allow for when running (default: 4096)")  # fmt: skip
 
 
 def _cache(parser: Parser) -> None:
@@ -75,10 +111,29 @@ def _report(parser: Parser) -> None:
     )
 
 
+def _compare(parser: Parser) -> None:
+    add = parser.add_argument
+    add("models", nargs="*", metavar="MODEL", help="folders or hub names")
+    add("--reference", required=True, metavar="MODEL", help="the original")
+    add("--stock", action="store_true", help="add the reference as mlx_lm.convert -q rounds it")
+    add("-o", "--output", metavar="FILE.html", help="also write a page, with plots")
+    _text(parser, None)
+
+
+def _evaluate(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--tasks", nargs="+", required=True, metavar="TASK", help="lm-eval's names, or YAML files")
+    add("--num-shots", type=int, metavar="N", help="examples in each prompt (default: the task's)")
+    add("--limit", type=int, metavar="N", help="score the first N examples of each task")
+    add("--apply-chat-template", action="store_true", help="ask each question as a chat")
+
+
 _COMMANDS: dict[str, tuple[Callable[[Parser], None], Callable[..., Any], str]] = {
     "convert": (_convert, commands.convert, "rotate and quantize a model"),
     **running.COMMANDS,
     "perplexity": (_perplexity, commands.perplexity, "score a model on a text"),
+    "compare": (_compare, commands.compare, "score several models against one reference"),
+    "evaluate": (_evaluate, commands.evaluate, "score a model on lm-eval's tasks"),
     "report": (_report, commands.report, "compare a model with its original, in one HTML page"),
     "doctor": (lambda _: None, doctor.doctor, "check and time the kernels on this machine"),
 }
@@ -92,7 +147,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         # An abbreviation that works today would break when a later flag starts the same way.
         parser = parsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         parser.set_defaults(run=run)
-        if name != "doctor":
+        if name not in ("compare", "doctor"):
             model = parser.add_mutually_exclusive_group(required=True)
             model.add_argument("model", nargs="?", metavar="MODEL", help="a folder or a hub name")
             model.add_argument(
@@ -103,12 +158,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             parser.add_argument(
                 "--trust-remote-code", action="store_true", help="let the checkpoint's code run"
             )
-        if name in ("generate", "chat", "serve", "perplexity"):
+        if name in ("generate", "chat", "serve", "perplexity", "evaluate"):
             parser.add_argument(
                 "--gelu", choices=GELUS, default="mlx", help="what runs a tanh GELU"
             )
             _cache(parser)
-        if name in ("convert", "generate", "perplexity", "doctor"):
+        if name in ("convert", "generate", "perplexity", "compare", "evaluate", "doctor"):
             parser.add_argument("--json", action="store_true", help="print the result as JSON")
     arguments = root.parse_args(argv)
     if getattr(arguments, "named", None) is not None:
