@@ -100,7 +100,7 @@ def _without(*keys: str) -> Callable[[Config], object]:
 
 
 def _older_long_rope(config: Config) -> None:
-    rope = config.pop("rope_parameters")
+    rope = dict(config.pop("rope_parameters"))
     config |= {
         "rope_theta": rope.pop("rope_theta"),
         "rope_scaling": {"type": rope.pop("rope_type")} | rope,

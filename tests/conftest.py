@@ -10,6 +10,8 @@ import json
 import sys
 
 import mlx.core as mx
+import mlx.nn.layers.quantized
+import mlx_lm.models.mla
 import pytest
 
 import mlx_hadamard
@@ -27,6 +29,23 @@ from support.wrappers import write_wrapper
 def pytest_configure():
     # Seeded weights predict no text, so every conversion would warn. See `reading_checked`.
     pipeline.check_reading = lambda job: None
+
+
+class MendedMatmul:
+    """MLX for mlx-lm's own layers, as a peer on CUDA. This package routes around both faults."""
+
+    def __getattr__(self, name):
+        return getattr(mx, name)
+
+    def quantized_matmul(self, x, weight, transpose, **packing):
+        if transpose and packing["scales"].shape[-1] > 1:  # the rest raises, or is wrong on Hopper
+            return mx.quantized_matmul(x, weight, transpose=True, **packing)
+        dense = mx.dequantize(weight, **packing)
+        return x @ (dense.swapaxes(-1, -2) if transpose else dense)
+
+
+if kernels.on_cuda():
+    mlx.nn.layers.quantized.mx = mlx_lm.models.mla.mx = MendedMatmul()
 
 
 def pytest_collection_modifyitems(items):

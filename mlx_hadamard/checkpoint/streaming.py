@@ -47,9 +47,13 @@ class Streamed:
 
     checkpoint: Checkpoint
     calls: dict[str, int]  # by each decoder layer's path. A looped model runs one several times.
+    in_float32: bool = False  # as a CPU always computes
 
     def __call__(self, tokens: mx.array, cache: None = None) -> mx.array:
-        model = accelerate(self.checkpoint.plain_model(), self.checkpoint.config, merged=False)
+        model = self.checkpoint.plain_model()
+        if self.in_float32:
+            model.set_dtype(mx.float32)
+        accelerate(model, self.checkpoint.config, merged=False)
         modules = dict(model.named_modules())
         layers = ((modules[path], calls) for path, calls in self.calls.items())
         with hooked((layer, _releasing(layer, calls)) for layer, calls in layers):

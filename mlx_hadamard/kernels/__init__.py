@@ -1,6 +1,6 @@
 """Internal. One signature for each operation, run by the best back end for the default device."""
 
-from .appending import update_and_fetch
+from .appending import end_claim, update_and_fetch
 from .device import (
     explain_failure,
     free_memory,

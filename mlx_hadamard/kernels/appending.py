@@ -7,30 +7,31 @@ wrote there. Any other step goes through MLX, which copies if it must.
 """
 
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
-
-class Claim(NamedTuple):
-    keys: weakref.ref[Any]
-    values: weakref.ref[Any]
-    position: int
-
-
-_claims: weakref.WeakKeyDictionary[Any, Claim] = weakref.WeakKeyDictionary()
+# For each cache, its keys and values, and the position.
+_Claim = tuple[weakref.ref[Any], weakref.ref[Any], int]
+_claims: weakref.WeakKeyDictionary[Any, _Claim] = weakref.WeakKeyDictionary()
 
 
 def claim(cache: Any, position: int) -> None:
     """Note that no array has yet seen `position` of the cache's buffers, which are contiguous."""
-    _claims[cache] = Claim(weakref.ref(cache.keys), weakref.ref(cache.values), position)
+    _claims[cache] = weakref.ref(cache.keys), weakref.ref(cache.values), position
 
 
 def claimed(cache: Any, position: int) -> bool:
-    if (found := _claims.get(cache)) is None or found.position != position:
+    if (found := _claims.get(cache)) is None:
         return False
-    return found.keys() is cache.keys and found.values() is cache.values
+    keys, values, free = found
+    return free == position and keys() is cache.keys and values() is cache.values
+
+
+def end_claim(cache: Any) -> None:
+    """Before other code appends to the cache. A trim could lead back to the claimed position."""
+    if cache is not None:
+        _claims.pop(cache, None)
 
 
 def update_and_fetch(cache: Any, keys: Any, values: Any) -> Any:
-    """The cache's own method. A trim could lead back to the claimed position, so the claim ends."""
-    _claims.pop(cache, None)
+    end_claim(cache)
     return cache.update_and_fetch(keys, values)

@@ -10,6 +10,7 @@ import mlx.nn as nn
 
 from ..portable.transform import rotate, round_activations
 from ..portable.trellis import trellis_rows, trellis_span
+from .device import on_cuda
 from .operands import (
     CLIP,
     MLX_MODES,
@@ -133,7 +134,9 @@ def linear(
 ) -> mx.array:
     """`transform(x, before, rotation) @ matrix.T + bias + residual`."""
     x = transform(x, before, rotation, scheme=matrix.input_scheme)
-    if matrix.mode in MLX_MODES:
+    # On Hopper, MLX's kernel for a matrix of one group returns whatever was in memory.
+    one_group = matrix.mode == "affine" and matrix.parts["scales"].shape[-1] == 1
+    if matrix.mode in MLX_MODES and not (one_group and on_cuda()):
         y = mx.quantized_matmul(x, matrix.weight, **_as_mlx_takes_it(matrix))
     else:
         y = _through_dense(_product, x, matrix)

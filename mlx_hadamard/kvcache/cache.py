@@ -87,8 +87,6 @@ def _started(x: mx.array, bits: int) -> CachedTokens:
 def _settled(tokens: CachedTokens, queries: mx.array | None) -> CachedTokens:
     """With every whole step packed that is no longer recent."""
     count = (tokens.precise.shape[2] - FIRST - RECENT) // STEP * STEP
-    if count <= 0:
-        return tokens
     first, x, recent = mx.split(tokens.precise, [FIRST, FIRST + count], axis=2)
     start, offsets, x = tokens.length, tokens.offsets, x.astype(mx.float32)
     if openings := range(-start % SEGMENT, count, STEP)[:: SEGMENT // STEP]:
@@ -153,10 +151,10 @@ class RotatedKVCache(mlx_lm_cache._BaseCache):
 
     def advance(self, sides: list[CachedTokens], count: int = 1) -> None:
         """Take the keys and values with `count` more tokens, and pack those that are due."""
-        queries = self._query_energy if self._query_energy.ndim else None
-        self.sides = list(map(_settled, sides, (queries, None)))
-        self.offset += count
-        if self.sides[0].length > sides[0].length:
+        self.sides, self.offset = sides, self.offset + count
+        if sides[0].precise.shape[2] >= FIRST + RECENT + STEP:
+            queries = self._query_energy if self._query_energy.ndim else None
+            self.sides = list(map(_settled, sides, (queries, None)))
             _owners.add(self)
 
     def owns_buffers(self) -> bool:

@@ -10,7 +10,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..errors import InputError
-from ..kernels import Activation, AttendingLayer, Mask, RecurrentLayer, Visit
+from ..kernels import Activation, AttendingLayer, Mask, RecurrentLayer, Visit, end_claim
 from ..portable.attention import Windowed
 from ..portable.layers import extend
 from .decoder_layer import Steps
@@ -41,12 +41,9 @@ class _Decodes(nn.Module):
     _head_counts: tuple[int, int, int] | None = None
     _snapshot: Snapshot | None = None
 
-    def _forget_if_changed(self) -> None:
+    def _decoding(self, x: mx.array) -> AttendingLayer | RecurrentLayer | None:
         if self._snapshot is not None and not self._snapshot.matches(self):
             self._operand = self._steps = self._snapshot = None
-
-    def _decoding(self, x: mx.array) -> AttendingLayer | RecurrentLayer | None:
-        self._forget_if_changed()
         return self._operand if x.shape[1] == 1 else None
 
     def __call__(self, x: mx.array, mask: Mask = None, cache: Any = None) -> mx.array:
@@ -55,6 +52,7 @@ class _Decodes(nn.Module):
             padded = cache.left_padding is not None or cache.lengths is not None
             operand = None if padded or mask is not None or cache.empty() else operand
         if operand is None:
+            end_claim(cache)
             return super().__call__(caught_up(x), mask, cache)
         return decode_in_turn(self, Visit(operand, mask, cache), x)
 
@@ -108,6 +106,7 @@ class _SharesKeys(_Decodes):
             visit = Visit(operand, mask, cache, layer_input=per_layer_input, lender=lender)
             return decode_in_turn(self, visit, x), visit, None
         x = caught_up(x)
+        end_claim(cache)
         if lender:
             shared_kv, offset = lender.seen[:2], lender.seen[2]
         own: Any = super(_Decodes, self).__call__

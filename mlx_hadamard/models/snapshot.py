@@ -16,8 +16,8 @@ class Snapshot:
         self._values = list(self._current(root))
 
     def _current(self, root: nn.Module) -> Iterator[object]:
-        return itertools.chain(root.values(), *map(dict.values, self._below))
+        below = itertools.chain.from_iterable(map(dict.values, self._below))
+        return itertools.chain(root.values(), below, (...,))  # the last shows a change of length
 
     def matches(self, root: nn.Module) -> bool:
-        current = list(self._current(root))
-        return len(current) == len(self._values) and all(map(operator.is_, current, self._values))
+        return all(map(operator.is_, self._current(root), self._values))

@@ -131,5 +131,6 @@ def test_a_cuda_back_end_that_is_not_in_use_is_explained(
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(installation, "sys", SimpleNamespace(platform="linux"))
     monkeypatch.setattr(installation, "is_cuda", lambda: False)
+    monkeypatch.setattr(installation, "on_cpu", lambda: True)
     status, _, errors = cli("generate", source(), "-p", "a", "-m", 1)
     assert status == 0 and cure in errors

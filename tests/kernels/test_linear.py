@@ -96,6 +96,13 @@ def test_each_token_goes_through_its_experts(quantized, inputs_each):
         assert_close(found, wanted + wide(bias)[chosen][..., None, :])
 
 
+@pytest.mark.parametrize("rows", [2, 48])
+def test_a_matrix_of_one_group(linear, rows):
+    matrix, x = packed(128, 64, Scheme(4, 64), mx.float32), normal(rows, 64)
+    for run in linear, kernels.reference.linear:
+        assert_close(run(x, matrix), wide(x) @ oracle.unpack(matrix).T)
+
+
 def test_experts_that_have_run_are_not_held_twice():
     stack, x = affine_matrix(Scheme(4, 64), *mx.quantize(normal(8, 512, 512))), normal(1, 1, 512)
     mx.eval(stack.tensors, x)

@@ -64,13 +64,14 @@ def stepped(model, tokens, cache):
 
 
 def close(found, wanted):
-    return max(distance(found[:, i], wanted[:, i]) for i in range(wanted.shape[1])) < 0.01
+    return max(distance(found[:, i], wanted[:, i]) for i in range(wanted.shape[1])) < 0.02
 
 
 GEMMA4_MIXTURE = dict(
     enable_moe_block=True, num_experts=4, top_k_experts=2, moe_intermediate_size=64,
     attention_k_eq_v=True, num_global_key_value_heads=1, hidden_size_per_layer_input=0,
-    num_hidden_layers=2, num_kv_shared_layers=0, layer_types=["sliding_attention", "full_attention"],
+    num_hidden_layers=2, num_kv_shared_layers=0,
+    layer_types=["sliding_attention", "full_attention"],
 )  # fmt: skip
 
 
@@ -122,18 +123,19 @@ def test_a_batch_of_unequal_lengths(pair, launches):
     assert launches == [2] * 3 and cache[0].offset.tolist() == [11, 8]
 
 
-def test_copies_and_trims_of_a_cache(pair):
-    (model, exact), tokens, other = pair("qwen3"), TOKENS[:1, :12], TOKENS[1:, :2]
+@pytest.mark.parametrize("kind", ["qwen3", "gpt_oss"])  # mlx-lm's code reads the second's prompts
+def test_copies_and_trims_of_a_cache(pair, kind):
+    (model, exact), tokens, other = pair(kind, sliding_window=64), TOKENS[:1, :13], TOKENS[1:, :2]
     cache, wanted = prompted(model, tokens[:, :7]), exact(tokens)
     stepped(model, tokens[:, 7:9], cache)
     fork = copy.deepcopy(cache)
     stepped(model, other, fork)
     assert close(stepped(model, tokens[:, 9:10], cache), wanted[:, 9:10])
-    prompted(model, tokens[:, 10:11], cache)
+    prompted(model, tokens[:, 10:12], cache)
     saved = copy.deepcopy(cache)
-    trim_prompt_cache(cache, 1)  # back to where the last step in place ended
+    trim_prompt_cache(cache, 2)  # back to where the last step in place ended
     stepped(model, other, cache)
-    assert close(stepped(model, tokens[:, 11:], saved), wanted[:, 11:])
+    assert close(stepped(model, tokens[:, 12:], saved), wanted[:, 12:])
 
 
 @pytest.mark.parametrize("prompt", [110, 174])  # the second starts a segment

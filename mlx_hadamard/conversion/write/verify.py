@@ -1,6 +1,6 @@
 """Reads back what was written, and compares it with the original."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +9,7 @@ from ... import kernels
 from ...checkpoint.files import MTP_FILE, language_bytes, weight_bytes
 from ...checkpoint.loading import Checkpoint
 from ...checkpoint.streaming import Streamed
+from ...errors import NotFinite
 from ...evaluate.scoring import score
 from ..job import Job
 
@@ -26,7 +27,14 @@ def verify(job: Job, folder: Path, windows: np.ndarray) -> Verdict:
     kernels.return_memory()
     pair = Checkpoint.open(folder), job.original.checkpoint
     written, original = (Streamed(each, job.source.layout.decoder_layers) for each in pair)
-    check = score(written, windows, original, job.progress)
+    try:
+        check = score(written, windows, original, job.progress)
+    except NotFinite:
+        check = score(replace(written, in_float32=True), windows, original, job.progress)
+        job.notes.add(
+            "The converted model overflows float16 on this GPU, so its KL is measured in float32. "
+            "It runs only on a CPU. Use --dtype bfloat16."
+        )
     assert check.kl is not None and check.top1_agreement is not None
     heads = folder / MTP_FILE
     size = weight_bytes(folder) + (heads.stat().st_size if heads.exists() else 0)

@@ -4,6 +4,7 @@ On CUDA that is one chain, which writes to the caches in place. A layer with an 
 link serves, and on Metal every layer, is replayed from compiled graphs on each side of its cache.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -34,22 +35,26 @@ def _graph(visit: Visit, function: Callable[..., Any]) -> Callable[..., Any]:
     return memo[name]
 
 
-def _chained(visit: Visit, x: mx.array, whole: bool = True) -> _Chained | None:
-    layer, extra = visit.layer, visit.layer_input
-    form, access = Input(x.shape, x.dtype, None if extra is None else extra.shape), None
+def _chained(visit: Visit, x: Input, whole: bool = True) -> _Chained | None:
+    layer, access = visit.layer, None
     if isinstance(layer, AttendingLayer):
         if (access := turns.access_of(visit, layer.attention, x)) is None:
             return None
     elif (visit.cache[0].dtype, visit.cache[1].dtype) != (x.dtype, mx.float32):
         return None
-    if extra is not None and extra.dtype != x.dtype:
-        return None
-    if (key := (form, access, whole)) not in layer.memo:
-        if isinstance(layer, AttendingLayer) and access:
-            layer.memo[key] = recording.attending(layer, form, access, whole)
-        elif not isinstance(layer, AttendingLayer):
-            layer.memo[key] = recording.recurrent(layer, form, visit.cache.cache)
-    return (piece := layer.memo[key]) and _Chained(visit, access, piece)
+    if (extra := visit.layer_input) is not None:
+        if extra.dtype != x.dtype:
+            return None
+        x = Input(x.shape, x.dtype, extra.shape)
+    try:
+        piece = layer.memo[key := (x, access, whole)]
+    except KeyError:
+        if isinstance(layer, AttendingLayer):
+            assert access
+            piece = layer.memo[key] = recording.attending(layer, x, access, whole)
+        else:
+            piece = layer.memo[key] = recording.recurrent(layer, x, visit.cache.cache)
+    return piece and _Chained(visit, access, piece)
 
 
 def _joined(run: Sequence[_Chained]) -> Chain | None:
@@ -76,34 +81,24 @@ def _joined(run: Sequence[_Chained]) -> Chain | None:
 
 
 def _through_chain(run: Sequence[_Chained], x: mx.array, whole: bool = True) -> mx.array | None:
-    memo, key = run[0].visit.layer.memo, tuple(each.piece for each in run)
+    memo, key = run[0].visit.layer.memo, tuple([each.piece for each in run])
     if key not in memo:
         memo[key] = _joined(run)
     if (chain := memo[key]) is None:
         return None
-    taken: dict[Visit, turns.Turn] = {}
-    given, shapes = [x], [run[-1].piece.y.shape]
-    scalars: list[int] = []
+    taken = turns.Turns(x, key[-1].y.shape)
     for visit, access, _ in run:
         if access is None or not isinstance(visit.layer, AttendingLayer):
-            turn = turns.recurrent_turn(visit)
+            taken.recurrent(visit)
         elif access.packed:
-            turn = turns.packed_turn(visit)
+            taken.packed(visit)
         elif visit.lender:
-            turn = turns.borrowed_turn(visit, access, taken[visit.lender])
+            taken.borrowed(visit, access, visit.lender)
         else:
-            turn = turns.plain_turn(visit, access, visit.layer.attention.lends)
-        taken[visit] = turn
-        given += turn.given
-        scalars += turn.scalars
-        shapes += turn.shapes
+            taken.plain(visit, access, visit.layer.attention.lends)
         if whole and visit.layer_input is not None:
-            given.append(visit.layer_input)
-    results = chain(given, scalars, shapes)
-    y, at = results[0], 1
-    for turn in taken.values():
-        turn.finish(y, *results[at : (at := at + len(turn.shapes))])
-    return y
+            taken.given.append(visit.layer_input)
+    return taken.finish(chain(taken.given, taken.scalars, taken.shapes))
 
 
 def _through_graphs(visit: Visit, x: mx.array) -> mx.array:
@@ -114,7 +109,11 @@ def _through_graphs(visit: Visit, x: mx.array) -> mx.array:
     steps, heads, attended = layer.steps, layer.attention.heads, None
     if heads.rope is not None and heads.frequencies is None:
         return steps.decode(x, visit)  # an unknown RoPE may need the offset as a number
-    if is_cuda() and not visit.lender and (alone := _chained(visit, x, whole=False)):
+    if (
+        is_cuda()
+        and not visit.lender
+        and (alone := _chained(visit, Input(x.shape, x.dtype), False))
+    ):
         attended = _through_chain([alone], qkv := _graph(visit, steps.project)(x), whole=False)
     if attended is None:
         qkv, *parts = _graph(visit, steps.before_cache)(x, launches.offsets_of(visit.offset))
@@ -124,12 +123,11 @@ def _through_graphs(visit: Visit, x: mx.array) -> mx.array:
 
 def decode(visits: Sequence[Visit], x: mx.array) -> mx.array:
     run: list[_Chained] = []
+    chainable, form = is_cuda() and x.size, Input(x.shape, x.dtype)
 
     def end_run(x: mx.array) -> mx.array:
         if not run or (y := _through_chain(run, x)) is None:
-            for each in run:
-                x = _through_graphs(each.visit, x)
-            y = x
+            y = functools.reduce(lambda h, each: _through_graphs(each.visit, h), run, x)
         run.clear()
         return y
 
@@ -137,10 +135,11 @@ def decode(visits: Sequence[Visit], x: mx.array) -> mx.array:
         if len(run) == _MOST_LAYERS:
             x = end_run(x)
         served = not visit.lender or any(each.visit is visit.lender for each in run)
-        if is_cuda() and x.size and served and (chained := _chained(visit, x)):
+        if chainable and served and (chained := _chained(visit, form)):
             run.append(chained)
         else:
             x = _through_graphs(visit, end_run(x))
+            form = Input(x.shape, x.dtype)
     x = end_run(x)
     if is_cuda():
         # MLX orders the kernels of one CUDA graph by their outputs, and knows nothing of a write in

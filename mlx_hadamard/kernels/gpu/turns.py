@@ -1,19 +1,25 @@
-"""A cache's turn in a chain: the arrays and numbers that it gives, and what it takes back."""
+"""The caches' turns in a chain: the arrays and numbers that they give, and what they take back.
+
+This runs for every layer of every token, and on a fast GPU it is what limits decoding.
+"""
 
 import copy
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import mlx.core as mx
 from mlx_lm.models.cache import BatchKVCache, BatchRotatingKVCache, KVCache, RotatingKVCache
 
 from .. import appending
-from ..operands import FIRST, RECENT, STEP, Attention, Visit
+from ..operands import FIRST, RECENT, STEP, Attention, CachedTokens, Visit, affine_matrix
 from .attend import Access
 from .chain import Shape
 from .launches import packed_inputs
+from .recording import Input
 
+Arrays = Iterator[mx.array]
+_access = functools.cache(Access)
 # For each kind of cache, the attribute that says where it writes next.
 _POSITIONS = {
     KVCache: "offset",
@@ -23,35 +29,26 @@ _POSITIONS = {
 }
 
 
-class Turn(NamedTuple):
-    """In the order of `attend.example`. `finish` takes the chain's output, and the results."""
-
-    given: list[mx.array]
-    scalars: tuple[int, ...]
-    shapes: list[Shape]
-    finish: Callable[..., None]
-
-
-def _packed_access(visit: Visit, attention: Attention, x: mx.array) -> Access | None:
+def _packed_access(visit: Visit, attention: Attention, x: Input) -> Access | None:
     if not (sides := visit.cache.sides) or not sides[0].length or visit.mask is not None:
         return None
-    (batch, heads, _, size), scaled = sides[0].precise.shape, visit.query_scale is not None
-    if (batch, heads, size) != (len(x), attention.heads.keys, attention.heads.size):
+    (keys, values), (batch, heads, _, size) = sides, sides[0].precise.shape
+    if (batch, heads, size) != (x.shape[0], attention.heads.keys, attention.heads.size):
         return None
-    if attention.lends or any(side.precise.dtype != x.dtype for side in sides):
+    if attention.lends or not x.dtype == keys.precise.dtype == values.precise.dtype:
         return None
-    keys, values = (side.scheme for side in sides)
-    return Access(False, False, scaled, True, (keys.bits, values.bits, keys.group_size))
+    packing = keys.scheme.bits, values.scheme.bits, keys.scheme.group_size
+    return _access(False, False, visit.query_scale is not None, True, packing)
 
 
-def access_of(visit: Visit, attention: Attention, x: mx.array) -> Access | None:
+def access_of(visit: Visit, attention: Attention, x: Input) -> Access | None:
     """None if the kernel cannot serve this cache or this mask."""
     cache, mask, heads = (visit.lender or visit).cache, visit.mask, attention.heads
     if (kind := type(cache)) not in _POSITIONS:
         return _packed_access(visit, attention, x) if hasattr(visit.cache, "sides") else None
     if (keys := cache.keys) is None:
         return None
-    batch, shape, values, offset = len(x), keys.shape, cache.values, cache.offset
+    batch, shape, values, offset = x.shape[0], keys.shape, cache.values, cache.offset
     if shape != values.shape or shape != (batch, heads.keys, shape[2], heads.size):
         return None
     if not x.dtype == keys.dtype == values.dtype:
@@ -67,7 +64,7 @@ def access_of(visit: Visit, attention: Attention, x: mx.array) -> Access | None:
     if scale is not None and (scale.size != (batch if per_row else 1) or scale.dtype != x.dtype):
         return None
     full = kind is RotatingKVCache and cache.max_size == shape[2] <= offset and not visit.lender
-    return Access(mask is not None, per_row, scale is not None, full)
+    return _access(mask is not None, per_row, scale is not None, full)
 
 
 def _reserve(cache: Any, access: Access) -> tuple[int, int]:
@@ -93,67 +90,104 @@ def _reserve(cache: Any, access: Access) -> tuple[int, int]:
     return written, length
 
 
-def _mask_and_scale(visit: Visit, length: int) -> tuple[list[mx.array], int]:
-    """Those that there are, and the mask's stride."""
-    mask, arrays = visit.mask, [] if visit.query_scale is None else [visit.query_scale]
-    if not isinstance(mask, mx.array):
-        return arrays, 0
-    mask = mx.broadcast_to(mask, (*mask.shape[:-1], length))
-    return [mask, *arrays], length * (mask.size > length)
+class Turns:
+    """Each cache gives its arrays and numbers in the order of `attend.example`."""
 
+    def __init__(self, x: mx.array, result: Shape) -> None:
+        self.given, self.shapes = [x], [result]
+        self.scalars: list[int] = []
+        self._written: list[mx.array] = []  # in place
+        # Each takes its share of the chain's results, and of the arrays that are written in place.
+        self._endings: list[Callable[[Arrays, Arrays], None]] = []
+        self._lent: dict[Visit, tuple[int, int, int, Any]] = {}
 
-def plain_turn(visit: Visit, access: Access, lends: bool) -> Turn:
-    cache = visit.cache
-    offset = copy.copy(cache.offset)  # a batch's cache changes its array with `+=`
-    written, length = _reserve(cache, access)
-    buffers, (others, stride) = [cache.keys, cache.values], _mask_and_scale(visit, length)
-    shapes = [cache.keys.shape] * 2 if access.renewed else []
+    def _read(self, visit: Visit, written: int, length: int, capacity: int, offset: Any) -> None:
+        mask, stride = visit.mask, 0
+        if isinstance(mask, mx.array):
+            if mask.shape[-1] != length:
+                mask = mx.broadcast_to(mask, (*mask.shape[:-1], length))
+            self.given.append(mask)
+            stride = length * (mask.size > length)
+        if visit.query_scale is not None:
+            self.given.append(visit.query_scale)
+        if not isinstance(offset, int):
+            self.given.append(offset)
+            self.shapes.append(offset.shape)
+        self.scalars += written, length, capacity, offset if isinstance(offset, int) else 0, stride
 
-    def finish(y: mx.array, *results: mx.array) -> None:
-        if access.offset_per_row:
-            cache.offset = results[-1]
-        cache.keys, cache.values = results[:2] if access.renewed else mx.depends(buffers, [y])
-        appending.claim(cache, written + 1)
+    def plain(self, visit: Visit, access: Access, lends: bool) -> None:
+        cache, per_row = visit.cache, access.offset_per_row
+        offset = copy.copy(cache.offset) if per_row else cache.offset  # `+=` may change the array
+        written, length = _reserve(cache, access)
+        buffers, shape = (cache.keys, cache.values), cache.keys.shape
+        self.given += buffers
+        if access.renewed:
+            self.shapes += shape, shape
+        else:
+            self._written += buffers
+        self._read(visit, written, length, shape[2], offset)
         if lends:
-            visit.seen = cache.keys[:, :, :length], cache.values[:, :, :length], offset
+            self._lent[visit] = written, length, shape[2], offset
 
-    scalars = written, length, buffers[0].shape[2], 0 if access.offset_per_row else offset, stride
-    if access.offset_per_row:
-        return Turn([*buffers, *others, offset], scalars, [*shapes, offset.shape], finish)
-    return Turn(buffers + others, scalars, shapes, finish)
+        def end(made: Arrays, in_place: Arrays) -> None:
+            source = made if access.renewed else in_place
+            cache.keys, cache.values = next(source), next(source)
+            if per_row:
+                cache.offset = next(made)
+            appending.claim(cache, written + 1)
+            if lends:
+                visit.seen = cache.keys[:, :, :length], cache.values[:, :, :length], offset
 
+        self._endings.append(end)
 
-def borrowed_turn(visit: Visit, access: Access, lent: Turn) -> Turn:
-    """The chain itself passes on the keys and values."""
-    others, stride = _mask_and_scale(visit, lent.scalars[1])
-    offsets = lent.given[-1:] if access.offset_per_row else []
-    scalars = *lent.scalars[:-1], stride
-    return Turn(others + offsets, scalars, [x.shape for x in offsets], lambda *_: None)
+    def borrowed(self, visit: Visit, access: Access, lender: Visit) -> None:
+        """The chain itself passes on the keys and values."""
 
+        def end(made: Arrays, _: Arrays) -> None:
+            next(made)  # the offsets, which the lender has too
 
-def packed_turn(visit: Visit) -> Turn:
-    cache, sides = visit.cache, visit.cache.sides
-    (batch, heads, near, size), far = sides[0].precise.shape, sides[0].length
-    room, due = sides[0].packed.weight.shape[2], near + 1 == FIRST + STEP + RECENT
-    packing = STEP if due and far < room and cache.owns_buffers() else 0
+        self._read(visit, *self._lent[lender])
+        if access.offset_per_row:
+            self._endings.append(end)
 
-    def finish(y: mx.array, *precise: mx.array) -> None:
-        new = [replace(side, precise=x) for side, x in zip(sides, precise, strict=True)]
-        for index, side in enumerate(new if packing else ()):
-            offsets, *arrays = mx.depends([side.offsets, *side.packed.tensors.values()], [y])
-            packed = side.packed.with_tensors(dict(zip(side.packed.tensors, arrays, strict=True)))
-            new[index] = replace(side, packed=packed, offsets=offsets, length=far + packing)
-        cache.advance(new)
+    def packed(self, visit: Visit) -> None:
+        cache, sides = visit.cache, visit.cache.sides
+        (batch, heads, near, size), far = sides[0].precise.shape, sides[0].length
+        room, due = sides[0].packed.weight.shape[2], near + 1 == FIRST + STEP + RECENT
+        packing = STEP if due and far < room and cache.owns_buffers() else 0
+        self.given += packed_inputs(*sides).values()
+        self.shapes += [(batch, heads, near + 1 - packing, size)] * 2
+        self._read(visit, near, near + 1, near, cache.offset)
+        self.scalars += far, room, packing
+        for side in sides if packing else ():
+            parts = side.packed.parts
+            self._written += side.offsets, side.packed.weight, parts["scales"], parts["biases"]
 
-    given = [*packed_inputs(*sides).values(), *_mask_and_scale(visit, 0)[0]]
-    scalars = near, near + 1, near, cache.offset, 0, far, room, packing
-    return Turn(given, scalars, [(batch, heads, near + 1 - packing, size)] * 2, finish)
+        def advanced(side: CachedTokens, precise: mx.array, in_place: Arrays) -> CachedTokens:
+            offsets, packed = side.offsets, side.packed
+            if packing:
+                offsets, *arrays = (next(in_place) for _ in range(4))
+                packed = affine_matrix(side.scheme, *arrays)
+            return CachedTokens(precise, packed, offsets, side.multiplier, far + packing)
 
+        def end(made: Arrays, in_place: Arrays) -> None:
+            cache.advance([advanced(side, next(made), in_place) for side in sides])
 
-def recurrent_turn(visit: Visit) -> Turn:
-    cache = visit.cache
+        self._endings.append(end)
 
-    def finish(_: mx.array, *results: mx.array) -> None:
-        cache[0], cache[1] = results
+    def recurrent(self, visit: Visit) -> None:
+        recent, state = arrays = visit.cache.cache
+        self.given += arrays
+        self.shapes += recent.shape, state.shape
 
-    return Turn([cache[0], cache[1]], (), [cache[0].shape, cache[1].shape], finish)
+        def end(made: Arrays, _: Arrays) -> None:
+            arrays[:] = next(made), next(made)
+
+        self._endings.append(end)
+
+    def finish(self, results: Sequence[mx.array]) -> mx.array:
+        y = next(made := iter(results))
+        in_place = iter(mx.depends(self._written, [y]) if self._written else ())
+        for end in self._endings:
+            end(made, in_place)
+        return y
