@@ -5,8 +5,10 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 from mlx.utils import tree_flatten
 
+from mlx_hadamard import kernels
 from mlx_hadamard.checkpoint.building import build, empty_model
 from mlx_hadamard.models.families import family_of
 from mlx_hadamard.portable.model import CONFIG_KEY, MODEL_TYPE
@@ -66,6 +68,14 @@ GPT_OSS_20B = dict(
     num_attention_heads=64, num_key_value_heads=8, head_dim=64, vocab_size=201088,
     num_local_experts=32, num_experts_per_tok=4, sliding_window=128, rope_theta=150000,
     tie_word_embeddings=False,
+)  # fmt: skip
+SMOLLM2_135M = LLAMA_3_8B | dict(
+    hidden_size=576, intermediate_size=1536, num_hidden_layers=30, num_attention_heads=9,
+    num_key_value_heads=3, vocab_size=49152, tie_word_embeddings=True,
+)  # fmt: skip
+SMOLLM2_1_7B = SMOLLM2_135M | dict(
+    hidden_size=2048, intermediate_size=8192, num_hidden_layers=24, num_attention_heads=32,
+    num_key_value_heads=32,
 )  # fmt: skip
 MODELS = {
     "Llama-3-8B": LLAMA_3_8B,
@@ -127,6 +137,8 @@ def packed_weights(config: Config, dtype: mx.Dtype = mx.bfloat16, bits: int = 4)
 
 
 def _random_words(*shape: int) -> mx.array:
+    if kernels.on_cpu():  # where MLX's generator takes minutes for a large model
+        return mx.array(np.random.default_rng(shape).integers(0, 2**32, shape, np.uint32))
     halves = mx.random.randint(0, 2**16, (*shape[:-1], 2 * shape[-1]), mx.uint16)
     return halves.view(mx.uint32)
 

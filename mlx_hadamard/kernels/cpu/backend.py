@@ -119,13 +119,14 @@ def expert_linear(
 
 
 def look_up(matrix: Matrix, rows: mx.array, dtype: mx.Dtype) -> mx.array | None:
-    if (layout := matrix.trellis) is None or layout.mixed or not rows.size:
+    layout = matrix.trellis
+    if not structs.readable(matrix) or (layout and layout.mixed) or not rows.size:
         return None
     mx.eval(rows, matrix.parts)
     at = np.array(rows).ravel()
-    if at.min() < 0 or at.max() >= layout.rows:
+    if at.min() < 0 or at.max() >= matrix.shape[0]:
         return None
-    if layout.reordered:
+    if layout and layout.reordered:
         at = np.asarray(matrix.parts["positions"])[at]
     y, out = output((*rows.shape, matrix.shape[1]))
     native().mh_look_up(structs.matrix(matrix), at.astype(np.int32).tobytes(), out, rows.size)

@@ -77,6 +77,7 @@ INLINE float dot(const float *a, const float *b, i64 n) {
 }
 
 INLINE float lane_sum(const f32x8 *lanes) {
-  f32x8 v = *lanes;
-  return ((v[0] + v[4]) + (v[1] + v[5])) + ((v[2] + v[6]) + (v[3] + v[7]));
+  typedef float f32x4 __attribute__((vector_size(16), aligned(4), may_alias));
+  f32x4 v = ((const f32x4 *)lanes)[0] + ((const f32x4 *)lanes)[1];
+  return (v[0] + v[1]) + (v[2] + v[3]);
 }

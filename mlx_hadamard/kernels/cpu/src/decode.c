@@ -15,7 +15,7 @@ static void add(projection p, const norm *post_norm, const float *x, float *y, i
   for (i64 i = 0; i < rows * width; i++) y[i] += residual[i];
 }
 
-// `keys` and `values` are (batch, heads, capacity, size), and are filled up to `position`.
+// `y` may be `x`. `keys` and `values` are (batch, heads, capacity, size), and are filled up to `position`.
 EXPORT void mh_decode(const decoder_layer *b, const float *x, float *y, i64 batch, float *keys,
                       float *values, i64 capacity, i64 position) {
   const heads *h = b->heads;

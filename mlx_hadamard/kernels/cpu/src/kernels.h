@@ -73,6 +73,12 @@ void band_dots(const matrix *w, i64 index, const float *x, float *sums);
 // The whole matrix, with all of those applied.
 void unpack_trellis(const matrix *w, float *dense);
 
+// affine.c: a few rows of x times affine weights that are never unpacked.
+i64 most_packed_rows(const matrix *w);
+void lay_out_for_packed(const matrix *w, const float *x, i64 size, float *laid);  // of 9/8 the size
+// y[row * w->rows + i] += the product with row `first + i` of W, for each i below `count`.
+void add_packed_dots(const matrix *w, i64 first, i64 count, const float *laid, i64 rows, float *y);
+
 // linear.c
 EXPORT void mh_linear(const float *x, float *y, i64 rows, const matrix *w, const norm *n,
                       const activation *a, const rotation *r, const float *residual);

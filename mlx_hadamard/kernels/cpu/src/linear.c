@@ -41,119 +41,11 @@ static void dot_strip(const void *job, i64 index) {
   }
 }
 
-// 4-bit affine weights are never unpacked. A vector of eight words holds 64 codes. Nibble i of
-// each word is masked where it lies, 16^i times too large, and meets an x that has been moved to
-// that lane and divided by 16^i. A ninth vector holds each word's sum of x, for the biases.
-static void lay_out_nibbles(const float *x, i64 size, float *laid) {
-  const float shrink[8] = {1, 0x1p-4f, 0x1p-8f, 0x1p-12f, 0x1p-16f, 0x1p-20f, 0x1p-24f, 1};
-  for (i64 at = 0; at < size; at += 64, laid += 72)
-    for (int word = 0; word < 8; word++) {
-      const float *eight = x + at + 8 * word;
-      for (int i = 0; i < 8; i++) laid[8 * i + word] = eight[i] * shrink[i];
-      laid[64 + word] = lane_sum((const f32x8 *)eight);
-    }
-}
-
-#define NIBBLE(i) __builtin_convertvector((i32x8)(q & 15u << 4 * i), f32x8)
-#define BY_LANE(p) (group == 32 ? (f32x8){p[g], p[g], p[g], p[g], p[g + 1], p[g + 1], p[g + 1], p[g + 1]} \
-                                : (f32x8){p[g], p[g], p[g], p[g], p[g], p[g], p[g], p[g]})
-
-// The scales of some rows, and after them their biases.
-static const float *widened_ranges(const matrix *w, i64 first, i64 count) {
-  i64 groups = w->columns / w->group;
-  float *ranges = scratch(TASK_SLOT, 2 * count * groups);
-  widen(w->scales, w->dtype, first * groups, count * groups, ranges);
-  widen(w->biases, w->dtype, first * groups, count * groups, ranges + count * groups);
-  return ranges;
-}
-
-INLINE void nibble_rows(const linear_job *j, i64 first, i64 count, const uint64_t group) {
-  const matrix *w = j->w;
-  i64 groups = w->columns / group, vectors = w->columns / 64;
-  const float *scales = widened_ranges(w, first, count), *biases = scales + count * groups;
-  for (i64 n = first; n < first + count; n++, scales += groups, biases += groups)
-    for (i64 row = 0; row < j->rows; row++) {
-      const u32x8 *words = (const u32x8 *)w->weight + n * vectors;
-      const f32x8 *x = (const f32x8 *)j->x + row * vectors * 9;
-      f32x8 total = {0};
-      for (i64 v = 0; v < vectors; v++, x += 9) {
-        __builtin_prefetch((const char *)(words + v) + 2048);
-        u32x8 q = words[v];
-        f32x8 even = NIBBLE(0) * x[0] + NIBBLE(2) * x[2] + NIBBLE(4) * x[4] + NIBBLE(6) * x[6];
-        f32x8 odd = NIBBLE(1) * x[1] + NIBBLE(3) * x[3] + NIBBLE(5) * x[5];
-        odd += __builtin_convertvector((i32x8)(q >> 28), f32x8) * x[7];  // clear of the sign bit
-        uint64_t g = v * 64 / group;
-        total = total + x[8] * BY_LANE(biases) + (even + odd) * BY_LANE(scales);
-      }
-      j->y[row * w->rows + n] += lane_sum(&total);
-    }
-}
-
-static void nibble_strip(const void *job, i64 index) {
+static void packed_strip(const void *job, i64 index) {
   const linear_job *j = job;
-  i64 first = index * j->step, count = start_strip(j, first);
-  if (j->w->group == 32) nibble_rows(j, first, count, 32);
-  else if (j->w->group == 64) nibble_rows(j, first, count, 64);
-  else nibble_rows(j, first, count, 128);
+  i64 first = index * j->step;
+  add_packed_dots(j->w, first, start_strip(j, first), j->x, j->rows, j->y + first);
 }
-
-#ifdef __AVX2__
-// With rounded activations, 4-bit weights take integer dot products. For each 64 columns, x becomes
-// 32 even levels and 32 odd ones, as nibbles come apart, then each word's step and sum.
-typedef struct {
-  __m256i_u even, odd;
-  f32x8 steps, sums;
-} levels64;
-
-static void lay_out_levels(rounding r, const float *x, i64 size, levels64 *laid) {
-  for (i64 at = 0; at < size; at += r.group) {
-    levels64 *to = laid + at / 64;
-    const float *from = x + at;
-    float step = group_step(r, from);
-    int8_t *even = (int8_t *)&to->even + at % 64 / 2, *odd = (int8_t *)&to->odd + at % 64 / 2;
-    int32_t q[64];
-    for (i64 i = 0; i < r.group; i++) q[i] = level(r, from[i], step);
-    for (i64 i = 0; i < r.group / 2; i++) even[i] = q[2 * i], odd[i] = q[2 * i + 1];
-    for (i64 word = 0; word < r.group / 8; word++) {
-      int32_t sum = 0;
-      for (int i = 0; i < 8; i++) sum += q[8 * word + i];
-      to->steps[at % 64 / 8 + word] = step, to->sums[at % 64 / 8 + word] = step * sum;
-    }
-  }
-}
-
-INLINE void integer_rows(const linear_job *j, i64 first, i64 count, const uint64_t group) {
-  const matrix *w = j->w;
-  const __m256i low = _mm256_set1_epi8(15), ones = _mm256_set1_epi16(1);
-  i64 groups = w->columns / group, vectors = w->columns / 64;
-  const float *scales = widened_ranges(w, first, count), *biases = scales + count * groups;
-  for (i64 n = first; n < first + count; n++, scales += groups, biases += groups)
-    for (i64 row = 0; row < j->rows; row++) {
-      const __m256i_u *words = (const __m256i_u *)w->weight + n * vectors;
-      const levels64 *x = (const levels64 *)j->x + row * vectors;
-      f32x8 total = {0}, shift = {0};
-      for (i64 v = 0; v < vectors; v++, x++) {
-        __builtin_prefetch((const char *)(words + v) + 2048);
-        __m256i even = _mm256_maddubs_epi16(words[v] & low, x->even);
-        __m256i odd = _mm256_maddubs_epi16(_mm256_srli_epi16(words[v], 4) & low, x->odd);
-        i32x8 dots = (i32x8)_mm256_madd_epi16(_mm256_add_epi16(even, odd), ones);
-        uint64_t g = v * 64 / group;
-        total += __builtin_convertvector(dots, f32x8) * (x->steps * BY_LANE(scales));
-        shift += x->sums * BY_LANE(biases);
-      }
-      total += shift;
-      j->y[row * w->rows + n] += lane_sum(&total);
-    }
-}
-
-static void integer_strip(const void *job, i64 index) {
-  const linear_job *j = job;
-  i64 first = index * j->step, count = start_strip(j, first);
-  if (j->w->group == 32) integer_rows(j, first, count, 32);
-  else if (j->w->group == 64) integer_rows(j, first, count, 64);
-  else integer_rows(j, first, count, 128);
-}
-#endif
 
 // For a batch of tokens, BLAS would spend half its time repacking W. Here x is transposed into
 // panels instead, and each weight is broadcast from its own row against a panel's column.
@@ -228,8 +120,8 @@ static void trellis_strip(const void *job, i64 index) {
 
 #define PACKED_ROWS 2     // up to this many rows of x each read trellis codes for themselves
 #define FEW_ROWS 4        // up to this many rows of x take dot products
-#define INTEGER_ROWS 16   // or this many, if those are of integers
 #define BATCH_ROWS 160    // up to this many take panels, and more take BLAS
+#define LONGEST_RUN (1 << 20)  // of weights
 #define ROWS_AT_ONCE 1024 // bounds the scratch memory
 
 static void linear_rows(linear_job j, const norm *n, const activation *a, const rotation *r) {
@@ -237,18 +129,18 @@ static void linear_rows(linear_job j, const norm *n, const activation *a, const 
   i64 size = j.rows * w->columns, padded = ceil_div(size, 16) * 16;
   i64 extra = j.rows > BATCH_ROWS ? 0 : (j.rows + PANEL) * w->columns;
   float *prepared = scratch(CALLER_SLOT, padded + extra), *laid = prepared + padded;
-  bool nibbles = w->bits == 4 && !w->levels && !w->trellis && w->columns % 64 == 0;
   task strip = dot_strip;
   j.step = ceil_div(32768, 4 * w->columns) * 4;
-#ifdef __AVX2__
-  if (w->input && nibbles && j.rows <= INTEGER_ROWS) {
-    mh_transform(j.x, prepared, j.rows, w->columns, n, a, r, false, NULL);
-    lay_out_levels(*w->input, prepared, size, (levels64 *)laid);
+  if (j.rows <= most_packed_rows(w)) {
+    mh_transform(j.x, prepared, j.rows, w->columns, n, a, r, false, w->input);
+    lay_out_for_packed(w, prepared, size, laid);
     j.x = laid;
-    parallel(ceil_div(w->rows, j.step), integer_strip, &j);
+    // Memory is read fastest in long runs, so each thread takes few strips.
+    i64 strips = ceil_div(w->rows * w->columns, LONGEST_RUN * thread_count) * thread_count;
+    j.step = ceil_div(w->rows, 16 * strips) * 16;
+    parallel(ceil_div(w->rows, j.step), packed_strip, &j);
     return;
   }
-#endif
   if (n || a || r || w->input) {
     mh_transform(j.x, prepared, j.rows, w->columns, n, a, r, false, w->input);
     j.x = prepared;
@@ -262,10 +154,6 @@ static void linear_rows(linear_job j, const norm *n, const activation *a, const 
     j.x = laid;
     j.step = 48;
     strip = panel_strip;
-  } else if (nibbles) {
-    lay_out_nibbles(j.x, size, laid);
-    j.x = laid;
-    strip = nibble_strip;
   }
   if (w->trellis) {
     j.dense_strip = j.rows > PACKED_ROWS ? strip : NULL;

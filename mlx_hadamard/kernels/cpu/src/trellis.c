@@ -117,12 +117,16 @@ static void look_up_row(const void *job, i64 index) {
   const rows_job *j = job;
   const trellis *t = j->w->trellis;
   i64 at = j->positions[index];
+  if (t == NULL) {
+    memcpy(j->y + index * j->w->columns, unpack(j->w, at, 1), j->w->columns * sizeof(float));
+    return;
+  }
   float factor = HASH_SCALE * t->output_scales[t->order ? t->order[at] : at];
   unpack_row(j->w, t->bands[at / BAND], at % BAND, cell_scales(j->w, at / BAND, 0), factor,
              j->y + index * j->w->columns);
 }
 
-// The rows that are stored at `positions`, of a matrix that is not mixed.
+// The rows that are stored at `positions`, of any matrix but a mixed one.
 EXPORT void mh_look_up(const matrix *w, const int32_t *positions, float *y, i64 count) {
   parallel(count, look_up_row, &(rows_job){w, positions, y});
 }

@@ -1,5 +1,6 @@
 // Rows of a stored matrix, as floats.
 #include "kernels.h"
+#include "wide.h"
 
 void widen(const uint8_t *source, enum dtype dtype, i64 start, i64 n, float *restrict y) {
   const uint16_t *half = (const uint16_t *)source + start;
@@ -11,6 +12,9 @@ void widen(const uint8_t *source, enum dtype dtype, i64 start, i64 n, float *res
       for (i64 i = 0; i < n; i++) y[i] = from_bits((uint32_t)half[i] << 16);
       break;
     case FLOAT16:
+#ifdef __F16C__
+      for (; n >= LANES; n -= LANES, half += LANES, y += LANES) *(wide *)y = from_halves(half);
+#endif
       for (i64 i = 0; i < n; i++) {
         uint32_t rest = half[i] & 0x7fff;  // subnormals go by way of an integer: no slow arithmetic
         uint32_t normal = (rest << 13) + (rest >= 0x7c00 ? 0x70000000 : 0x38000000);
