@@ -12,6 +12,7 @@ import sys
 import mlx.core as mx
 import mlx.nn.layers.quantized
 import mlx_lm.models.mla
+import mlx_lm.models.switch_layers
 import pytest
 
 import mlx_hadamard
@@ -32,7 +33,7 @@ def pytest_configure():
 
 
 class MendedMatmul:
-    """MLX for mlx-lm's own layers, as a peer on CUDA. This package routes around both faults."""
+    """MLX for mlx-lm's own layers, as a peer on CUDA. This package routes around these faults."""
 
     def __getattr__(self, name):
         return getattr(mx, name)
@@ -43,9 +44,13 @@ class MendedMatmul:
         dense = mx.dequantize(weight, **packing)
         return x @ (dense.swapaxes(-1, -2) if transpose else dense)
 
+    def gather_mm(self, x, weight, **chosen):  # it misreads a slice of a stack
+        return mx.gather_mm(x, mx.contiguous(weight), **chosen)
+
 
 if kernels.on_cuda():
-    mlx.nn.layers.quantized.mx = mlx_lm.models.mla.mx = MendedMatmul()
+    for module in mlx.nn.layers.quantized, mlx_lm.models.mla, mlx_lm.models.switch_layers:
+        module.mx = MendedMatmul()
 
 
 def pytest_collection_modifyitems(items):

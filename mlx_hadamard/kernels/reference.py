@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
@@ -157,6 +158,9 @@ def expert_linear(
     if stack.mode in MLX_MODES:
         y = mx.gather_qmm(x, stack.weight, **_as_mlx_takes_it(stack), **chosen)
     else:
+        # With ordered indices, CUDA reads the wrong experts of a stack that is a slice of another.
+        if ordered and on_cuda():
+            stack = replace(stack, weight=mx.contiguous(stack.weight))
         y = _through_dense(lambda x, w: mx.gather_mm(x, w.swapaxes(1, 2), **chosen), x, stack)
     return y if stack.bias is None else y + stack.bias[indices][..., None, :]
 
@@ -167,6 +171,8 @@ def split_heads(qkv: mx.array, heads: Heads, offset: int | mx.array = 0) -> tupl
     Queries and keys go through their norms and RoPE. `offset` is the first token's position. Heads
     of one part give only the queries.
     """
+    if isinstance(offset, mx.array) and offset.size == 1:
+        offset = offset.squeeze()  # or on CUDA, MLX's RoPE reads past it for a batch's other rows
     if heads.interleaved:
         q, k, v = mx.split(mx.unflatten(qkv, -1, (heads.queries, -1)), 3, axis=-1)
     else:

@@ -24,6 +24,7 @@ def peak_of_converting(folder, output, **settings):
     return mx.get_peak_memory() - before
 
 
+@pytest.mark.skipif(kernels.on_cuda(), reason="CUDA frees a buffer some time after its last use")
 @pytest.mark.parametrize("rotation", ["online", "fused"])
 def test_peak_memory_does_not_follow_the_depth(source, text, tmp_path, rotation):
     settings = dict(rotation=rotation, calibration=text, calibration_tokens=64)

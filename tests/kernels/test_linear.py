@@ -13,6 +13,7 @@ from support.oracle import assert_close, normal, wide
 
 # Each count takes another path on the CPU.
 ROWS = [1, 3, 37, 1100]
+PACKED = 5e-5  # an x86 CPU holds a few rows of x as 16-bit integers
 
 
 @pytest.fixture
@@ -26,7 +27,7 @@ def test_packed_weights_equal_the_dense_product(linear, bits, inputs, group):
     matrix = packed(71, inputs, Scheme(bits, group), mx.float32)
     for rows in ROWS:
         x = normal(rows, inputs)
-        assert_close(linear(x, matrix), wide(x) @ oracle.unpack(matrix).T)
+        assert_close(linear(x, matrix), wide(x) @ oracle.unpack(matrix).T, PACKED)
 
 
 @pytest.mark.parametrize("dtype", [mx.float32, mx.float16, mx.bfloat16])
@@ -38,16 +39,17 @@ def test_prologue_rotation_bias_and_residual(linear, dtype, quantized, gated):
     matrix = Matrix(normal(130, 320, dtype=dtype), bias=bias)
     matrix = packed(130, 320, Scheme(4, 64), dtype, bias) if quantized else matrix
     weight = oracle.unpack(matrix) if quantized else wide(matrix.weight)
+    tolerance = PACKED if quantized and dtype == mx.float32 else None
     for rows in ROWS:
         x, residual = (normal(1, rows, n, dtype=dtype) for n in (320 * (1 + gated), 130))
         wanted = oracle.transform(x, before, rotation) @ weight.T + wide(bias) + wide(residual)
-        assert_close(linear(x, matrix, before, rotation, residual), wanted)
+        assert_close(linear(x, matrix, before, rotation, residual), wanted, tolerance)
 
 
 @pytest.mark.parametrize("size", [1e-12, 1e9])
 def test_very_small_and_very_large_inputs(linear, size):
     matrix, x = packed(71, 576, Scheme(4, 64), mx.float32), size * normal(1, 576)
-    assert_close(linear(x, matrix), wide(x) @ oracle.unpack(matrix).T)
+    assert_close(linear(x, matrix), wide(x) @ oracle.unpack(matrix).T, PACKED)
 
 
 @pytest.mark.skipif(not kernels.on_cpu(), reason="a GPU leaves these modes to MLX")
@@ -100,7 +102,13 @@ def test_each_token_goes_through_its_experts(quantized, inputs_each):
 def test_a_matrix_of_one_group(linear, rows):
     matrix, x = packed(128, 64, Scheme(4, 64), mx.float32), normal(rows, 64)
     for run in linear, kernels.reference.linear:
-        assert_close(run(x, matrix), wide(x) @ oracle.unpack(matrix).T)
+        assert_close(run(x, matrix), wide(x) @ oracle.unpack(matrix).T, PACKED)
+
+
+def test_ordered_experts_that_are_a_slice_of_a_larger_stack():
+    both, x, chosen = normal(4, 128, 64), normal(96, 1, 64), np.arange(96) // 24
+    found = kernels.expert_linear(x, mx.array(chosen), Matrix(both[:, 64:]), None, True)
+    assert_close(found, wide(x) @ wide(both)[chosen, 64:].swapaxes(1, 2))
 
 
 def test_experts_that_have_run_are_not_held_twice():
@@ -118,8 +126,12 @@ def test_a_rounded_input(linear, scheme, input_scheme):
     norm, rotation = Norm(normal(384), 1e-5), Rotation(mx.sign(normal(384)), 128)
     for rows in 1, 3, 20:
         x = normal(rows, 384)
-        wanted = oracle.rounded(oracle.transform(x, norm, rotation), input_scheme)
-        assert_close(linear(x, matrix, norm, rotation), wanted @ oracle.unpack(matrix).T)
+        exact = oracle.transform(x, norm, rotation)
+        nudged = (oracle.rounded(exact + nudge, input_scheme) for nudge in (2e-6, -2e-6))
+        clear = np.flatnonzero(np.isclose(*nudged, atol=1e-4).all(axis=1))  # of ties
+        wanted = oracle.rounded(exact, input_scheme)[clear] @ oracle.unpack(matrix).T
+        assert len(clear) > rows / 2
+        assert_close(linear(x, matrix, norm, rotation)[mx.array(clear)], wanted, PACKED)
 
 
 @pytest.mark.parametrize("scheme", [Scheme(4, 16, "nvfp4"), Scheme(8, 32, "mxfp8")])

@@ -150,3 +150,12 @@ def test_a_packed_cache_takes_its_tokens_in_place(pair, launches, prompt):
     for ours, theirs in zip(cache[0].sides, other[0].sides, strict=True):
         new = (kernels.unpack_tokens(side, before, before + 32) for side in (ours, theirs))
         assert distance(*new) < 0.02
+
+
+def test_in_float32_only_attention_is_chained(source, launches, request):
+    exact, tokens = stock(source("gemma4_text")), TOKENS[:1, :11]
+    request.getfixturevalue("on_cuda")
+    model = load(source("gemma4_text"))[0]
+    found = stepped(model, tokens[:, 7:], prompted(model, tokens[:, :7]))
+    assert distance(found, exact(tokens)[:, 7:]) < 1e-3
+    assert launches == ["attention"] * 8

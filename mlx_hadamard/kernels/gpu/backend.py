@@ -129,7 +129,7 @@ def split_heads(qkv: mx.array, heads: Heads, offset: int | mx.array = 0) -> Resu
     def trial() -> tuple[Any, Results]:
         small = noise((2, 3, qkv.shape[-1]), qkv.dtype)
         starts = mx.array([5, 11] if offsets.size > 1 else [5])
-        expected = reference.split_heads(small.astype(mx.float32), heads, starts.squeeze())
+        expected = reference.split_heads(small.astype(mx.float32), heads, starts)
         return launches.split_heads(small, heads, starts), expected
 
     result = run(launches.split_heads(qkv, heads, offsets), trial)

@@ -98,7 +98,11 @@ def _through_chain(run: Sequence[_Chained], x: mx.array, whole: bool = True) -> 
             taken.plain(visit, access, visit.layer.attention.lends)
         if whole and visit.layer_input is not None:
             taken.given.append(visit.layer_input)
-    return taken.finish(chain(taken.given, taken.scalars, taken.shapes))
+    y = taken.finish(chain(taken.given, taken.scalars, taken.shapes))
+    # MLX orders the kernels of one CUDA graph by their outputs, and knows nothing of a write in
+    # place. So the graph is closed before anything else can read a cache.
+    mx.async_eval(y)
+    return y
 
 
 def _through_graphs(visit: Visit, x: mx.array) -> mx.array:
@@ -140,9 +144,4 @@ def decode(visits: Sequence[Visit], x: mx.array) -> mx.array:
         else:
             x = _through_graphs(visit, end_run(x))
             form = Input(x.shape, x.dtype)
-    x = end_run(x)
-    if is_cuda():
-        # MLX orders the kernels of one CUDA graph by their outputs, and knows nothing of a write in
-        # place. So this graph is closed before anything else can read a cache.
-        mx.async_eval(x)
-    return x
+    return end_run(x)

@@ -15,7 +15,7 @@ MOST_TOKENS = 16
 _WARPS = THREADS // 32
 _MOST_ITEMS = 8
 _STATIC_BYTES = 20 << 10  # of shared memory, for the arrays that a chain's links declare
-_DEPTH = 2  # filling a longer ring holds up the loads of x
+_DEPTH = 2
 _WIDEST_UNIT = 256
 _WIDEST_UNSTAGED = 8192  # beyond it, x is transformed once and not by every thread group
 
@@ -57,13 +57,18 @@ def _tiles(trellis: bool, tokens: int) -> tuple[int, int]:
     return rows, 32 if tokens == 1 else 256 // rows
 
 
+def _laid_bytes(trellis: int, tokens: int) -> int:
+    """Of 128 columns of x, as lay_out.cu stores them."""
+    return 16 * tokens * (16 + trellis * (17 if tokens == 1 else 1))
+
+
 def _sharing_memory(codes: _Codes, width: int, tokens: int) -> tuple[Constants, int] | None:
     """How product.cu cuts up the columns, and the bytes of shared memory that it then takes."""
     coded, room = int(codes.constants["TRELLIS"]), cuda.shared_memory() - _STATIC_BYTES
     rows, most = _tiles(bool(coded), tokens)
     sums = 4 * tokens * rows * (most + _WARPS)
     for columns, slot in codes.slots.items():
-        step, steps = columns // 8 * tokens * (16 + coded), ceil_div(width, columns)
+        step, steps = columns // 128 * _laid_bytes(coded, tokens), ceil_div(width, columns)
         phases = ceil_div(steps, room // 3 // step)
         steps = ceil_div(steps, phases)
         depth = min((room - sums - steps * step) // (_WARPS * slot), _DEPTH)
@@ -104,6 +109,7 @@ def product(
     if items > _MOST_ITEMS:
         return None
     common = {"THREADS": THREADS, "TOKENS": together, "TRELLIS": codes.constants["TRELLIS"]}
+    common["LAID_BLOCK"] = _laid_bytes(bool(matrix.trellis), together) // 16
     constants, inputs = prepared[0] | common | {"ITEMS": items, "PADDED": padded}, prepared[1]
     launches = []
     if staged:

@@ -140,7 +140,7 @@ INLINE void add_dots(const matrix *w, i64 first, i64 count, const float *laid, i
   const i64 apart = ceil_div(count, TOGETHER);
   for (i64 n = 0; n < apart; n++)
     for (i64 row = 0; row < rows; row++) {
-      f32x8 totals[TOGETHER] = {0};
+      f32x8 totals[TOGETHER] = {0}, shifts[TOGETHER] = {0};
       const block *x = (const block *)laid + row * vectors;
       for (i64 v = 0; v < vectors; v++, x++) {
         const i64 left = split ? 2 * v : v >> halving, right = left + split;  // the sides' groups
@@ -150,13 +150,15 @@ INLINE void add_dots(const matrix *w, i64 first, i64 count, const float *laid, i
           const uint8_t *codes = w->weight + (first + own) * vectors * bytes + v * 8 * (bits < 0 ? 4 : bits);
           f32x8 products;
           dots(codes, x, &s, bits, &products);
-          totals[i] += x->sums * SIDES(biases + own * groups);
+          shifts[i] += x->sums * SIDES(biases + own * groups);
           totals[i] += products * SIDES(scales + own * groups);
         }
       }
 #pragma GCC unroll 2
-      for (int i = 0; i < TOGETHER; i++)
+      for (int i = 0; i < TOGETHER; i++) {
+        totals[i] += shifts[i];
         if (n + i * apart < count) y[row * w->rows + n + i * apart] += lane_sum(totals + i);
+      }
     }
 }
 

@@ -96,20 +96,34 @@ static void attend_tile(const void *job, i64 index) {
     for (i64 i = 0; i < a->value_size; i++) y[r * stride + i] *= 1 / sums[r];
 }
 
-// Decoding: the query heads that share a key head are the rows of one small product.
+// Decoding: the query heads that share a key head go together. BLAS would spend longer packing.
 static void attend_one_token(const void *job, i64 index) {
   const attention_job *a = job;
-  i64 batch = index / a->keys, key_head = index % a->keys, n = a->total;
+  i64 batch = index / a->keys, key_head = index % a->keys, n = a->total, size = a->value_size;
   i64 sharing = a->queries / a->keys, head = key_head * sharing;
-  float *scores = scratch(TASK_SLOT, sharing * n);
-  gemm(false, true, sharing, n, a->size, a->scale, at(a->q, batch, head, 0), a->size,
-       at(a->k, batch, key_head, 0), a->k.row / 4, 0, scores, n);
+  float *scores = scratch(TASK_SLOT, sharing * n), *y = a->y + (batch * a->queries + head) * size;
+  for (i64 i = 0; i < n; i++) {
+    const float *key = at(a->k, batch, key_head, i), *value = at(a->v, batch, key_head, i);
+    for (i64 c = 0; c < size; c += 16) __builtin_prefetch(value + c, 0, 2);
+    for (i64 r = 0; r < sharing; r++)
+      scores[r * n + i] = a->scale * dot(at(a->q, batch, head + r, 0), key, a->size);
+  }
   for (i64 r = 0; r < sharing; r++) {
     float share = 1 / exponentiate(a, scores + r * n, batch, head + r, 0);
     for (i64 i = 0; i < n; i++) scores[r * n + i] *= share;
   }
-  gemm(false, false, sharing, a->value_size, n, 1, scores, n, at(a->v, batch, key_head, 0),
-       a->v.row / 4, 0, a->y + (batch * a->queries + head) * a->value_size, a->value_size);
+  memset(y, 0, sharing * size * sizeof(float));
+  for (i64 i = 0; i < n; i += 4) {
+    const float *v[4];
+    for (int j = 0; j < 4; j++) v[j] = at(a->v, batch, key_head, MIN(i + j, n - 1));
+    for (i64 r = 0; r < sharing; r++) {
+      float w[4];
+      for (int j = 0; j < 4; j++) w[j] = i + j < n ? scores[r * n + i + j] : 0;
+#pragma omp simd
+      for (i64 c = 0; c < size; c++)
+        y[r * size + c] += (w[0] * v[0][c] + w[1] * v[1][c]) + (w[2] * v[2][c] + w[3] * v[3][c]);
+    }
+  }
 }
 
 EXPORT void mh_attention(const attention_job *a) {

@@ -2,7 +2,7 @@
 // product.cu reads its operands 16 bytes at a time. Zeros fill the row up to PADDED values.
 UNROLL for (int item = 0; item < ITEMS; item++) {
   const int chunk = first_chunk + item * THREADS + t;
-  uint4* const block = laid + chunk / 16 * (16 + TRELLIS) * TOKENS;  // of 128 columns
+  uint4* const block = laid + chunk / 16 * LAID_BLOCK;  // of 128 columns
   float values[8];
   UNROLL for (int i = 0; i < 8; i++) values[i] = chunk < CHUNKS ? v[item][TRELLIS ? i : i / 2 + i % 2 * 4] : 0.0f;
 #if TRELLIS  // Its values are float16, so each 32 of x are brought into range by a power of two.
@@ -13,8 +13,13 @@ UNROLL for (int item = 0; item < ITEMS; item++) {
   UNROLL for (int i = 0; i < 8; i++) values[i] *= BITS_FLOAT(0x7f000000u - binade);
   if (8 * chunk >= PADDED) continue;
   const int cell = chunk / 4 % 4 * TOKENS + token;
-  store8((float16_t*)(block + 4 * cell + chunk % 4), values);
-  ((float*)(block + 16 * TOKENS))[cell] = BITS_FLOAT(binade);
+  if (TOKENS > 1) store8((float16_t*)(block + 4 * cell + chunk % 4), values);
+  UNROLL for (int half = 0; half < 2 * (TOKENS == 1); half++) {  // there is room for each value twice
+    float twice[8];
+    UNROLL for (int i = 0; i < 8; i++) twice[i] = values[4 * half + i / 2];
+    store8((float16_t*)(block + 16 * half + 4 * cell + chunk % 4), twice);
+  }
+  ((float*)(block + LAID_BLOCK - TOKENS))[cell] = BITS_FLOAT(binade);
 #else
   if (8 * chunk < PADDED) store8((T*)(block + (chunk % 4 * TOKENS + token) * 4 + chunk / 4 % 4), values);
 #endif

@@ -33,7 +33,10 @@ float totals[EIGHTS][TILE / 4] = {};
 #else
 #include "product_affine.cu"
 #endif
-#if !STAGED
+#if STAGED
+constexpr int EARLY = DEPTH;
+#else  // Filling the ring holds up the loads of x, and only after attention is there time to spare.
+constexpr int EARLY = NORM || EXPERTS ? 1 : DEPTH;
 #include "prefetch_vectors.cu"
 #endif
 
@@ -47,7 +50,7 @@ ROLLED for (int phase = 0; phase < PHASES; phase++) {
     end_copies();
     if (++next_step == STEPS) next_step = 0, aim_at(++next_tile);
   };
-  ROLLED for (int slot = 0; slot < DEPTH; slot++) refill(slot);
+  ROLLED for (int slot = 0; slot < EARLY; slot++) refill(slot);
   if (phase) BARRIER();
   else AWAIT();
 #if STAGED
@@ -61,6 +64,7 @@ ROLLED for (int phase = 0; phase < PHASES; phase++) {
 #include "prepare.h"
 #include "lay_out.cu"
 #endif
+  ROLLED for (int slot = EARLY; slot < DEPTH; slot++) refill(slot);
   BARRIER();
 
   ROLLED for (int tile = start / STEPS, slot = 0; max(tile * STEPS, start) < stop; tile++) {

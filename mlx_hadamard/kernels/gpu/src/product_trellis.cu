@@ -45,12 +45,13 @@ auto enter = [&](int tile) {
 auto multiply = [&](const char* slot, int step, const uint4* values) {
   const T* scales = (const T*)(slot + WORDS * WORD_BYTES) + (odd_cell + step * COLUMNS / GROUP_SIZE) % 2;
   UNROLL for (int cell = 0; cell < 4; cell++) {
-    uint4 low[4 / SPAN][2], high[4 / SPAN][2], b[EIGHTS];  // one funnel shift serves SPAN rows
+    uint4 low[4 / SPAN][2], high[4 / SPAN][2], b[2];  // one funnel shift serves SPAN rows
     UNROLL for (int span = 0; span < 4 / SPAN; span++) {
       const uint4* word = (const uint4*)(slot + (bit + span * words) / 32 * WORD_BYTES) + 8 * cell + lane % 4 * 2;
       UNROLL for (int i = 0; i < 2; i++) low[span][i] = word[i], high[span][i] = word[WORD_BYTES / 16 + i];
     }
     UNROLL for (int n = 0; n < EIGHTS; n++) b[n] = values[(cell * TOKENS + (8 * n + lane / 4) % TOKENS) * 4 + lane % 4];
+    if (TOKENS == 1) b[1] = values[16 + 4 * cell + lane % 4];
     float dots[EIGHTS][8] = {};
     UNROLL for (int pair = 0; pair < 4; pair++) {
       unsigned hashes[4][2];
@@ -61,14 +62,15 @@ auto multiply = [&](const char* slot, int step, const uint4* values) {
       }
       UNROLL for (int n = 0; n < EIGHTS; n++) {
         const unsigned two = ((const unsigned*)(b + n))[pair];
-        const unsigned b0 = __byte_perm(two, 0, 0x1010), b1 = __byte_perm(two, 0, 0x3232);
+        const unsigned b0 = TOKENS == 1 ? ((const unsigned*)b)[2 * pair] : __byte_perm(two, 0, 0x1010);
+        const unsigned b1 = TOKENS == 1 ? ((const unsigned*)b)[2 * pair + 1] : __byte_perm(two, 0, 0x3232);
         UNROLL for (int row = 0; row < 4; row += 2)
           mma<false>(dots[n] + 2 * row, hashes[row][0], hashes[row + 1][0], hashes[row][1], hashes[row + 1][1], b0, b1);
       }
     }
     const int index = 32 * cell / GROUP_SIZE;
     const float scale = scales[WIDTH % COLUMNS ? min(index, CELLS - 1 - step * COLUMNS / GROUP_SIZE) : index];
-    const float* binades = (const float*)(values + 16 * TOKENS) + cell * TOKENS;
+    const float* binades = (const float*)(values + LAID_BLOCK - TOKENS) + cell * TOKENS;
     UNROLL for (int n = 0; n < EIGHTS; n++) {
       UNROLL for (int i = 0; i < 8; i++) totals[n][i] += dots[n][i] * (binades[(8 * n + lane % 4 * 2 + i % 2) % TOKENS] * scale);
     }

@@ -51,7 +51,7 @@ FUNCTION bool prefetch_span(const void* first, int bytes) {
 template <int BYTES>
 FUNCTION void start_copy(void* target, const void* source) {
   const unsigned at = __cvta_generic_to_shared(target);
-  if (BYTES == 16) asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(at), "l"(source) : "memory");
+  if (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(at), "l"(source) : "memory");
   else asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2;" ::"r"(at), "l"(source), "n"(BYTES) : "memory");
 }
 

@@ -4,7 +4,7 @@ constexpr int SPAN = ITEMS * THREADS, PIECES = (PADDED / 8 + SPAN - 1) / SPAN;
 AWAIT();
 const int row = (int)group / PIECES, token = row % TOKENS, first_chunk = (int)group % PIECES * SPAN;
 const i64 first = (i64)row * (WIDTH / 8) + min(first_chunk, WIDTH / 8 - 1), end = (i64)(row + 1) * (WIDTH / 8);
-uint4* const laid = (uint4*)staged + (i64)(row / TOKENS) * (PADDED / 128 * (16 + TRELLIS) * TOKENS);
+uint4* const laid = (uint4*)staged + (i64)(row / TOKENS) * (PADDED / 128 * LAID_BLOCK);
 
 #include "prepare.h"
 #include "lay_out.cu"
