@@ -1,6 +1,7 @@
 """Whole models on a GPU, each figure beside its peer's from the same run. Weights are seeded."""
 
 import argparse
+import copy
 import gc
 import multiprocessing
 from collections.abc import Callable, Iterator
@@ -36,8 +37,11 @@ def ours(config: shapes.Config) -> nn.Module:
     return accelerate(*shapes.rotated(config, shapes.packed_weights(config)))
 
 
-def one_sequence(model: nn.Module) -> float:
-    return decode_rate(model, some_tokens(PROMPT), STEPS)
+def one_sequence(model: nn.Module) -> Callable[[], float]:
+    cache, tokens = make_prompt_cache(model), some_tokens(PROMPT)
+    model(tokens[None, :-1], cache=cache)
+    mx.eval([layer.state for layer in cache])
+    return lambda: decode_rate(model, tokens[-1:], STEPS, copy.deepcopy(cache))
 
 
 def several_sequences(model: nn.Module, count: int) -> float:
@@ -66,8 +70,9 @@ def compared(what: str, trials: dict[str, Callable[[], float]]) -> Row:
 
 
 def both_phases(name: str, models: dict[str, nn.Module]) -> Iterator[Row]:
-    for phase, rate in ("decode", one_sequence), ("prefill", prefill_rate):
-        yield compared(f"{name} {phase}", {key: partial(rate, m) for key, m in models.items()})
+    yield compared(f"{name} decode", {key: one_sequence(model) for key, model in models.items()})
+    if not name.startswith("Qwen3.5"):  # on CUDA, both read its prompt in mlx-lm's loop over tokens
+        yield compared(f"{name} prefill", {k: partial(prefill_rate, m) for k, m in models.items()})
 
 
 def beside_stock(name: str) -> Iterator[Row]:
@@ -92,7 +97,7 @@ def trellis() -> Iterator[Row]:
 
 def batches() -> Iterator[Row]:
     model = ours(LLAMA)
-    trials = {"8": partial(several_sequences, model, 8), "1": partial(one_sequence, model)}
+    trials = {"8": partial(several_sequences, model, 8), "1": one_sequence(model)}
     trials |= {str(count): partial(several_sequences, model, count) for count in (2, 16)}
     yield compared("sequences at once", trials)
 

@@ -34,6 +34,7 @@ from ..solve.plan import Allotment, matrices
 from ..solve.uses import use_of
 
 _SAMPLED_ROWS = 64
+_CAPPED_SHARE = 0.001  # of the tokens
 _FILE_BYTES = 48  # of a shard's header, besides its tensors
 
 
@@ -71,12 +72,18 @@ def _energy(x: mx.array) -> float:
     return float(mx.square(x.astype(mx.float32)).sum()) + 1e-30
 
 
+def _capped_mean(by_token: Any) -> float:
+    """A token that is about to become an attention sink can outweigh thousands of others, in the
+    second order. Its real cost is far less."""
+    return float(np.minimum(by_token, np.quantile(by_token, 1 - _CAPPED_SHARE)).mean())
+
+
 def _cost(path: str, use: Use, error: mx.array, x: mx.array | None, found: Sensitivity) -> float:
     """The KL of an `error` in some of the rows, times the energy of all of them. `x` is inputs."""
     size = math.prod(use.shape)
     if not found.outputs:
         return _energy(error) * size
-    cost = np.mean(found.lookups.get(path, 0)) * _energy(error) / use.shape[-2]
+    cost = _capped_mean(found.lookups.get(path, 0)) * _energy(error) / use.shape[-2]
     if x is not None and path in found.outputs:
         squares, prices = np.array(mx.square(x @ error.T).sum(axis=1)), found.outputs[path]
         experts = math.prod(use.shape[:-2])
@@ -85,7 +92,7 @@ def _cost(path: str, use: Use, error: mx.array, x: mx.array | None, found: Sensi
             if experts == 1 and len(prices) >= len(squares)
             else prices.mean()
         )
-        cost += np.mean(paired * squares) / experts
+        cost += _capped_mean(paired * squares) / experts
     assert use.energies is not None
     return float(cost * use.energies.mean() * size / 2)
 

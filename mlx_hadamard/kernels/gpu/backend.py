@@ -100,6 +100,8 @@ def expert_linear(
         return None
     if stack.trellis:
         stack = Matrix(unpacked(stack, x.dtype), bias=stack.bias)
+    elif ordered and is_cuda():  # as in `linear`
+        stack = Matrix(reference.dequantize(stack, x.dtype), bias=stack.bias)
     return reference.expert_linear(
         prepared, indices, replace(stack, input_scheme=None), None, ordered
     )
