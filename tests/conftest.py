@@ -10,9 +10,6 @@ import json
 import sys
 
 import mlx.core as mx
-import mlx.nn.layers.quantized
-import mlx_lm.models.mla
-import mlx_lm.models.switch_layers
 import pytest
 
 import mlx_hadamard
@@ -22,7 +19,7 @@ from mlx_hadamard.cli import main
 from mlx_hadamard.conversion import pipeline, reading
 from mlx_hadamard.kernels import selfcheck
 from mlx_hadamard.kernels.gpu import backend as gpu
-from support import cuda_shim, metal_shim
+from support import cuda_shim, mended, metal_shim
 from support.models import TEXT
 from support.wrappers import write_wrapper
 
@@ -30,27 +27,8 @@ from support.wrappers import write_wrapper
 def pytest_configure():
     # Seeded weights predict no text, so every conversion would warn. See `reading_checked`.
     pipeline.check_reading = lambda job: None
-
-
-class MendedMatmul:
-    """MLX for mlx-lm's own layers, as a peer on CUDA. This package routes around these faults."""
-
-    def __getattr__(self, name):
-        return getattr(mx, name)
-
-    def quantized_matmul(self, x, weight, transpose, **packing):
-        if transpose and packing["scales"].shape[-1] > 1:  # the rest raises, or is wrong on Hopper
-            return mx.quantized_matmul(x, weight, transpose=True, **packing)
-        dense = mx.dequantize(weight, **packing)
-        return x @ (dense.swapaxes(-1, -2) if transpose else dense)
-
-    def gather_mm(self, x, weight, **chosen):  # it misreads a slice of a stack
-        return mx.gather_mm(x, mx.contiguous(weight), **chosen)
-
-
-if kernels.on_cuda():
-    for module in mlx.nn.layers.quantized, mlx_lm.models.mla, mlx_lm.models.switch_layers:
-        module.mx = MendedMatmul()
+    if kernels.on_cuda():
+        mended.install()
 
 
 def pytest_collection_modifyitems(items):

@@ -11,7 +11,7 @@ from ..progress import Progress
 from ..quant.codecs.registry import codec_of
 from ..ranks import Ranks
 from .notes import Notes
-from .recipe import EFFORTS, Calibration, Target
+from .recipe import EFFORTS, TOKENS_PER_COLUMN, Calibration, Target
 from .source.opening import Source
 from .source.packed import kept_experts
 
@@ -44,6 +44,17 @@ class Job:
     def kept_experts(self) -> dict[str, Scheme]:
         """The layers that stay in the source's own scheme, neither rotated nor scaled."""
         return kept_experts(self.source.mxfp4_experts, self.target)
+
+    @property
+    def refits(self) -> bool:
+        """Whether the decoder layers are solved a second time, in sequence.
+
+        A portable output has the most to gain, so it is by default, where the text suffices.
+        """
+        calibration, target = self.calibration, self.target
+        enough = calibration.tokens >= TOKENS_PER_COLUMN * self.source.layout.width
+        portable = target.rotation == "fused" and target.scheme and not calibration.images
+        return calibration.refines or bool(portable and enough and calibration.effort != "fast")
 
     @property
     def takes_gradients(self) -> bool:

@@ -134,6 +134,7 @@ def _refining(sizes: Sizes) -> float:
     original = sampling.sampler_bytes(source) if sampling.held_whole(source) else 0
     # Each trained value has an offset, a gradient, Adam's two moments, and its moved copy.
     training = 5 * trained_size(sizes.job) + _backward_pass(sizes, sizes.window)
+    training *= sizes.job.calibration.refines
     return max(refitting, models + max(original + training, _verifying(sizes)))
 
 
@@ -146,7 +147,7 @@ def memory_by_step(job: Job) -> dict[str, int]:
         "measuring": _measuring(sizes) if job.takes_gradients else None,
         "decoder layers": _solving_layers(sizes, sizes.tokens),
         "embeddings": _solving(sizes, "", sizes.tokens),
-        "refining": _refining(sizes) if job.calibration.refines else None,
+        "refining": _refining(sizes) if job.refits else None,
         "verifying": _verifying(sizes),
     }
     needed = {name: size for name, size in steps.items() if size is not None}

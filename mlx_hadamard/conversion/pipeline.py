@@ -51,7 +51,7 @@ def _write(job: Job, journal: Journal, work: Workspace, corpus: Corpus) -> Writt
     write_model(job, journal, folder)
     copy_side_files(folder, job.original)
     check_tokenizer(folder, job.original, job.notes)
-    if job.calibration.refines and (patch := refine(job, folder, corpus, journal)):
+    if job.refits and (patch := refine(job, folder, corpus, journal)):
         patch_model(job, journal, folder, patch)
     verdict = verify(job, folder, corpus.held_out)
     write_card(folder, job, corpus.calibration.size, verdict, score_stock(job, corpus.held_out))

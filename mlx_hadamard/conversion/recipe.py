@@ -20,6 +20,9 @@ from ..text.documents import Text
 ACTIVATION_BITS = (4, 8)
 ROTATIONS = ("online", "fused", "none")
 DTYPES = {"float16": mx.float16, "bfloat16": mx.bfloat16, "float32": mx.float32}
+# Refitting has an unknown for each of a layer's columns, so part of what it finds is noise. With
+# this many tokens for each, that part is half, and so half of its correction is taken.
+TOKENS_PER_COLUMN = 24
 
 
 @dataclass(frozen=True)

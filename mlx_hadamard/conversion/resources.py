@@ -32,7 +32,7 @@ def _cure(job: Job, step: str) -> str | None:
         "sampling": "Give --calibration FILE",
         "measuring": f"Give {job.without_gradients}",
         "decoder layers": "Lower --calibration-tokens",
-        "refining": "Use --effort default",
+        "refining": f"Use --effort {'default' if job.calibration.refines else 'fast'}",
     }
     in_float32 = job.target.rotation == "fused"
     return cures.get(step, "Use --rotation online" if in_float32 else None)
@@ -44,7 +44,7 @@ def _check_memory(job: Job) -> None:
     if not too_large:
         return
     cures = [_cure(job, step) for step in too_large]
-    what = "--effort best" if too_large == ["refining"] else "This"
+    what = f"--effort {job.calibration.effort}" if too_large == ["refining"] else "This"
     advice = ". ".join(dict.fromkeys(filter(None, cures))) + ", or use" if all(cures) else "Use"
     raise InputError(
         f"{what} needs about {max(steps.values()) / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB "

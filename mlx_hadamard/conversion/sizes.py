@@ -67,9 +67,9 @@ def packed_size(job: Job) -> float:
 
 
 def refitted_paths(job: Job) -> list[str]:
-    """The layers that `--effort best` solves twice: the decoder layers' linears, but no experts."""
+    """The layers that are solved twice: the decoder layers' linears, but no experts."""
     layout = job.source.layout
-    paths = layout.shapes if job.calibration.refines and layout.chained else ()
+    paths = layout.shapes if job.refits and layout.chained else ()
     return [path for path in paths if layout.stage_of(path) and len(layout.shapes[path]) == 2]
 
 

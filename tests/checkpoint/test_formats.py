@@ -5,8 +5,9 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_hadamard import InputError, load
+from mlx_hadamard import InputError, kernels, load
 from mlx_hadamard.portable.model import FORMAT_VERSION
+from support import mended
 from support.models import TOKENS, cached_logits, edited, stock
 from support.oracle import assert_close
 
@@ -15,11 +16,13 @@ DOWN = "model.layers.0.mlp.down_proj"
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_checkpoint_of_every_released_format_gives_its_recorded_logits(version):
+def test_a_checkpoint_of_every_released_format_gives_its_recorded_logits(version, monkeypatch):
     folder = FIXTURES / f"format-{version}"
     wanted = np.array(json.loads((folder / "last_logits.json").read_text()))
     model, tokenizer = load(folder)
     assert_close(cached_logits(model)[:, -1].astype(mx.float32), wanted, 1e-4)
+    if kernels.on_cuda():  # the checkpoint's own code multiplies by hot rows of one group
+        monkeypatch.setattr(mx, "quantized_matmul", mended.quantized_matmul)
     assert_close(stock(folder)(TOKENS)[:, -1], wanted, 1e-4)
     assert tokenizer.apply_chat_template([{"role": "user", "content": "a"}]) == [2, 68, 1]
 

@@ -30,7 +30,8 @@ def test_best_is_closer_than_default_at_the_same_size(source, converted, text, k
     assert len({(x / "model.safetensors").stat().st_size for x in (default, best)}) == 1
     theirs = stock(best)
     theirs.set_dtype(mx.float32)
-    assert_close(cached_logits(load(best)[0], UNSEEN[:, :14]), theirs(UNSEEN[:, :14]), 2e-2)
+    rounding = 2e-2 if kernels.on_cpu() else 6e-2  # a GPU computes in bfloat16
+    assert_close(cached_logits(load(best)[0], UNSEEN[:, :14]), theirs(UNSEEN[:, :14]), rounding)
 
 
 def test_refitting_alone_helps(source, converted, text, tmp_path, monkeypatch):
@@ -39,6 +40,12 @@ def test_refitting_alone_helps(source, converted, text, tmp_path, monkeypatch):
         convert(source(), tmp_path / "out", effort="best", calibration=text, **SETTINGS)
     default = converted(source(), effort="default", **SETTINGS)
     assert error(tmp_path / "out", source(), text) < 0.9 * error(default, source(), text)
+
+
+def test_a_portable_output_is_refitted_by_default_if_the_text_suffices(source, converted, text):
+    settings = dict(effort="default", rotation="fused", bits=3)
+    enough, short = (converted(source(), calibration_tokens=n, **settings) for n in (3072, 3071))
+    assert error(enough, source(), text) < 0.9 * error(short, source(), text)
 
 
 @pytest.mark.filterwarnings("ignore:.*did not help")

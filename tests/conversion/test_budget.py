@@ -4,8 +4,10 @@ import pytest
 
 from mlx_hadamard import InputError, convert, load
 from mlx_hadamard.checkpoint.loading import Checkpoint
-from mlx_hadamard.conversion.calibrate.sensitivity import measure_sensitivity
+from mlx_hadamard.conversion.budget import costs
+from mlx_hadamard.conversion.calibrate.sensitivity import Sensitivity, measure_sensitivity
 from mlx_hadamard.progress import silent
+from mlx_hadamard.quant.codecs.protocol import Use
 from support.models import TOKENS, cached_logits, config_of, edited, mean_kl, stock, weights_of
 from support.oracle import assert_close, kl, normal, wide
 
@@ -111,3 +113,15 @@ def test_a_model_without_a_layer_to_quantize_has_no_budget(source, tmp_path):
     odd = source(hidden_size=72, intermediate_size=100)
     with pytest.raises(InputError, match="no layer of this model can be quantized"):
         convert(odd, tmp_path / "out", effort="fast", calibration_tokens=16, bpw=32)
+
+
+def test_two_tokens_with_enormous_gradients_do_not_decide_a_cost():
+    use, error = Use((8, 4), energies=np.ones(8)), mx.ones((8, 4))
+    usual = np.random.default_rng(0).exponential(size=4096)
+    with_sinks = np.concatenate([[1e5, 1e5], usual[2:]])
+    plain, spiked = (
+        costs._cost("a", use, error, None, Sensitivity({"b": usual}, {"a": x}))
+        for x in (usual, with_sinks)
+    )
+    assert plain == pytest.approx(usual.mean() * 4 * 32 / 2, rel=0.01)
+    assert spiked == pytest.approx(plain, rel=0.01)

@@ -192,7 +192,7 @@ def test_the_shards_keep_every_tensor_aligned(tmp_path):
     assert not tensors
 
 
-@pytest.mark.parametrize("name", ["api.py", "linear.c", "attend.h", "matvec.cu", "dialect.metal"])
+@pytest.mark.parametrize("name", ["api.py", "linear.c", "prepare.h", "matvec.cu", "dialect.metal"])
 def test_the_fingerprint_follows_the_code_and_the_kernels(tmp_path, monkeypatch, name):
     skipped = shutil.ignore_patterns("*.so", "__pycache__")
     package = shutil.copytree(journal._PACKAGE, tmp_path / "package", ignore=skipped)

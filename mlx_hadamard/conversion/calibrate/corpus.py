@@ -27,7 +27,7 @@ class Corpus(NamedTuple):
     held_out: np.ndarray  # for the KL that is reported
     training: np.ndarray  # for distillation
     validation: np.ndarray  # decides which refinements stay
-    refitting: np.ndarray  # the calibration windows, and as many again
+    refitting: np.ndarray  # the calibration windows, and at best effort as many again
 
 
 def is_dataset(text: Text) -> bool:
@@ -103,5 +103,5 @@ def recall_corpus(job: Job, journal: Journal) -> Corpus:
         held_out=windows[:held],
         training=np.concatenate([training, windows[held:]])[: len(windows) - held],
         validation=validation if len(more) else windows[:held],
-        refitting=np.concatenate([windows[held:], last]) if job.calibration.refines else last,
+        refitting=np.concatenate([windows[held:], last]),
     )

@@ -32,6 +32,7 @@ from .sampling import sampler
 from .statistics import SAMPLE_TOKENS
 
 _ENTRY, _WINDOW = "sensitivity", 256
+_CAPPED_TOKENS = 3  # of a window
 
 
 @dataclass(frozen=True)
@@ -78,8 +79,10 @@ class _Taps:
     ) -> mx.array:
         def backward(_inputs: Any, dy: mx.array, _y: Any) -> tuple[mx.array, mx.array]:
             squares = mx.square(dy.astype(mx.float32)).reshape(-1, dy.shape[-1])
-            self.seen[key].append(squares @ shares)
-            sums = mx.ones(len(squares)) @ squares  # on a CPU, MLX sums columns slowly
+            self.seen[key].append(by_token := squares @ shares)
+            # A few tokens have gradients so large that they alone would rank the channels.
+            most = mx.sort(by_token)[-1 - len(by_token) * _CAPPED_TOKENS // _WINDOW]
+            sums = mx.minimum(1, most / (by_token + 1e-30)) @ squares
             mx.eval(self.seen[key][-1], sums)
             if not key[1]:
                 self.channels[key[0]] = self.channels.get(key[0], 0) + np.array(sums)

@@ -171,9 +171,10 @@ def _solving(clock: _Clock, jobs: list[Job]) -> list[Expected]:
 def _finishing(clock: _Clock, job: Job) -> list[Expected]:
     stages, tokens, source = [], job.calibration.tokens, job.source
     if refitted_paths(job):
-        # On twice the text, a layer runs twice whole, and twice in part for each of its inputs.
+        # A layer runs twice whole, and twice in part for each of its inputs.
+        text = tokens * (1 + job.calibration.refines)
         steps = [
-            7 * clock.running(s, 2 * tokens) + 3 * clock.recording(s, 2 * tokens)
+            7 * clock.running(s, text) + 3 * clock.recording(s, text)
             + clock.solving(s, job) + clock.factoring(s)
             for s in source.layout.decoder_layers
         ]  # fmt: skip

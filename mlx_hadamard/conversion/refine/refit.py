@@ -32,11 +32,9 @@ from ..calibrate.layerwise import read_outer_weights, windows_at_once
 from ..calibrate.statistics import Moments
 from ..job import Job
 from ..journal import Journal
+from ..recipe import TOKENS_PER_COLUMN
 from ..solve.unrounded import Unrounded, unrounded_entry
 
-# The regression has an unknown for each of the layer's columns, so part of what it finds is noise.
-# With this many tokens for each, that part is half, and so half of the correction is taken.
-_TOKENS_PER_COLUMN = 24
 _RIDGE = 0.2
 
 
@@ -133,7 +131,7 @@ def _corrected(
     hessian = moments.hessian() + damping
     tensors: Weights = {}
     del moments, damping
-    correction = products / (tokens + _TOKENS_PER_COLUMN * len(hessian))
+    correction = products / (tokens + TOKENS_PER_COLUMN * len(hessian))
     ridge = factorize(hessian, 1, _RIDGE)
     correction = divided(correction, ridge) if ridge else mx.zeros_like(correction)
     for path in paths:

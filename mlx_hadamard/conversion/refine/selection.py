@@ -1,4 +1,4 @@
-"""`--effort best`: steps that follow the default's, each kept only if it helps on unseen text."""
+"""Steps that follow the solver, each kept only if it helps on unseen text."""
 
 import math
 from collections.abc import Iterable
@@ -62,6 +62,8 @@ def refine(job: Job, folder: Path, corpus: Corpus, journal: Journal) -> Weights:
 
     if refitted:
         keep_closest("Refitting", [refitted])
+    if not job.calibration.refines:
+        return kept
     try:
         trained = distill(
             job,

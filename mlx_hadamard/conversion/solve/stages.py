@@ -42,7 +42,7 @@ def _solve(stage: Stage, output: Solving) -> None:
         note_half_overflow(stage, notes)
     plan = plan_stage(stage, job, sensitivity, allotted, notes)
     paths = list(plan.schemes) if job.target.scheme else matrices(stage, notes)
-    refitted = job.calibration.refines and job.source.layout.chained and stage.path
+    refitted = job.refits and job.source.layout.chained and stage.path
     for rotated in rotate_stage(stage, paths, job):
         stage, group = stage.with_tensors(rotated.tensors), rotated.group
         records += rotated.records

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from ..operands import AttendingLayer, Visit
-from ..selfcheck import trusted
+from ..selfcheck import noise, trusted
 from ..tracing import inference_graph
 from . import launches, recording, turns
 from .attend import Access
@@ -74,8 +74,10 @@ def _joined(run: Sequence[_Chained]) -> Chain | None:
     chain = Chain([x for piece in pieces.values() for x in piece.launches], given, results, same)
 
     def trial() -> tuple[list[mx.array], list[mx.array]]:
-        # Copies, so that the pieces keep no memory, and the chain writes to no shared array.
-        return chain.beside_its_links([x * True for x in given], [x.shape for x in results])
+        arrays = [noise(given[0].shape, given[0].dtype)]
+        for visit, _, piece in run:
+            arrays += piece.noisy()[2 if visit.lender else 0 :]
+        return chain.beside_its_links(arrays, [x.shape for x in results])
 
     return chain if trusted("chain", chain.code, trial) else None
 

@@ -68,22 +68,27 @@ class Input(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """Some links, from `x` to `y`. The arrays are lazy noise, or only promised."""
+    """Some links, from `x` to `y`. Its arrays only stand for others, and are never computed."""
 
     launches: list[Launch]
     x: mx.array
     given: list[mx.array]
     y: mx.array
     results: list[mx.array]  # they replace arrays of the cache
+    noisy: Callable[[], list[mx.array]]  # new arrays like `given`
 
 
 def attending(layer: AttendingLayer, form: Input, access: Access, whole: bool) -> Piece | None:
     """The `whole` layer, or only its attention, from q, k and v."""
     attention, steps = layer.attention, layer.steps
     shape = form.shape if whole else (*form.shape[:2], attention.heads.width)
-    x = noise(shape, form.dtype, lazy=True)
-    reading, own = example(attention, access, len(x), x.dtype), form.layer_input
-    extra = [noise(own, x.dtype, 1, lazy=True)] if whole and own else []
+    cache = functools.partial(example, attention, access, shape[0], form.dtype)
+
+    def own_input() -> list[mx.array]:
+        own = form.layer_input
+        return [noise(own, form.dtype, 1, lazy=True)] if whole and own else []
+
+    x, reading, extra = noise(shape, form.dtype, lazy=True), cache(), own_input()
     recorder = _Recorder([x, *extra])
     try:
         with recording(recorder):
@@ -93,12 +98,19 @@ def attending(layer: AttendingLayer, form: Input, access: Access, whole: bool) -
             recorder.require(y := steps.finish(x, qkv, y, *extra) if whole else y)
     except _Unchainable:
         return None
-    return Piece(recorder.launches, x, [*reading.arrays.values(), *extra], y, results)
+    given = [*reading.arrays.values(), *extra]
+    return Piece(
+        recorder.launches, x, given, y, results, lambda: [*cache().arrays.values(), *own_input()]
+    )
 
 
 def recurrent(layer: RecurrentLayer, form: Input, like: Iterable[mx.array]) -> Piece | None:
-    x = noise(form.shape, form.dtype, lazy=True)
-    given = [noise(array.shape, array.dtype, lazy=True) for array in like]
+    kinds = [(array.shape, array.dtype) for array in like]
+
+    def noisy() -> list[mx.array]:
+        return [noise(*kind, lazy=True) for kind in kinds]
+
+    x, given = noise(form.shape, form.dtype, lazy=True), noisy()
     recorder = _Recorder([x, *given])
     try:
         with recording(recorder):
@@ -106,4 +118,4 @@ def recurrent(layer: RecurrentLayer, form: Input, like: Iterable[mx.array]) -> P
             recorder.require(y, *results)
     except _Unchainable:
         return None
-    return Piece(recorder.launches, x, given, y, results)
+    return Piece(recorder.launches, x, given, y, results, noisy)
