@@ -28,6 +28,11 @@ def cached_logits(model, tokens=TOKENS, prompt=12):
     return mx.concatenate([model(piece, cache=cache) for piece in pieces], axis=1)
 
 
+def decoding_tolerance(kind):
+    """An x86 CPU decodes packed weights to 2e-5. Seeded Gemma 4 magnifies that a hundredfold."""
+    return 5e-3 if kind == "gemma4_text" else 1e-4
+
+
 def mean_kl(original, other, tokens=TOKENS):
     return kl(original(tokens), other(tokens)).mean()
 
