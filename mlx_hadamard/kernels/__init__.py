@@ -23,6 +23,7 @@ from .dispatch import (
 from .operands import (
     FIRST,
     MLX_MODES,
+    MOST_PRECISE,
     RANGE_DTYPE,
     RECENT,
     SEGMENT,

@@ -293,6 +293,7 @@ class Visit:
 
 # A packed cache keeps the FIRST tokens precise, and the RECENT ones, until a STEP more have come.
 FIRST, RECENT, STEP = 4, 12, 32
+MOST_PRECISE = FIRST + RECENT + STEP
 SEGMENT = 128  # packed tokens that share an offset
 CLIP = 0.35  # of a step between levels, given up at each end of a group's range
 RANGE_DTYPE = mx.bfloat16

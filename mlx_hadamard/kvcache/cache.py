@@ -19,6 +19,7 @@ from mlx_lm.models import cache as mlx_lm_cache
 from .. import kernels
 from ..kernels import (
     FIRST,
+    MOST_PRECISE,
     RANGE_DTYPE,
     RECENT,
     SEGMENT,
@@ -126,6 +127,7 @@ def _arrays(tokens: CachedTokens) -> list[Any]:
 
 # The caches that have packed tokens themselves, and have not gone back since. A copy is not one.
 _owners: weakref.WeakSet[Any] = weakref.WeakSet()
+_appenders: weakref.WeakSet[Any] = weakref.WeakSet()  # the same, of the room for precise tokens
 
 
 class RotatedKVCache(mlx_lm_cache._BaseCache):
@@ -133,26 +135,51 @@ class RotatedKVCache(mlx_lm_cache._BaseCache):
 
     def __init__(self, key_bits: int, value_bits: int) -> None:
         self._bits = key_bits, value_bits
-        self.sides: list[CachedTokens] = []
+        self.sides = []
         self._query_energy = mx.array(0.0)  # of the first step, by key head and channel
         self.offset = 0
 
+    @property
+    def sides(self) -> list[CachedTokens]:
+        """The keys and the values."""
+        if not self._room:
+            return self.settled
+        count = self.offset - self.settled[0].length
+        pairs = zip(self.settled, self._room, strict=True)
+        return [replace(side, precise=x[:, :, :count]) for side, x in pairs]
+
+    @sides.setter
+    def sides(self, sides: list[CachedTokens]) -> None:
+        self.settled = sides  # while there is room, their precise tokens are not the latest
+        self._room: list[mx.array] = []
+
+    def own_room(self) -> list[mx.array]:
+        """Buffers for all the precise keys and values, if a kernel may append to them."""
+        return self._room if self in _appenders else []
+
+    def appended(self, settled: list[CachedTokens], room: list[mx.array]) -> None:
+        """A kernel has put one more token into `room`."""
+        self.settled, self._room, self.offset = settled, room, self.offset + 1
+        _appenders.add(self)
+        if self.offset - settled[0].length == MOST_PRECISE:
+            self._advance(self.sides, 0)
+
     def _extend(self, *new: mx.array) -> list[CachedTokens]:
         """The keys and values as the `new` tokens read them: those are all still precise."""
-        if self.sides:
+        if self.settled:
             sides = [
                 replace(side, precise=mx.concatenate([side.precise, x], axis=2))
                 for side, x in zip(self.sides, new, strict=True)
             ]
         else:
             sides = list(map(_started, new, self._bits))
-        self.advance(sides, new[0].shape[2])
+        self._advance(sides, new[0].shape[2])
         return sides
 
-    def advance(self, sides: list[CachedTokens], count: int = 1) -> None:
+    def _advance(self, sides: list[CachedTokens], count: int) -> None:
         """Take the keys and values with `count` more tokens, and pack those that are due."""
         self.sides, self.offset = sides, self.offset + count
-        if sides[0].precise.shape[2] >= FIRST + RECENT + STEP:
+        if sides[0].precise.shape[2] >= MOST_PRECISE:
             queries = self._query_energy if self._query_energy.ndim else None
             self.sides = list(map(_settled, sides, (queries, None)))
             _owners.add(self)
@@ -198,7 +225,7 @@ class RotatedKVCache(mlx_lm_cache._BaseCache):
         return self.offset
 
     def empty(self) -> bool:
-        return not self.sides
+        return not self.settled
 
     @property
     def nbytes(self) -> int:
@@ -209,11 +236,11 @@ class RotatedKVCache(mlx_lm_cache._BaseCache):
 
     def trim(self, count: int) -> int:
         _owners.discard(self)
-        count = min(count, self.offset)
+        sides, count = self.sides, min(count, self.offset)
         self.offset -= count
         if self.offset <= FIRST:  # otherwise dropped queries still count, as a sample of the rest
             self._query_energy = mx.array(0.0)
-        self.sides = [_cut(side, self.offset) for side in self.sides if self.offset]
+        self.sides = [_cut(side, self.offset) for side in sides if self.offset]
         return count
 
     @property

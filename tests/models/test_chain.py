@@ -138,18 +138,21 @@ def test_copies_and_trims_of_a_cache(pair, kind):
     assert close(stepped(model, tokens[:, 12:], saved), wanted[:, 12:])
 
 
-@pytest.mark.parametrize("prompt", [110, 174])  # the second starts a segment
+@pytest.mark.parametrize("prompt", [109, 173, 301])  # it then starts a segment, or must grow
 def test_a_packed_cache_takes_its_tokens_in_place(pair, launches, prompt):
-    (model, _), tokens = pair("qwen3"), mx.tile(TOKENS[:1], (1, 8))[:, : prompt + 4]
+    (model, _), tokens = pair("qwen3"), mx.tile(TOKENS[:1], (1, 13))[:, : prompt + 5]
     cache = prompted(model, tokens[:, :prompt], [RotatedKVCache(8, 4) for _ in model.layers])
     other, before = copy.deepcopy(cache), cache[0].sides[0].length
     with kernels.reference_only():
         wanted = stepped(model, tokens[:, prompt:], other)
-    assert close(stepped(model, tokens[:, prompt:], cache), wanted)
-    assert launches == [2] * 4 and cache[0].sides[0].length == before + 32
+    assert close(stepped(model, tokens[:, prompt:-1], cache), wanted[:, :-1])
+    fork = copy.deepcopy(cache)
+    assert close(stepped(model, tokens[:, -1:], cache), wanted[:, -1:])
+    stepped(model, TOKENS[1:, :1], fork)
+    assert launches == [2] * 6 and cache[0].sides[0].length == before + 32
     for ours, theirs in zip(cache[0].sides, other[0].sides, strict=True):
         new = (kernels.unpack_tokens(side, before, before + 32) for side in (ours, theirs))
-        assert distance(*new) < 0.02
+        assert distance(*new) < 0.02 and distance(ours.precise, theirs.precise) < 0.005
 
 
 def test_in_float32_only_attention_is_chained(source, launches, request):

@@ -6,7 +6,16 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from .. import reference
-from ..operands import CLIP, FIRST, RANGE_DTYPE, SEGMENT, STEP, Attention, CachedTokens
+from ..operands import (
+    CLIP,
+    FIRST,
+    MOST_PRECISE,
+    RANGE_DTYPE,
+    SEGMENT,
+    STEP,
+    Attention,
+    CachedTokens,
+)
 from ..selfcheck import Results, noise, noisy_tokens
 from . import checked, cuda
 from .chain import THREADS
@@ -39,7 +48,7 @@ def example(attention: Attention, access: Access, batch: int, dtype: mx.Dtype) -
     heads, near = attention.heads, FIRST + STEP + 9
     written, length, capacity = (70, 144, 144) if access.renewed else (137, 138, 144)
     if access.packed:
-        written, length, capacity = near, near + 1, near
+        written, length, capacity = near, near + 1, near if access.renewed else MOST_PRECISE
     scalars = {"written": written, "length": length, "capacity": capacity, "offset": 137}
     scalars["mask_stride"] = length
     shape = batch, heads.keys, capacity, heads.size
@@ -55,7 +64,11 @@ def example(attention: Attention, access: Access, batch: int, dtype: mx.Dtype) -
             for seed, (x, n) in enumerate(zip(arrays.values(), bits, strict=True))
         )
         arrays = packed_inputs(*sides)
-        scalars |= {"packed": sides[0].length, "room": 2 * SEGMENT, "packing": STEP}
+        scalars |= {
+            "packed": sides[0].length,
+            "room": 2 * SEGMENT,
+            "packing": STEP * access.renewed,
+        }
     if access.masked:
         arrays["mask"] = (mx.arange(batch * length) % 7 != 3).reshape(batch, 1, 1, length)
     if access.query_scaled:
@@ -93,12 +106,12 @@ def _launches(
     if access.packed:
         constants |= dict(zip(("KEY_BITS", "VALUE_BITS", "BLOCK"), access.packed, strict=True))
         constants |= {"BLOCK_SCALE": 1 / math.sqrt(access.packed[2]), "SEGMENT": SEGMENT}
-        constants["CLIP"] = CLIP
+        constants |= {"CLIP": CLIP, "MOST_PRECISE": MOST_PRECISE}
     outputs: dict[str, tuple[int, ...]] = {"means": (queries, parts, size)}
     outputs |= dict.fromkeys(("tops", "masses"), (queries, parts))
     other_dtypes = dict.fromkeys(outputs, mx.float32) | {"next_offsets": mx.int32}
     if access.renewed:
-        kept = reading.scalars["length"] - reading.scalars.get("packing", 0)
+        kept = MOST_PRECISE if access.packed else reading.scalars["length"]
         outputs |= dict.fromkeys(("new_keys", "new_values"), (batch, heads.keys, kept, size))
     if access.offset_per_row:
         outputs["next_offsets"] = (batch,)
@@ -183,6 +196,7 @@ def attend_new(
         return _packing_trial(_launches(small, attention, access, own) or [], own)
 
     found = checked.checked(_launches(qkv, attention, access, reading), trial)
-    if found and access.packed and not checked.trusted("packing", found[0].variant, packing_trial):
+    packs = access.packed and access.renewed
+    if found and packs and not checked.trusted("packing", found[0].variant, packing_trial):
         return None
     return found

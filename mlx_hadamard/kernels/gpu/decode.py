@@ -93,7 +93,7 @@ def _through_chain(run: Sequence[_Chained], x: mx.array, whole: bool = True) -> 
         if access is None or not isinstance(visit.layer, AttendingLayer):
             taken.recurrent(visit)
         elif access.packed:
-            taken.packed(visit)
+            taken.packed(visit, access)
         elif visit.lender:
             taken.borrowed(visit, access, visit.lender)
         else:

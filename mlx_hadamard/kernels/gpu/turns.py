@@ -6,13 +6,14 @@ This runs for every layer of every token, and on a fast GPU it is what limits de
 import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
 from mlx_lm.models.cache import BatchKVCache, BatchRotatingKVCache, KVCache, RotatingKVCache
 
 from .. import appending
-from ..operands import FIRST, RECENT, STEP, Attention, CachedTokens, Visit, affine_matrix
+from ..operands import MOST_PRECISE, STEP, Attention, CachedTokens, Visit, affine_matrix
 from .attend import Access
 from .chain import Shape
 from .launches import packed_inputs
@@ -29,8 +30,16 @@ _POSITIONS = {
 }
 
 
+def _packs_now(cache: Any) -> bool:
+    """Whether this step's kernel is to pack the oldest precise tokens."""
+    keys = cache.settled[0]
+    due = cache.offset + 1 - keys.length == MOST_PRECISE
+    return due and keys.length < keys.packed.weight.shape[2] and cache.owns_buffers()
+
+
 def _packed_access(visit: Visit, attention: Attention, x: Input) -> Access | None:
-    if not (sides := visit.cache.sides) or not sides[0].length or visit.mask is not None:
+    cache = visit.cache
+    if not (sides := cache.settled) or not sides[0].length or visit.mask is not None:
         return None
     (keys, values), (batch, heads, _, size) = sides, sides[0].precise.shape
     if (batch, heads, size) != (x.shape[0], attention.heads.keys, attention.heads.size):
@@ -38,14 +47,15 @@ def _packed_access(visit: Visit, attention: Attention, x: Input) -> Access | Non
     if attention.lends or not x.dtype == keys.precise.dtype == values.precise.dtype:
         return None
     packing = keys.scheme.bits, values.scheme.bits, keys.scheme.group_size
-    return _access(False, False, visit.query_scale is not None, True, packing)
+    renewed = not cache.own_room() or _packs_now(cache)
+    return _access(False, False, visit.query_scale is not None, renewed, packing)
 
 
 def access_of(visit: Visit, attention: Attention, x: Input) -> Access | None:
     """None if the kernel cannot serve this cache or this mask."""
     cache, mask, heads = (visit.lender or visit).cache, visit.mask, attention.heads
     if (kind := type(cache)) not in _POSITIONS:
-        return _packed_access(visit, attention, x) if hasattr(visit.cache, "sides") else None
+        return _packed_access(visit, attention, x) if hasattr(visit.cache, "settled") else None
     if (keys := cache.keys) is None:
         return None
     batch, shape, values, offset = x.shape[0], keys.shape, cache.values, cache.offset
@@ -150,28 +160,34 @@ class Turns:
         if access.offset_per_row:
             self._endings.append(end)
 
-    def packed(self, visit: Visit) -> None:
-        cache, sides = visit.cache, visit.cache.sides
-        (batch, heads, near, size), far = sides[0].precise.shape, sides[0].length
-        room, due = sides[0].packed.weight.shape[2], near + 1 == FIRST + STEP + RECENT
-        packing = STEP if due and far < room and cache.owns_buffers() else 0
-        self.given += packed_inputs(*sides).values()
-        self.shapes += [(batch, heads, near + 1 - packing, size)] * 2
-        self._read(visit, near, near + 1, near, cache.offset)
-        self.scalars += far, room, packing
+    def packed(self, visit: Visit, access: Access) -> None:
+        """New arrays cost MLX more than the step does, so most steps append to earlier ones."""
+        cache = visit.cache
+        sides = cache.sides if access.renewed else cache.settled
+        precise = [side.precise for side in sides] if access.renewed else cache.own_room()
+        (batch, heads, capacity, size), far = precise[0].shape, sides[0].length
+        near, packing = cache.offset - far, STEP * (access.renewed and _packs_now(cache))
+        self.given += precise
+        self.given += [*packed_inputs(*sides).values()][2:]
+        self._read(visit, near, near + 1, capacity, cache.offset)
+        self.scalars += far, sides[0].packed.weight.shape[2], packing
+        if access.renewed:
+            self.shapes += [(batch, heads, MOST_PRECISE, size)] * 2
+        else:
+            self._written += precise
         for side in sides if packing else ():
             parts = side.packed.parts
             self._written += side.offsets, side.packed.weight, parts["scales"], parts["biases"]
 
-        def advanced(side: CachedTokens, precise: mx.array, in_place: Arrays) -> CachedTokens:
-            offsets, packed = side.offsets, side.packed
-            if packing:
-                offsets, *arrays = (next(in_place) for _ in range(4))
-                packed = affine_matrix(side.scheme, *arrays)
-            return CachedTokens(precise, packed, offsets, side.multiplier, far + packing)
+        def longer(side: CachedTokens, in_place: Arrays) -> CachedTokens:
+            offsets, *arrays = (next(in_place) for _ in range(4))
+            packed = affine_matrix(side.scheme, *arrays)
+            return replace(side, packed=packed, offsets=offsets, length=far + packing)
 
         def end(made: Arrays, in_place: Arrays) -> None:
-            cache.advance([advanced(side, next(made), in_place) for side in sides])
+            source = made if access.renewed else in_place
+            room = [next(source), next(source)]
+            cache.appended([longer(side, in_place) for side in sides] if packing else sides, room)
 
         self._endings.append(end)
 

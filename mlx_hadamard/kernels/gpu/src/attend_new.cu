@@ -19,6 +19,7 @@ const bool writes = PARTS > 1 && first_query % SHARING == 0;
 #else
 constexpr bool far = false;
 constexpr int packing = 0;
+const int new_capacity = length;
 const int span = (length + parts - 1) / parts, from = own_part * span, to = min(from + span, length);
 #endif
 if (!far && first_query % SHARING == 0) {
@@ -75,7 +76,7 @@ auto read_precise = [&](int first, int to, float (*key)[EACH], float (*value)[EA
     UNROLL for (int i = 0; i < EACH; i++) key[n][i] = (float)read[n][0].at[i], value[n][i] = (float)read[n][1].at[i];
 #if RENEWED
     if (!writes || position >= to || (position >= KEPT_FIRST && position < KEPT_FIRST + packing)) continue;
-    const i64 at = (key_head * (length - packing) + position - (position < KEPT_FIRST ? 0 : packing)) * SIZE + channel;
+    const i64 at = (key_head * new_capacity + position - (position < KEPT_FIRST ? 0 : packing)) * SIZE + channel;
     *(Channels*)(new_keys + at) = read[n][0], *(Channels*)(new_values + at) = read[n][1];
 #endif
   }

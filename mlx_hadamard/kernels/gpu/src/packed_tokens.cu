@@ -3,6 +3,7 @@
 const bool far = own_part < parts - 1;
 const int span = ((packed + parts - 2) / (parts - 1) + 31) / 32 * 32;
 const int from = far ? own_part * span : 0, to = far ? min(from + span, packed) : length;
+constexpr int new_capacity = MOST_PRECISE;
 const i64 first_packed = key_head * room;
 struct Side {
   const T *precise, *offsets;
@@ -76,7 +77,7 @@ UNROLL for (int s = 0; s < 2; s++) {
     prefetch_all(side.offsets + (first_packed + from) / SEGMENT * SIZE, (to - from + SEGMENT - 1) / SEGMENT * SIZE);
     prefetch_all(side.multiplier + key_head * SIZE, SIZE);
   }
-  if (far || !writes || !packing) continue;
+  if (!RENEWED || far || !writes || !packing) continue;
   const Channels* const oldest = (const Channels*)(side.precise + start + KEPT_FIRST * SIZE + channel);
   Channels offsets = *offsets_of(side, packed);
   if (packed % SEGMENT == 0) {
