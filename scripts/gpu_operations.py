@@ -21,7 +21,6 @@ from mlx_hadamard.kernels import (
     reference,
 )
 from mlx_hadamard.kernels.gpu import backend as gpu
-from mlx_hadamard.kernels.gpu import launches
 from mlx_hadamard.portable.trellis import Run, TrellisLayout
 from mlx_hadamard.quant.feedback import factorize, quantize
 
@@ -88,7 +87,7 @@ def matmuls() -> Iterator[Row]:
             "unpacked_us": lambda x=x: x @ gpu.unpacked(matrix, x.dtype).T,
         }
         if rows <= 16 and mx.cuda.is_available():
-            runs["matvec_us"] = launches.matvec(x, matrix, None, None, None)
+            runs["ours_us"] = partial(kernels.linear, x, matrix)
         yield {"what": f"14336 × 4096, {rows} rows", **microseconds(runs)}
 
 
