@@ -20,7 +20,7 @@ SERIES = (
     ("auto-round", r"auto-round(,embedding=4)?", "+", "#d55e00"),
     ("mlx-hadamard --bpw", r"(bpw|size_of)=[\w.-]+", "D--", "#56b4e9"),
     ("mlx-hadamard --bpw --effort best", r"bpw=[\d.]+,effort=best", "D-", "#0072b2"),
-    ("mlx-hadamard --rotation fused", r"rotation=fused", "P", "#0072b2"),
+    ("mlx-hadamard --rotation fused", r"rotation=fused(,bpw=[\d.]+)?", "P", "#0072b2"),
     ("mlx-hadamard --mode trellis", r"mode=trellis,(bpw|size_of)=[\w.-]+", "*--", "#555555"),
     ("mlx-hadamard --mode trellis --effort best", r"mode=trellis,.*,effort=best", "*-", "#000000"),
 )
