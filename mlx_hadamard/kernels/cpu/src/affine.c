@@ -2,48 +2,50 @@
 #include "kernels.h"
 #include "wide.h"
 
-#define TOGETHER 2  // rows of W that share the loads of x
+#define TOGETHER 2          // rows of W that share the loads of x
+#define AHEAD 1024          // bytes of codes on their way: a processor's own prefetcher stops at each page
+#define RANGES_AT_ONCE 128  // are widened, so that the next ones arrive during the arithmetic
 
 INLINE bool fits(const matrix *w) { return w->bits && !w->levels && !w->trellis && w->columns % 64 == 0; }
 
 #ifdef __AVX2__
-// Each 32 values of x become 16-bit integers, which are 100 times finer than bfloat16. Activations
+// Each group of x becomes 16-bit integers, which are 100 times finer than bfloat16. Activations
 // that are rounded already meet 4-bit codes as bytes, in half the steps.
 typedef struct {
   __m256i_u levels[4];
-  f32x8 steps, sums;
 } block;
 
-INLINE bool in_bytes(const matrix *w) { return w->input && w->bits == 4; }
+INLINE bool in_bytes(const matrix *w) { return w->input && w->bits == 4 && w->input->group % w->group == 0; }
 INLINE int codes_in_16_bits(int bits) { return bits <= 4 ? 4 : 2; }
 
 i64 most_packed_rows(const matrix *w) { return !fits(w) ? 0 : in_bytes(w) ? 16 : 6; }
 
-void lay_out_for_packed(const matrix *w, const float *x, i64 size, float *laid) {
-  for (i64 at = 0; at < size; at += 32) {
-    block *to = (block *)laid + at / 64;
-    const int side = at / 32 % 2;
-    float step = group_step((rounding){.group = 32, .steps = 32767}, x + at);
-    if (in_bytes(w)) step = group_step((rounding){.group = w->input->group, .steps = w->input->largest}, x + at - at % w->input->group);
-    float sum = 0, inverse = 1 / step;
-    int32_t q[32];
+INLINE float step_at(const matrix *w, const float *x, i64 at) {
+  const rounding r = in_bytes(w) ? (rounding){.group = w->input->group, .steps = w->input->largest}
+                                 : (rounding){.group = w->group, .steps = 32767};
+  return group_step(r, x + (at & -r.group));
+}
+
+// Returns the sum of the side's values, in steps.
+INLINE float lay_out_side(const matrix *w, const float *x, float step, block *to, int side) {
+  float sum = 0, inverse = 1 / step;
+  int32_t q[32];
 #pragma omp simd reduction(+ : sum)
-    for (int i = 0; i < 32; i++) {
-      float whole = round_even(x[at + i] * inverse);
-      q[i] = whole, sum += whole;
-    }
-    for (int i = 4 * side; i < 4 * side + 4; i++) to->steps[i] = step, to->sums[i] = step * sum / 4;
-    int16_t *halves = (int16_t *)to->levels + 8 * side;
-    if (in_bytes(w)) {
-      for (int i = 0; i < 16; i++) ((int8_t *)halves)[i] = q[2 * i], ((int8_t *)halves)[32 + i] = q[2 * i + 1];
-    } else if (codes_in_16_bits(w->bits) == 4) {
-      for (int v = 0; v < 4; v++)
-        for (int i = 0; i < 8; i++) halves[16 * v + i] = q[4 * i + v];
-    } else {
-      for (int v = 0; v < 4; v++)
-        for (int i = 0; i < 8; i++) halves[16 * v + i] = q[v / 2 * 16 + 2 * i + v % 2];
-    }
+  for (int i = 0; i < 32; i++) {
+    float whole = round_even(x[i] * inverse);
+    q[i] = whole, sum += whole;
   }
+  int16_t *halves = (int16_t *)to->levels + 8 * side;
+  if (in_bytes(w)) {
+    for (int i = 0; i < 16; i++) ((int8_t *)halves)[i] = q[2 * i], ((int8_t *)halves)[32 + i] = q[2 * i + 1];
+  } else if (codes_in_16_bits(w->bits) == 4) {
+    for (int v = 0; v < 4; v++)
+      for (int i = 0; i < 8; i++) halves[16 * v + i] = q[4 * i + v];
+  } else {
+    for (int v = 0; v < 4; v++)
+      for (int i = 0; i < 8; i++) halves[16 * v + i] = q[v / 2 * 16 + 2 * i + v % 2];
+  }
+  return sum;
 }
 
 // Where to load 16 bytes for a side's `part`, without leaving the vector's own codes.
@@ -89,7 +91,7 @@ INLINE void dots(const uint8_t *codes, const block *x, const spreading *s, const
     if (above) code &= _mm256_set1_epi16((1 << bits) - 1);
     sum = _mm256_add_epi32(sum, _mm256_madd_epi16(code, x->levels[v]));
   }
-  *y = _mm256_cvtepi32_ps(sum) * x->steps;
+  *y = _mm256_cvtepi32_ps(sum);
 }
 
 #define EACH_KIND CASE(-4) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(8)
@@ -97,7 +99,7 @@ INLINE void dots(const uint8_t *codes, const block *x, const spreading *s, const
 // Without integer dot products, only 4 bits are read in place. Nibble i of each word is masked where
 // it lies, 16^i times too large, and meets an x that has been moved to that lane and divided by 16^i.
 typedef struct {
-  f32x8 values[8], sums;
+  f32x8 values[8];
 } block;
 typedef int spreading;
 
@@ -106,14 +108,16 @@ INLINE spreading spreading_of(int bits) { return 0; }
 
 i64 most_packed_rows(const matrix *w) { return fits(w) && w->bits == 4 ? 4 : 0; }
 
-void lay_out_for_packed(const matrix *w, const float *x, i64 size, float *laid) {
+INLINE float step_at(const matrix *w, const float *x, i64 at) { return 1; }
+
+INLINE float lay_out_side(const matrix *w, const float *x, float step, block *to, int side) {
   const float shrink[8] = {1, 0x1p-4f, 0x1p-8f, 0x1p-12f, 0x1p-16f, 0x1p-20f, 0x1p-24f, 1};
-  for (i64 at = 0; at < size; at += 64, laid += 72)
-    for (int word = 0; word < 8; word++) {
-      const float *eight = x + at + 8 * word;
-      for (int i = 0; i < 8; i++) laid[8 * i + word] = eight[i] * shrink[i];
-      laid[64 + word] = lane_sum((const f32x8 *)eight);
-    }
+  float sum = 0;
+  for (int word = 4 * side; word < 4 * side + 4; word++, x += 8) {
+    for (int i = 0; i < 8; i++) to->values[i][word] = x[i] * shrink[i];
+    sum += lane_sum((const f32x8 *)x);
+  }
+  return sum;
 }
 
 #define NIBBLE(i) __builtin_convertvector((i32x8)(*q & 15u << 4 * i), f32x8) * x->values[i]
@@ -126,40 +130,82 @@ INLINE void dots(const uint8_t *codes, const block *x, const spreading *s, const
 #define EACH_KIND CASE(4)
 #endif
 
+// A laid-out row of x is its blocks, then each group's step, then each group's sum. Zeros fill the
+// last two up to whole vectors.
+INLINE i64 steps_start(const matrix *w) { return w->columns / 64 * sizeof(block) / sizeof(float); }
+INLINE i64 padded_groups(const matrix *w) { return ceil_div(w->columns / w->group, 8) * 8; }
+INLINE i64 laid_size(const matrix *w) { return steps_start(w) + 2 * padded_groups(w); }
+
+void lay_out_for_packed(const matrix *w, const float *x, i64 rows, float *laid) {
+  for (i64 row = 0; row < rows; row++, x += w->columns, laid += laid_size(w)) {
+    float *step = laid + steps_start(w), *sum = step + padded_groups(w);
+    memset(step, 0, 2 * padded_groups(w) * sizeof(float));
+    for (i64 start = 0; start < w->columns; start += w->group, step++, sum++) {
+      *step = step_at(w, x, start);
+      for (i64 at = start; at < start + w->group; at += 32)
+        *sum += *step * lay_out_side(w, x + at, *step, (block *)laid + at / 64, at / 32 % 2);
+    }
+  }
+}
+
+// The scales or biases of `count` rows, with zeros for the last row's last vector to end in.
+INLINE void widen_ranges(const matrix *w, const uint8_t *ranges, i64 first, i64 count, i64 groups, float *to) {
+  *(f32x8 *)(to + count * groups) = (f32x8){0};
+  widen(ranges, w->dtype, first * groups, count * groups, to);
+}
+
 #define SIDES(p) ((f32x8){(p)[left], (p)[left], (p)[left], (p)[left], (p)[right], (p)[right], (p)[right], (p)[right]})
 
 INLINE void add_dots(const matrix *w, i64 first, i64 count, const float *laid, i64 rows, float *y,
                      const int bits, const bool split) {
-  const i64 groups = w->columns / w->group, vectors = w->columns / 64, bytes = 8 * w->bits;
+  const i64 groups = w->columns / w->group, padded = padded_groups(w), vectors = w->columns / 64;
+  const i64 bytes = 8 * (bits < 0 ? 4 : bits), range_bytes = groups * (w->dtype == FLOAT32 ? 4 : 2);
+  const i64 batch = ceil_div(RANGES_AT_ONCE, groups), room = batch * groups + 8, size = laid_size(w);
   const int halving = w->group / 128;
   const spreading s = spreading_of(bits < 0 ? 4 : bits);
-  float *scales = scratch(TASK_SLOT, 2 * count * groups), *biases = scales + count * groups;
-  widen(w->scales, w->dtype, first * groups, count * groups, scales);
-  widen(w->biases, w->dtype, first * groups, count * groups, biases);
-  // The rows that go together lie far apart, so that each is one long run through memory.
-  const i64 apart = ceil_div(count, TOGETHER);
-  for (i64 n = 0; n < apart; n++)
+  float *ranges = scratch(TASK_SLOT, TOGETHER * (2 * room + padded)), *factors = ranges + TOGETHER * 2 * room;
+  // The rows that go together lie far apart, so that each is one long run through memory. If `count`
+  // is odd, both runs take the middle row.
+  const i64 run = ceil_div(count, TOGETHER), apart = count - run;
+  for (i64 n = 0, held = batch; n < run; n++, held++) {
+    if (held == batch) held = 0;
+#pragma GCC unroll 2
+    for (int i = 0; i < TOGETHER; i++) {
+      const i64 own = first + n + i * apart;
+      if (held == 0) {
+        widen_ranges(w, w->scales, own, MIN(batch, run - n), groups, ranges + 2 * i * room);
+        widen_ranges(w, w->biases, own, MIN(batch, run - n), groups, ranges + (2 * i + 1) * room);
+      }
+      for (i64 at = (own + 2 * batch) * range_bytes, end = at + range_bytes; at < end; at += 64)
+        __builtin_prefetch(w->scales + at), __builtin_prefetch(w->biases + at);
+    }
     for (i64 row = 0; row < rows; row++) {
-      f32x8 totals[TOGETHER] = {0}, shifts[TOGETHER] = {0};
-      const block *x = (const block *)laid + row * vectors;
-      for (i64 v = 0; v < vectors; v++, x++) {
+      const block *x = (const block *)(laid + row * size);
+      const float *steps = (const float *)(x + vectors), *sums = steps + padded;
+      f32x8 totals[TOGETHER] = {0};
+      for (i64 g = 0; g < padded; g += 8)
+#pragma GCC unroll 2
+        for (int i = 0; i < TOGETHER; i++) {
+          const float *scales = ranges + 2 * i * room + held * groups + g;
+          *(f32x8 *)(factors + i * padded + g) = *(const f32x8 *)scales * *(const f32x8 *)(steps + g);
+          totals[i] += *(const f32x8 *)(scales + room) * *(const f32x8 *)(sums + g);
+        }
+      for (i64 v = 0; v < vectors; v++) {
         const i64 left = split ? 2 * v : v >> halving, right = left + split;  // the sides' groups
 #pragma GCC unroll 2
         for (int i = 0; i < TOGETHER; i++) {
-          const i64 own = MIN(n + i * apart, count - 1);
-          const uint8_t *codes = w->weight + (first + own) * vectors * bytes + v * 8 * (bits < 0 ? 4 : bits);
+          const uint8_t *codes = w->weight + ((first + n + i * apart) * vectors + v) * bytes;
           f32x8 products;
-          dots(codes, x, &s, bits, &products);
-          shifts[i] += x->sums * SIDES(biases + own * groups);
-          totals[i] += products * SIDES(scales + own * groups);
+          __builtin_prefetch(codes + AHEAD);
+          dots(codes, x + v, &s, bits, &products);
+          totals[i] += products * SIDES(factors + i * padded);
         }
       }
 #pragma GCC unroll 2
-      for (int i = 0; i < TOGETHER; i++) {
-        totals[i] += shifts[i];
-        if (n + i * apart < count) y[row * w->rows + n + i * apart] += lane_sum(totals + i);
-      }
+      for (int i = 0; i < TOGETHER; i++)
+        if (n + i * apart >= i * run) y[row * w->rows + n + i * apart] += lane_sum(totals + i);
     }
+  }
 }
 
 void add_packed_dots(const matrix *w, i64 first, i64 count, const float *laid, i64 rows, float *y) {

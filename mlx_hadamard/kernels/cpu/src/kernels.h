@@ -75,7 +75,7 @@ void unpack_trellis(const matrix *w, float *dense);
 
 // affine.c: a few rows of x times affine weights that are never unpacked.
 i64 most_packed_rows(const matrix *w);
-void lay_out_for_packed(const matrix *w, const float *x, i64 size, float *laid);  // of 9/8 the size
+void lay_out_for_packed(const matrix *w, const float *x, i64 rows, float *laid);  // at most 5/4 the size
 // y[row * w->rows + i] += the product with row `first + i` of W, for each i below `count`.
 void add_packed_dots(const matrix *w, i64 first, i64 count, const float *laid, i64 rows, float *y);
 

@@ -133,7 +133,7 @@ static void linear_rows(linear_job j, const norm *n, const activation *a, const 
   j.step = ceil_div(32768, 4 * w->columns) * 4;
   if (j.rows <= most_packed_rows(w)) {
     mh_transform(j.x, prepared, j.rows, w->columns, n, a, r, false, w->input);
-    lay_out_for_packed(w, prepared, size, laid);
+    lay_out_for_packed(w, prepared, j.rows, laid);
     j.x = laid;
     // Memory is read fastest in long runs, so each thread takes few strips.
     i64 strips = ceil_div(w->rows * w->columns, LONGEST_RUN * thread_count) * thread_count;
