@@ -54,7 +54,10 @@ def _with_hot_products(layer: nn.Module, rotated: mx.array, y: mx.array) -> mx.a
     if "hot_rows" not in layer:
         return y
     packed = layer.hot_codes, layer.hot_steps, layer.hot_lows
-    extra = mx.quantized_matmul(rotated, *packed, True, hot_group_size(layer), HOT_BITS)
+    if layer.hot_steps.shape[1] == 1:  # on Hopper, MLX's product is wrong for rows of one group
+        extra = rotated @ mx.dequantize(*packed, hot_group_size(layer), HOT_BITS).T
+    else:
+        extra = mx.quantized_matmul(rotated, *packed, True, hot_group_size(layer), HOT_BITS)
     return y.at[..., layer.hot_rows].add(extra.astype(y.dtype))
 
 
