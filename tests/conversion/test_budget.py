@@ -2,6 +2,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from measuring import in_float32
 from mlx_hadamard import InputError, convert, load
 from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.conversion.budget import costs
@@ -34,7 +35,8 @@ def test_the_files_fill_the_budget_and_never_exceed_it(source, text, tmp_path, k
     assert bpw - 0.15 < result.bits_per_weight <= bpw and not result.notes
     theirs = stock(tmp_path / "out")
     theirs.set_dtype(mx.float32)
-    assert_close(cached_logits(load(tmp_path / "out")[0]).astype(mx.float32), theirs(TOKENS), 2e-2)
+    # In a GPU's bfloat16, rounding alone would send some tokens to other experts.
+    assert_close(cached_logits(in_float32(tmp_path / "out")), theirs(TOKENS), 1e-3)
 
 
 def test_bits_go_where_they_matter(source, converted, tmp_path):
