@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from measuring import in_float32
-from mlx_hadamard import InputError, convert, load
+from mlx_hadamard import InputError, convert, kernels, load
 from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.conversion.budget import costs
 from mlx_hadamard.conversion.calibrate.sensitivity import Sensitivity, measure_sensitivity
@@ -35,8 +35,10 @@ def test_the_files_fill_the_budget_and_never_exceed_it(source, text, tmp_path, k
     assert bpw - 0.15 < result.bits_per_weight <= bpw and not result.notes
     theirs = stock(tmp_path / "out")
     theirs.set_dtype(mx.float32)
-    # In a GPU's bfloat16, rounding alone would send some tokens to other experts.
-    assert_close(cached_logits(in_float32(tmp_path / "out")), theirs(TOKENS), 1e-3)
+    wanted = theirs(TOKENS)
+    assert_close(cached_logits(in_float32(tmp_path / "out")), wanted, 1e-3)
+    if kernels.on_cpu() or kind != "qwen3_5_moe":  # a GPU's bfloat16 picks some other experts
+        assert_close(cached_logits(load(tmp_path / "out")[0]).astype(mx.float32), wanted, 2e-2)
 
 
 def test_bits_go_where_they_matter(source, converted, tmp_path):
@@ -72,6 +74,15 @@ def test_hot_rows_are_the_frequent_tokens_and_closer_than_the_rest(hot):
         for error in layer(tokens) - table, layer.as_linear(x).T - table @ x.T:
             squares = np.square(wide(error)).mean(axis=1)
             assert squares[rows].mean() < 0.05 * np.median(squares)
+
+
+def test_the_model_file_multiplies_hot_rows_of_several_groups(source, converted):
+    original = source("llama", vocab_size=1024, hidden_size=256, tie_word_embeddings=True)
+    layer = stock(converted(original, bpw=4.5)).model.embed_tokens
+    assert layer.hot_steps.shape[1] > 1
+    table, x = weights_of(original)["model.embed_tokens.weight"], normal(64, 256)
+    squares = np.square(wide(layer.as_linear(x).T - table @ x.T)).mean(axis=1)
+    assert squares[layer.hot_rows.tolist()].mean() < 0.05 * np.median(squares)
 
 
 @pytest.mark.parametrize("damage", [lambda x: x[::-1], lambda x: x + 1024, lambda x: x * 1.0])
