@@ -20,9 +20,10 @@ from ...version import __version__
 from ..extras.keys import without_dropped_parts, wrapped
 from ..job import Job
 from .model_file import MODEL_FILE, model_file_source
+from .privacy import without_local_paths
 
 # These describe the source's packing or code, and would mislead a reader of the output.
-_STALE_KEYS = ("quantization", "quantization_config", "auto_map", "_name_or_path")
+_STALE_KEYS = ("quantization", "quantization_config", "auto_map")
 _SUBCONFIGS = ("text_config", "vision_config", "audio_config")
 
 
@@ -98,4 +99,4 @@ def write_config(
     if job.source.extras.wrapper:
         config = job.source.extras.wrapper.respelled(config)
     write_json(folder / INDEX, index)
-    write_json(folder / "config.json", config)
+    write_json(folder / "config.json", without_local_paths(config))
