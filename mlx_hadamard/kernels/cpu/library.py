@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import importlib.util
 import math
 import os
 import sys
@@ -10,7 +9,7 @@ import warnings
 from pathlib import Path
 
 from ..disk import cache_folder
-from . import build, structs
+from . import build, openblas, structs
 
 # Arguments: p is a pointer, i a 64-bit integer, b a bool.
 _SIGNATURES = {
@@ -37,7 +36,6 @@ _SIGNATURES = {
     "mh_softmax": "pppii",
 }
 _TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "b": ctypes.c_bool}
-_LAPACK = ("spotrf_", "strtri_", "ssyevd_", "sgeqrf_", "sorgqr_")
 
 failures: list[str] = []
 
@@ -73,18 +71,8 @@ def _library_path() -> Path:
     return build.compile_library(variant(), cache_folder())  # a checkout, never installed
 
 
-def _openblas() -> ctypes.CDLL:
-    # Importing the package would load it globally, where it would take over SciPy's own copy.
-    spec = importlib.util.find_spec("scipy_openblas32")
-    if spec is None or spec.origin is None:
-        raise OSError("OpenBLAS is missing; run `pip install scipy-openblas32`")
-    blas = ctypes.CDLL(str(Path(spec.origin).parent / "lib/libscipy_openblas.so"))
-    blas.scipy_openblas_set_num_threads(1)  # the kernels' pool does the threading
-    return blas
-
-
 def _load() -> ctypes.CDLL:
-    kernels, blas = ctypes.CDLL(str(_library_path())), _openblas()
+    kernels, blas = ctypes.CDLL(str(_library_path())), openblas.load()
     for name, signature in _SIGNATURES.items():
         getattr(kernels, name).argtypes = [_TYPES[letter] for letter in signature]
     structs.check_sizes(kernels)
@@ -99,7 +87,7 @@ def _redirect_mlx(kernels: ctypes.CDLL, blas: ctypes.CDLL) -> None:
     """Point MLX's own matmul and factorizations at OpenBLAS, for the whole process."""
     if not kernels.mh_redirect(b"cblas_sgemm", kernels.mh_sgemm):
         warnings.warn("MLX keeps its own BLAS, so its CPU matmul may be slow.", stacklevel=1)
-    for name in _LAPACK:
+    for name in openblas.LAPACK:
         kernels.mh_redirect(name.encode(), getattr(blas, f"scipy_{name}"))
 
 
