@@ -34,6 +34,7 @@ from ..quant.codecs.affine import round_at_once
 from ..rotate.balance import seeded_signs
 from .batch import CacheRows
 
+UNPACKED = 16  # as the bits of either side: all of the layer's tokens stay precise
 _GROWTH = 2 * SEGMENT
 _FLOOR = 0.05  # of the median: a channel that is quieter at first may not stay so
 
@@ -52,7 +53,7 @@ def _against_median(energy: mx.array, floor: float) -> mx.array:
     return mx.maximum(energy / (usual + 1e-30), floor)
 
 
-def _multiplier(centred: mx.array, queries: mx.array | None) -> mx.array:
+def balancing(centred: mx.array, queries: mx.array | None) -> mx.array:
     """Signs and scales. Channels that vary much shrink, and those that `queries` magnify grow.
 
     A score's error goes with Σ (key * scale)² times Σ (query / scale)², which the fourth root of
@@ -97,7 +98,7 @@ def _settled(tokens: CachedTokens, queries: mx.array | None) -> CachedTokens:
     else:
         offsets = offsets * 1  # new, like the other buffers, since a kernel may write to it
     x = x - offsets[:, :, mx.arange(start, start + count) // SEGMENT]
-    multiplier = tokens.multiplier if start else _multiplier(x[:, :, :STEP], queries)
+    multiplier = tokens.multiplier if start else balancing(x[:, :, :STEP], queries)
     old, scheme = tokens.packed, tokens.scheme
     new = round_at_once(rotate(x, multiplier, scheme.group_size), scheme)
     buffers = {k: _written(old.tensors[k], rows, start, _GROWTH) for k, rows in new.tensors.items()}
@@ -136,7 +137,7 @@ class RotatedKVCache(mlx_lm_cache._BaseCache):
     def __init__(self, key_bits: int, value_bits: int) -> None:
         self._bits = key_bits, value_bits
         self.sides = []
-        self._query_energy = mx.array(0.0)  # of the first step, by key head and channel
+        self._query_energy = mx.array(0.0)  # (batch, key heads, STEP, size), of the first step
         self.offset = 0
 
     @property
@@ -179,8 +180,9 @@ class RotatedKVCache(mlx_lm_cache._BaseCache):
     def _advance(self, sides: list[CachedTokens], count: int) -> None:
         """Take the keys and values with `count` more tokens, and pack those that are due."""
         self.sides, self.offset = sides, self.offset + count
-        if sides[0].precise.shape[2] >= MOST_PRECISE:
-            queries = self._query_energy if self._query_energy.ndim else None
+        if sides[0].precise.shape[2] >= MOST_PRECISE and UNPACKED not in self._bits:
+            energy = self._query_energy
+            queries = energy.sum(axis=2, keepdims=True) if energy.ndim else None
             self.sides = list(map(_settled, sides, (queries, None)))
             _owners.add(self)
 
@@ -197,9 +199,10 @@ class RotatedKVCache(mlx_lm_cache._BaseCache):
     ) -> mx.array:
         if self.offset < FIRST + STEP and self.offset + q.shape[2] > FIRST:
             early = q[:, :, max(FIRST - self.offset, 0) : FIRST + STEP - self.offset]
-            shared = early.astype(mx.float32).reshape(*k.shape[:2], -1, q.shape[3])
-            energy = mx.square(shared).sum(axis=2, keepdims=True)
-            self._query_energy = self._query_energy + energy
+            energy = mx.square(mx.unflatten(early.astype(mx.float32), 1, (k.shape[1], -1))).sum(2)
+            before = max(self.offset - FIRST, 0)
+            widths = [(0, 0), (0, 0), (before, STEP - before - early.shape[2]), (0, 0)]
+            self._query_energy = self._query_energy + mx.pad(energy, widths)
         keys, values = self._extend(k, v)
         causal = isinstance(mask, str) or (mask is None and q.shape[2] == 1)
         if keys.length and causal and not softcap and q.shape[2] <= STEP:
@@ -217,8 +220,6 @@ class RotatedKVCache(mlx_lm_cache._BaseCache):
 
     def undoable(self) -> int:
         """How many tokens can be added and trimmed again without leaving a trace."""
-        if self.offset < FIRST + STEP:  # their queries would count in the balancing
-            return 0
         return (FIRST + RECENT - self.offset - 1) % STEP  # one more, and a step is packed
 
     def size(self) -> int:
@@ -238,8 +239,9 @@ class RotatedKVCache(mlx_lm_cache._BaseCache):
         _owners.discard(self)
         sides, count = self.sides, min(count, self.offset)
         self.offset -= count
-        if self.offset <= FIRST:  # otherwise dropped queries still count, as a sample of the rest
-            self._query_energy = mx.array(0.0)
+        if self.offset < FIRST + STEP:
+            kept = mx.where(mx.arange(STEP)[:, None] < self.offset - FIRST, self._query_energy, 0)
+            self._query_energy = kept if kept.any() else mx.array(0.0)
         self.sides = [_cut(side, self.offset) for side in sides if self.offset]
         return count
 

@@ -6,7 +6,7 @@ import pytest
 from mlx_lm.models.base import scaled_dot_product_attention
 from mlx_lm.models.cache import QuantizedKVCache, load_prompt_cache, save_prompt_cache
 
-from mlx_hadamard.kvcache.cache import RotatedKVCache, packing_points
+from mlx_hadamard.kvcache.cache import UNPACKED, RotatedKVCache, packing_points
 from support import oracle
 from support.oracle import assert_close, distance, normal, wide
 
@@ -99,9 +99,22 @@ def test_trimming_keeps_the_rest_and_can_go_on(kept):
     assert_close(read(cache)[0], K, 0.01)
 
 
+@pytest.mark.parametrize("kept", [3, 5, 20, 35])
+def test_trimmed_queries_do_not_count_in_the_balancing(kept):
+    q, dropped = normal(2, 4, 60, 64), normal(2, 4, 40 - kept, 64) * (mx.arange(64) + 1)
+    fresh, trimmed = RotatedKVCache(3, 3), RotatedKVCache(3, 3)
+    fresh.update_and_attend(q, K[:, :, :60], V[:, :, :60], 0.1, "causal", 0)
+    first = mx.concatenate([q[:, :, :kept], dropped], axis=2)
+    trimmed.update_and_attend(first, K[:, :, :40], V[:, :, :40], 0.1, "causal", 0)
+    trimmed.trim(40 - kept)
+    trimmed.update_and_attend(*(x[:, :, kept:60] for x in (q, K, V)), 0.1, "causal", 0)
+    assert_close(read(trimmed)[0], read(fresh)[0])
+
+
+@pytest.mark.parametrize("bits", [(3, 8), (UNPACKED, 4)])
 @pytest.mark.parametrize("cuts", [(), (10,), (399,)])
-def test_saved_and_loaded_by_mlx_lm(tmp_path, cuts):
-    cache = filled((3, 8), cuts)
+def test_saved_and_loaded_by_mlx_lm(tmp_path, cuts, bits):
+    cache = filled(bits, cuts)
     save_prompt_cache(str(tmp_path / "cache.safetensors"), [cache])
     (loaded,) = load_prompt_cache(str(tmp_path / "cache.safetensors"))
     assert loaded.nbytes == cache.nbytes
