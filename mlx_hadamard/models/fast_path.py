@@ -21,7 +21,7 @@ from .projection import Activated, Merger, Separate
 from .settings import text_config
 from .snapshot import Snapshot
 from .sublayers import speed_up
-from .whole_step import body_of, caught_up, decode_in_turn, gather_steps, gathering
+from .whole_step import body_of, caught_up, decode_in_turn, gather_steps, gathering, in_prompt
 
 _ACTIVATIONS: dict[str, Any] = {
     "silu": "silu",
@@ -41,14 +41,17 @@ class _Decodes(nn.Module):
     _head_counts: tuple[int, int, int] | None = None
     _snapshot: Snapshot | None = None
 
-    def _decoding(self, x: mx.array) -> AttendingLayer | RecurrentLayer | None:
-        if self._snapshot is not None and not self._snapshot.matches(self):
+    def _decoding(self, x: mx.array, cache: Any) -> AttendingLayer | RecurrentLayer | None:
+        """Every call of the layer asks this, since only a prompt notices an edit in place."""
+        if self._snapshot is not None and not self._snapshot.matches(self, in_prompt(x, cache)):
             self._operand = self._steps = self._snapshot = None
         return self._operand if x.shape[1] == 1 else None
 
     def __call__(self, x: mx.array, mask: Mask = None, cache: Any = None) -> mx.array:
-        operand = self._decoding(x) if cache is not None else None
-        if isinstance(operand, RecurrentLayer):
+        operand = self._decoding(x, cache)
+        if cache is None:
+            operand = None
+        elif isinstance(operand, RecurrentLayer):
             padded = cache.left_padding is not None or cache.lengths is not None
             operand = None if padded or mask is not None or cache.empty() else operand
         if operand is None:
@@ -61,7 +64,7 @@ class FastDecoderLayer(_Decodes):
     """Mixin for a plain family's decoder layer."""
 
     def _run(self, x: mx.array, mask: Mask, cache: Any, query_scale: mx.array | None) -> mx.array:
-        attention, operand = self[self._family.attention.module], self._decoding(x)
+        attention, operand = self[self._family.attention.module], self._decoding(x, cache)
         if isinstance(attention, Windowed):
             mask = attention.windowed(x, mask, cache)
         if operand is not None and cache is not None:
@@ -102,7 +105,7 @@ class _SharesKeys(_Decodes):
         lender = shared_kv if isinstance(shared_kv, Visit) else None
         cached = lender or (cache is not None and shared_kv is None)
         complete = (per_layer_input is None) == (self.per_layer_input_gate is None)
-        if cached and complete and gathering() and (operand := self._decoding(x)):
+        if (operand := self._decoding(x, cache)) and cached and complete and gathering():
             visit = Visit(operand, mask, cache, layer_input=per_layer_input, lender=lender)
             return decode_in_turn(self, visit, x), visit, None
         x = caught_up(x)

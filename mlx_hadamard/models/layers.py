@@ -20,6 +20,7 @@ from ..portable.layers import (
 )
 from ..portable.trellis_layers import TrellisCoded
 from ..quant.codecs.registry import packed_matrix, scheme_of
+from .snapshot import Edits
 
 LINEARS = (nn.Linear, nn.QuantizedLinear)
 EMBEDDINGS = (nn.Embedding, nn.QuantizedEmbedding)
@@ -46,13 +47,14 @@ def _hot_matrix_of(layer: nn.Module) -> Matrix | None:
 
 
 class _Remembering(nn.Module):
-    """Keeps the layer's operands, and what a back end made of them, until an array is replaced."""
+    """Keeps the layer's operands, and what a back end made of them, until an array changes."""
 
     def _operands(self) -> tuple[Matrix, Rotation | None, Matrix | None]:
-        arrays, operands = self.__dict__.get("_remembered", ((), None))
-        if len(arrays) != len(self) or not all(map(operator.is_, arrays, self.values())):
+        arrays, edits, operands = self.__dict__.get("_remembered", ((), None, None))
+        same = len(arrays) == len(self) and all(map(operator.is_, arrays, self.values()))
+        if not same or edits.happened():
             operands = matrix_of(self), rotation_of(self), _hot_matrix_of(self)
-            self.__dict__["_remembered"] = tuple(self.values()), operands
+            self.__dict__["_remembered"] = tuple(self.values()), Edits(self.values()), operands
         return operands
 
 

@@ -21,6 +21,7 @@ from ..portable.layers import extend
 class _Waiting:
     last: nn.Module
     x: mx.array | None = None
+    prompt: bool | None = None  # as the first layer found it
     visits: list[Visit] = field(default_factory=list)
 
 
@@ -29,6 +30,21 @@ _waiting: ContextVar[_Waiting | None] = ContextVar("waiting", default=None)
 
 def gathering() -> bool:
     return _waiting.get() is not None
+
+
+def in_prompt(x: mx.array, cache: Any) -> bool:
+    """False only in a gathered step that adds one token to a text."""
+    if (waiting := _waiting.get()) is None:
+        return True
+    if waiting.prompt is None:
+        waiting.prompt = x.shape[1] > 1 or _is_new(cache)
+    return waiting.prompt
+
+
+def _is_new(cache: Any) -> bool:
+    """A cache that was trimmed to nothing is not `empty`, and a recurrent one has no offset."""
+    offset = getattr(cache, "offset", None)
+    return offset == 0 if isinstance(offset, int) else not hasattr(cache, "empty") or cache.empty()
 
 
 def _require_unchanged(waiting: _Waiting, x: mx.array) -> None:
