@@ -4,34 +4,47 @@ import pytest
 
 from mlx_hadamard import convert, kernels, load
 from mlx_hadamard.conversion.refine import distill, selection
-from support.models import TEXT, cached_logits, mean_kl, stock, weights_of
+from support.models import cached_logits, mean_kl, stock, weights_of
 from support.oracle import assert_close
 
 SETTINGS = dict(bits=3, calibration_tokens=1024)
-UNSEEN = mx.array([[4 + byte for byte in TEXT[::-1].encode()[:200]]])
+RANDOM = mx.array(np.random.default_rng(0).integers(4, 260, (4, 250)))
+PROSE = (  # it shares no word with the calibration text
+    "When spring came, their oldest boat was hauled ashore for mending. Nobody had expected its "
+    "timbers to last another winter, yet only three needed replacing, and those were near her "
+    "stern, where rain collects under coiled ropes every autumn."
+)
 
 
-def error(folder, original, text):
+def error(folder, original, tokens=None):
     model, tokenizer = load(folder)
-    words = text.read_text(encoding="utf-8").split(" ")[::-1]  # the same words, in a new order
-    return mean_kl(load(original)[0], model, mx.array([tokenizer.encode(" ".join(words))[:250]]))
+    tokens = mx.array([tokenizer.encode(PROSE)]) if tokens is None else tokens
+    return mean_kl(load(original)[0], model, tokens)
 
 
 @pytest.mark.parametrize(
     ("kind", "rotation"), [("llama", "online"), ("gpt_neox", "fused"), ("gemma2", "none")]
 )
-def test_best_is_closer_than_default_at_the_same_size(source, converted, text, kind, rotation):
+@pytest.mark.filterwarnings("ignore:.*did not help")
+def test_best_is_closer_than_default_on_unseen_tokens_at_one_size(
+    source, converted, kind, rotation
+):
     original = source(kind, "bfloat16")
     default, best = (
-        converted(original, effort=effort, rotation=rotation, **SETTINGS)
+        converted(original, effort=effort, rotation=rotation, calibration=None, **SETTINGS)
         for effort in ("default", "best")
     )
-    assert error(best, original, text) < 0.95 * error(default, original, text)
+    assert error(best, original, RANDOM) < 0.9 * error(default, original, RANDOM)
     assert len({(x / "model.safetensors").stat().st_size for x in (default, best)}) == 1
     theirs = stock(best)
     theirs.set_dtype(mx.float32)
     rounding = 2e-2 if kernels.on_cpu() else 6e-2  # a GPU computes in bfloat16
-    assert_close(cached_logits(load(best)[0], UNSEEN[:, :14]), theirs(UNSEEN[:, :14]), rounding)
+    assert_close(cached_logits(load(best)[0], RANDOM[:1, :14]), theirs(RANDOM[:1, :14]), rounding)
+
+
+def test_calibrated_on_a_users_text_best_is_closer_on_other_prose(source, converted):
+    default, best = (converted(source(), effort=x, **SETTINGS) for x in ("default", "best"))
+    assert error(best, source()) < 0.9 * error(default, source())
 
 
 def test_refitting_alone_helps(source, converted, text, tmp_path, monkeypatch):
@@ -39,13 +52,13 @@ def test_refitting_alone_helps(source, converted, text, tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="Distillation did not help"):
         convert(source(), tmp_path / "out", effort="best", calibration=text, **SETTINGS)
     default = converted(source(), effort="default", **SETTINGS)
-    assert error(tmp_path / "out", source(), text) < 0.9 * error(default, source(), text)
+    assert error(tmp_path / "out", source()) < 0.9 * error(default, source())
 
 
-def test_a_portable_output_is_refitted_by_default_if_the_text_suffices(source, converted, text):
+def test_a_portable_output_is_refitted_by_default_if_the_text_suffices(source, converted):
     settings = dict(effort="default", rotation="fused", bits=3)
     enough, short = (converted(source(), calibration_tokens=n, **settings) for n in (3072, 3071))
-    assert error(enough, source(), text) < 0.9 * error(short, source(), text)
+    assert error(enough, source()) < 0.9 * error(short, source())
 
 
 @pytest.mark.filterwarnings("ignore:.*did not help")
@@ -73,7 +86,8 @@ def test_an_interrupted_run_goes_on_to_the_same_weights(
         convert(source(), tmp_path / "out", progress=interrupt, **settings)
     convert(source(), tmp_path / "out", progress=lambda *step: steps.append(step[:2]), **settings)
     assert (("Distilling", 0) in steps) == (stage != "Distilling")
-    found, wanted = weights_of(tmp_path / "out"), weights_of(converted(source(), **settings))
+    uninterrupted = converted(source(), effort="best", **SETTINGS)
+    found, wanted = weights_of(tmp_path / "out"), weights_of(uninterrupted)
     slack = 0 if kernels.on_cpu() else 1e-6  # a GPU sums a table's gradient in no fixed order
     for name, tensor in wanted.items():
         np.testing.assert_allclose(found[name], tensor, rtol=0, atol=slack, err_msg=name)
