@@ -20,7 +20,7 @@ from mlx_hadamard.conversion import pipeline, reading
 from mlx_hadamard.kernels import selfcheck
 from mlx_hadamard.kernels.gpu import backend as gpu
 from support import cuda_shim, mended, metal_shim
-from support.models import TEXT
+from support.models import TEXT, scale_gemma4_gains
 from support.wrappers import write_wrapper
 
 
@@ -46,7 +46,10 @@ def source(tmp_path_factory):
     @functools.cache
     def write(config, dtype):
         folder = tmp_path_factory.mktemp("source") / "tiny"
-        return seeded.write_model(folder, json.loads(config), getattr(mx, dtype))
+        seeded.write_model(folder, settings := json.loads(config), getattr(mx, dtype))
+        if settings["model_type"] == "gemma4_text":
+            scale_gemma4_gains(folder)
+        return folder
 
     def make(kind="llama", dtype="float32", **changes):
         return write(json.dumps(seeded.family_config(kind, **changes)), dtype)

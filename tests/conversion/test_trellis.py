@@ -53,8 +53,7 @@ def test_codes_halve_affines_error_in_fewer_bytes_and_run_as_the_plain_layers_do
     wanted, model = load(folder)[0](OTHER_TEXT), load(outputs[0])[0]
     # The median, since a token that goes to another expert outweighs all the rest.
     ours, affine = (np.median(kl(wanted, m(OTHER_TEXT))) for m in (model, load(outputs[1])[0]))
-    # The seeded Gemma 4 is so touchy that its KL only halves with each bit, in either format.
-    assert ours < (0.75 if kind == "gemma4_text" else 0.5) * affine
+    assert ours < 0.5 * affine
     assert weight_bytes(outputs[0]) < weight_bytes(outputs[1])
     assert_close(cached_logits(model), Checkpoint.open(outputs[0]).plain_model()(TOKENS), 1e-4)
 

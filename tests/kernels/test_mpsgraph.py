@@ -11,7 +11,7 @@ from mlx_hadamard import InputError, kernels, load
 from mlx_hadamard.kernels import mpsgraph, selfcheck
 from mlx_hadamard.kernels.cpu.buffers import address
 from support import fake_mpsgraph as fake
-from support.models import TOKENS, cached_logits, decoding_tolerance
+from support.models import TOKENS, cached_logits
 from support.oracle import FUNCTIONS, assert_close, normal, wide
 
 
@@ -92,7 +92,7 @@ def test_a_wrong_graph_falls_back_to_mlx(graphs, monkeypatch):
 def test_a_model_gives_the_same_logits_with_either_gelu(graphs, source, converted, kind):
     folder = converted(source(kind))
     found = cached_logits(load(folder, gelu="mpsgraph")[0])
-    assert_close(found, load(folder)[0](TOKENS), decoding_tolerance(kind))
+    assert_close(found, load(folder)[0](TOKENS), 1e-4)
     assert mpsgraph.runner()._executables and not selfcheck.failures
 
 

@@ -1,33 +1,28 @@
 """Decoding with one CUDA launch a step, on a GPU or through the shim."""
 
+import collections
 import copy
+import re
 
 import mlx.core as mx
 import pytest
+from mlx.utils import tree_flatten
 from mlx_lm.models.cache import BatchKVCache, make_prompt_cache, trim_prompt_cache
 
 from mlx_hadamard import kernels, load
 from mlx_hadamard.kernels.gpu import cuda, decode
 from mlx_hadamard.kvcache.cache import RotatedKVCache
 from mlx_hadamard.models import layers
-from support.models import TOKENS, edited, stock
+from support.models import TOKENS, stock
 from support.oracle import distance
 
 
-def with_small_key_gains(weights):
-    """Gemma 4 does not scale its scores. With the seeded gains, float16 would tip its attention."""
-    weights |= {name: x / 8 for name, x in weights.items() if "k_norm" in name}
-
-
 @pytest.fixture
-def pair(request, source, converted, monkeypatch, tmp_path):
+def pair(request, source, converted, monkeypatch):
     """Gives a model on the kernels, and what runs it plainly in float32."""
 
     def make(kind="llama", **changes):
-        folder = source(kind, **changes)
-        if kind == "gemma4_text":
-            folder = edited(folder, tmp_path / "calm", weights=with_small_key_gains)
-        folder = converted(folder, dtype="float16")
+        folder = converted(source(kind, **changes), dtype="float16")
         exact = stock(folder)
         exact.set_dtype(mx.float32)
         request.getfixturevalue("on_cuda")
@@ -75,25 +70,36 @@ GEMMA4_MIXTURE = dict(
 )  # fmt: skip
 
 
-@pytest.mark.parametrize(
-    ("kind", "changes", "step"),
-    [
-        ("qwen3", {}, [2]),
-        ("gemma2", {}, [2]),
-        ("gpt_neox", {}, [2]),
-        ("ministral3", {}, [2]),
-        ("qwen3_moe", {}, [2]),
-        ("qwen3_5_moe", {}, [2]),
-        ("gemma4_text", {}, [4]),
-        ("gemma4_text", GEMMA4_MIXTURE, [2]),
-        ("gpt_oss", {}, [2]),
-    ],
-)
-def test_logits_equal_those_of_float32(pair, launches, kind, changes, step):
+KINDS = [
+    *((kind, {}) for kind in ("qwen3", "gemma2", "gpt_neox", "ministral3", "qwen3_moe")),
+    *((kind, {}) for kind in ("qwen3_5_moe", "gemma4_text", "gpt_oss")),
+    ("gemma4_text", GEMMA4_MIXTURE),
+]
+
+
+@pytest.mark.parametrize(("kind", "changes"), KINDS)
+def test_logits_equal_those_of_float32(pair, launches, kind, changes):
     (model, exact), tokens = pair(kind, **changes), TOKENS[:1, :18]
     found = stepped(model, tokens[:, 15:], prompted(model, tokens[:, :15]))
     assert close(found, exact(tokens)[:, 15:])
-    assert launches == 3 * step
+    assert launches == 3 * [len(model.layers)]
+
+
+@pytest.mark.parametrize(("kind", "changes"), KINDS)
+def test_that_comparison_would_show_any_dropped_gain(source, converted, kind, changes):
+    """Each kind of gain becomes 1 in all layers, but only for the tokens that are decoded."""
+    model, tokens = stock(converted(source(kind, **changes), dtype="float16")), TOKENS[:1, :18]
+    model.set_dtype(mx.float32)
+    cache, gains = prompted(model, tokens[:, :15]), collections.defaultdict(list)
+    for name, x in (parameters := tree_flatten(model.parameters())):
+        found = re.fullmatch(r".*\.\d+\.(.*(weight|scale|scalar))", name)
+        if found and x.ndim == 1:
+            gains[found[1]].append((name, mx.ones_like(x) - (kind == "gemma2")))
+    wanted = model(tokens[:, 15:], cache=copy.deepcopy(cache))
+    assert len(gains) > 1
+    for name, dropped in gains.items():
+        model.load_weights([*(dict(parameters) | dict(dropped)).items()])
+        assert not close(model(tokens[:, 15:], cache=copy.deepcopy(cache)), wanted), name
 
 
 @pytest.mark.parametrize("prompt", [5, 11])

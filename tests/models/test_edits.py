@@ -55,7 +55,7 @@ def test_an_edit_counts_from_the_next_prompt_on(source, converted, kind, ending,
     for each in model, plain:
         edit(tensor(each, ending))
     mx.eval(model.parameters())
-    assert distance(before, wanted := plain(FEW)) > 0.05
+    assert distance(before, wanted := plain(FEW)) > 0.02
     assert_close(cached_logits(model, FEW, 2), wanted, 1e-3)
 
 

@@ -13,7 +13,7 @@ from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.kernels import selfcheck
 from mlx_hadamard.models.families import FAMILIES
 from mlx_hadamard.models.fast_path import FastDecoderLayer
-from support.models import TOKENS, cached_logits, decoding_tolerance, stock
+from support.models import TOKENS, cached_logits, stock
 from support.oracle import assert_close, distance
 
 
@@ -23,7 +23,7 @@ def test_fast_and_plain_logits_agree_in_prefill_and_decode(source, converted, ki
     model, plain = load(folder)[0], stock(folder)
     wanted = plain(TOKENS)
     assert_close(model(TOKENS), wanted, 1e-4)
-    assert_close(cached_logits(model), wanted, decoding_tolerance(kind))
+    assert_close(cached_logits(model), wanted, 1e-4)
     assert isinstance(model.layers[0], FastDecoderLayer) == (
         kind in FAMILIES and FAMILIES[kind].plain
     )
