@@ -1,7 +1,6 @@
 """Opens a rotated, an ordinary MLX or a Hugging Face model, and puts it on the tuned path."""
 
 import os
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +10,7 @@ import mlx_lm.utils
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
-from ..errors import InputError, first_line, some
+from ..errors import InputError, first_line
 from ..kernels import mpsgraph
 from ..kvcache.installing import CacheBits, pack_caches
 from ..models.acceleration import accelerate
@@ -23,7 +22,6 @@ from .config import read_config
 from .files import locate, read_weights, readable_by_transformers, weight_files
 from .headers import stored_tensors
 from .huggingface import fp8
-from .huggingface.doubts import doubts_about, ignored_keys
 from .huggingface.settings import for_mlx_lm
 from .huggingface.ties import with_true_tie
 
@@ -99,12 +97,7 @@ class Checkpoint:
 
     def _built(self) -> nn.Module:
         weights = self.tensors()
-        try:
-            return build(self.config, unwrapped_weights(weights) if self.wrapper else weights)
-        except InputError as error:
-            if keys := ignored_keys(self.config):
-                raise InputError(f"{error} This package cannot compute {some(keys, 8)}.") from None
-            raise
+        return build(self.config, unwrapped_weights(weights) if self.wrapper else weights)
 
     def plain_model(self) -> nn.Module:
         """mlx-lm's own modules, with lazy weights."""
@@ -120,8 +113,6 @@ class Checkpoint:
 
     def model(self) -> nn.Module:
         model = accelerate(self.plain_model(), self.config, gelu=self.gelu)
-        for doubt in doubts_about(self.config):
-            warnings.warn(doubt, stacklevel=1)
         mx.eval(model.parameters())
         if self.cache_bits is not None:
             pack_caches(model, self.cache_bits)

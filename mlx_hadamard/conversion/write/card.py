@@ -15,6 +15,7 @@ from ...text.documents import text_name
 from ...version import __version__
 from ..job import Job
 from ..recipe import Target
+from .model_file import MODEL_FILE
 from .runtimes import runtimes
 from .stock import Stock
 from .verify import Verdict
@@ -114,6 +115,7 @@ def write_card(folder: Path, job: Job, tokens: int, result: Verdict, stock: Stoc
         "Calibration": f"{tokens:,} tokens of {origin}{images}",
         "Size": f"{result.bytes / 1e6:,.1f} MB",
     }
+    has_code = (folder / MODEL_FILE).exists()  # which refuses such an adapter itself
     lines = [
         f"---\n{header.to_yaml()}\n---\n",
         f"# {_literal(name)} for MLX\n",
@@ -123,7 +125,7 @@ def write_card(folder: Path, job: Job, tokens: int, result: Verdict, stock: Stoc
         "",
         *_closeness(result, stock),
         *(f"{_literal(note)}\n" for note in result.notes),
-        *([_ADAPTERS] if target.rotation != "none" else []),
+        *([_ADAPTERS] if target.rotation == "fused" and not has_code else []),
         "## Run it\n",
         *runtimes(folder, job),
     ]
