@@ -11,8 +11,8 @@ from . import kernels
 from .models.acceleration import accelerate, main_dtype
 from .models.layers import adopt_experts, tune_layers
 from .models.settings import Config
+from .portable.assembly import rotated_model
 from .portable.layers import extend
-from .portable.model import ModelArgs, rotated_model
 
 
 class _AcceleratedOnceLoaded(nn.Module):
@@ -25,7 +25,7 @@ class _AcceleratedOnceLoaded(nn.Module):
 
 def model(config: Config) -> nn.Module:
     """An empty model, which goes on the kernels when mlx-lm has filled it."""
-    empty = rotated_model(ModelArgs(config))
+    empty = rotated_model(config)
     extend(empty, _AcceleratedOnceLoaded)
     vars(empty)["_pending_config"] = config
     return empty

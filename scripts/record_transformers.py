@@ -4,15 +4,27 @@ import argparse
 import json
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from seeded_sources import RECORD, SOURCES, TOKENS, log_probabilities
 
 
+def _keep_language_model(folder: Path, config: dict[str, Any]) -> None:
+    weights = load_file(path := folder / "model.safetensors")
+    alone = {name.replace("language_model.", ""): x.clone() for name, x in weights.items()}
+    save_file(alone, path, {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config["text_config"]))
+
+
 def measured(folder: Path) -> list[float]:
-    wrapper = json.loads((folder / "config.json").read_text())["model_type"] == "mistral3"
+    config = json.loads((folder / "config.json").read_text())
+    if config["model_type"] == "gemma3n":  # its towers would need timm
+        _keep_language_model(folder, config)
+    wrapper = config["model_type"] == "mistral3"
     auto = (
         transformers.AutoModelForImageTextToText if wrapper else transformers.AutoModelForCausalLM
     )

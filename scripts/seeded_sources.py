@@ -91,6 +91,20 @@ def _unpack_mxfp4(weights: Weights) -> None:
         weights[name] = dense.astype(mx.float32).swapaxes(1, 2)
 
 
+def _as_ernie(weights: Weights) -> None:
+    _rename(r"mlp\.e_score", "mlp.moe_statics.e_score")(weights)
+    for name in list(weights):
+        if "e_score" in name:
+            weights[name] = weights[name][None]
+        elif ".switch_mlp." in name:
+            experts = enumerate(weights.pop(name))
+            weights |= {name.replace("switch_mlp", f"experts.{i}"): x for i, x in experts}
+
+
+def _edit(suffix: str, change: Callable[[mx.array], mx.array]) -> Callable[[Weights], object]:
+    return lambda w: w.update({k: change(x) for k, x in w.items() if k.endswith(suffix)})
+
+
 def _unwrap(config: Config) -> None:
     config |= config.pop("text_config")
 
@@ -112,6 +126,14 @@ _WINDOW, _UNTIED = dict(sliding_window=6), dict(tie_word_embeddings=False)
 _QWEN_WINDOW = _WINDOW | dict(use_sliding_window=True, max_window_layers=1)
 _SAY_TIED = dict(config=lambda config: config.update(tie_word_embeddings=True))
 _FULL_FIRST = ["full_attention", "sliding_attention"]
+_TURN_CONVOLUTIONS = _edit("conv1d.weight", lambda x: x.swapaxes(1, 2))
+_GEMMA3N = seeded.COMMON | dict(
+    model_type="gemma3n_text", num_hidden_layers=4, num_kv_shared_layers=2, head_dim=32,
+    layer_types=["sliding_attention", "full_attention"] * 2, sliding_window=8, laurel_rank=32,
+    intermediate_size=[192] * 4, activation_sparsity_pattern=[0.95, 0.0, 0.0, 0.0],
+    vocab_size_per_layer_input=260, hidden_size_per_layer_input=32, tie_word_embeddings=True,
+    rope_parameters=None,
+)  # fmt: skip
 
 SOURCES = {
     "gemma2 window": Source("gemma2", _WINDOW),
@@ -176,6 +198,35 @@ SOURCES = {
     "gemma2 defaults": Source(
         "gemma2", config=_without("query_pre_attn_scalar", "hidden_activation")
     ),
+    "gemma3n shared keys": Source("gemma3n", dict(text_config=_GEMMA3N, tie_word_embeddings=True)),
+    "ernie4_5_moe choice bias": Source(
+        "ernie4_5_moe",
+        dict(moe_num_experts=4, moe_k=2, moe_intermediate_size=64, moe_num_shared_experts=1),
+        _as_ernie,
+    ),
+    "deepseek_v3 negative scores": Source(
+        "deepseek_v3", dict(n_group=2), _edit("e_score_correction_bias", lambda x: x - 1)
+    ),
+    "mamba2 groups and epsilon": Source(
+        "mamba2",
+        dict(num_heads=8, head_dim=32, state_size=16, n_groups=2, layer_norm_epsilon=0.01),
+        _TURN_CONVOLUTIONS,
+    ),
+    "falcon_h1 key multiplier": Source(
+        "falcon_h1",
+        dict(
+            mamba_d_ssm=128, mamba_n_heads=4, mamba_d_head=32, mamba_d_state=16, key_multiplier=0.4
+        ),
+        _TURN_CONVOLUTIONS,
+    ),
+    "minicpm3 tied": Source(
+        "minicpm3",
+        dict(num_key_value_heads=4, q_lora_rank=64, kv_lora_rank=64, v_head_dim=32)
+        | dict(
+            qk_nope_head_dim=32, qk_rope_head_dim=16, dim_model_base=64, tie_word_embeddings=True
+        ),
+    ),
+    "mixtral dynamic rope": Source("mixtral", _rope("dynamic", factor=4.0) | dict(head_dim=32)),
 }
 
 

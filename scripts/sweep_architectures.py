@@ -1,7 +1,8 @@
 """Converts a small seeded model of every type in mlx-lm that a generic config can build.
 
-For each it checks that rotation alone leaves the logits unchanged, in prefill and in cached
-decode, in this package and in stock mlx-lm, and that 4 bits converts and stays close.
+For each it checks that rotation alone leaves the logits unchanged, in one pass, in cached
+decoding and in a batch, in this package and through the model file, and that 4 bits converts
+and stays close.
 """
 
 import argparse
@@ -15,13 +16,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import mlx.core as mx
-import mlx.nn as nn
 import mlx_lm.models
 import mlx_lm.utils
+import numpy as np
 import transformers
-from mlx_lm.models.cache import make_prompt_cache
 
 import seeded
+import ways
 from measuring import Row, report
 from mlx_hadamard import convert, load
 from mlx_hadamard.checkpoint.loading import Checkpoint
@@ -71,6 +72,7 @@ _SCALED_BY_POSITION = _YARN | dict(rope_theta=1e4, llama_4_scaling_beta=0.1)
 _LLAMA4 = dict(no_rope_layers=[1, 1, 1, 0])
 # What the generic values do not cover.
 _CHANGES: dict[str, seeded.Config] = {
+    "bailing_moe_linear": dict(layer_group_size=2),
     "deepseek_v2": dict(rope_scaling=_YARN),
     "exaone4": dict(sliding_window_pattern="LG"),
     "falcon_h1": dict(mamba_d_ssm=128, mamba_n_heads=4),
@@ -84,6 +86,7 @@ _CHANGES: dict[str, seeded.Config] = {
     "lfm2_moe": _HYBRID,
     "llama4_text": _LLAMA4,
     "longcat_flash": _LONGCAT,
+    "longcat_flash_ngram": _LONGCAT | dict(ngram_vocab_size_ratio=2),
     "mamba2": dict(time_step_limit=[0.0, 100.0], num_heads=8),
     "minimax": dict(rotary_dim=16),
     "ministral3": dict(rope_parameters=_SCALED_BY_POSITION),
@@ -102,6 +105,7 @@ _CHANGES: dict[str, seeded.Config] = {
     "plamo": dict(n_shared_head=2),
     "recurrent_gemma": dict(block_types=["recurrent", "attention"], num_key_value_heads=1),
 }
+TOKENS = mx.arange(4, 260, 11)[None]
 _BY_TYPE = {"bool": False, "float": 1.0, "int": 1, "list": []}
 
 
@@ -127,19 +131,13 @@ def small_config(kind: str) -> seeded.Config:
     return config | _CHANGES.get(kind, {}) | {"model_type": kind}
 
 
-def both_phases(model: nn.Module) -> mx.array:
-    tokens, cache = mx.arange(4, 260, 13)[None], make_prompt_cache(model)
-    pieces = [tokens[:, :16], *(tokens[:, i : i + 1] for i in range(16, 20))]
-    return mx.concatenate([model(tokens), *(model(piece, cache=cache) for piece in pieces)], axis=1)
-
-
 def check(kind: str, scratch: Path) -> Row:
     sys.stdout = sys.stderr  # some architectures print
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     try:
         source = seeded.write_model(scratch / "source", small_config(kind))
-        wanted = both_phases(Checkpoint.open(source).plain_model())
+        wanted = Checkpoint.open(source).plain_model()(TOKENS)
         assert mx.isfinite(wanted).all() and wanted.ndim == 3, "its logits are not finite"
     except (Exception, SystemExit) as error:
         return {"result": "not built", "why": first_line(error)[:100]}
@@ -149,14 +147,12 @@ def check(kind: str, scratch: Path) -> Row:
             load(scratch / "rotated")[0],
             mlx_lm.utils.load_model(scratch / "rotated", trust_remote_code=True)[0],
         )
-        worst = max(
-            (mx.linalg.norm(both_phases(m) - wanted) / mx.linalg.norm(wanted)).item()
-            for m in models
-        )
+        worst = np.max([list(ways.errors(model, TOKENS, wanted).values()) for model in models])
         kl = convert(source, scratch / "packed", effort="fast", calibration_tokens=48).kl
     except Exception as error:
         return {"result": "FAILED", "why": f"{type(error).__name__}: {first_line(error)[:200]}"}
-    return {"result": "ok" if worst < 1e-3 else "FAILED", "rotation_error": worst, "kl_4_bits": kl}
+    found = {"rotation_error": float(worst), "batches": ways.can_batch(models[0]), "kl_4_bits": kl}
+    return {"result": "ok" if worst < 1e-3 else "FAILED"} | found
 
 
 def sweep(kinds: list[str]) -> Iterator[Row]:

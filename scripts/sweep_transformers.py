@@ -1,9 +1,10 @@
 """Compares this package with transformers, on every type that both transformers and mlx-lm know.
 
 transformers builds and saves a small model of each type, and then one for each setting moved off
-its default. A case must match, or else be refused or warn with the setting's name. It must match
-in prefill and cached decode, on the plain and the fast path, and once converted in stock mlx-lm.
-There an ordinary model may differ if its notes say so. Building the cases needs PyTorch.
+its default. A case must match without a warning, or else be refused with the setting's name. It
+must match in one pass, in cached decoding and in a batch: on the plain and the fast path, and once
+rotated, here and through its model file. Its portable output must match in stock mlx-lm within
+the context that it states, or else be refused. Building the cases needs PyTorch.
 
 The cases and the results stay in the work folder, so a run goes on where the last one stopped.
 """
@@ -12,6 +13,7 @@ import argparse
 import contextlib
 import gc
 import json
+import re
 import shutil
 import string
 import sys
@@ -28,25 +30,25 @@ import mlx.nn as nn
 import mlx_lm.utils
 import numpy as np
 import transformers
-from mlx_lm.models.cache import make_prompt_cache
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as WRAPPERS,
 )
 
+import ways
 from measuring import Row
 from mlx_hadamard import convert
 from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.errors import InputError, first_line
-from mlx_hadamard.models.families import family_of
-from mlx_hadamard.portable.corrections import architecture
+from mlx_hadamard.models.settings import context_limit
+from mlx_hadamard.portable.stock import architecture
 from seeded import write_tokenizer
 from sweep_cases import LENGTH, VOCABULARY, Config, moved_settings, small_settings, whole_config
 
 TOKENS = np.random.default_rng(0).integers(4, VOCABULARY, (1, LENGTH))
 MOST_ERROR = 1e-4  # of the logits, relative to their size
 MOST_PARAMETERS = 5_000_000
-RESULTS = ("matches", "warns", "refused", "UNNAMED", "SILENT")
+RESULTS = ("matches", "refused", "WARNS", "UNNAMED", "WRONG")
 # Types that this package reads as another one.
 _ALIASED = ("ministral", "qwen3_5_text", "qwen3_5_moe_text")
 
@@ -73,7 +75,8 @@ def _seeded_model(kind: str, settings: Config) -> Any:
             raise ValueError("the generic sizes leave it large")
     torch.manual_seed(0)
     model = auto.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
-    for name, x in model.named_parameters():
+    biases = [(name, x) for name, x in model.named_buffers() if name.endswith("_bias")]  # routers'
+    for name, x in *model.named_parameters(), *biases:
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         noise = torch.randn(x.shape, generator=generator)
         x.data = noise * x.shape[-1] ** -0.5 if x.ndim > 1 else x.data + 0.2 * noise
@@ -120,46 +123,45 @@ def build_cases(kind: str, folder: Path) -> dict[str, str]:
     return {"0": "as built"} | names
 
 
-def _error(model: nn.Module, wanted: np.ndarray, prompt: int) -> float:
-    tokens, cache = mx.array(TOKENS), make_prompt_cache(model)
-    pieces = [tokens[:, :prompt], *(tokens[:, i : i + 1] for i in range(prompt, LENGTH))]
-    cached = mx.concatenate([model(piece, cache=cache) for piece in pieces], axis=1)
-    errors = [np.linalg.norm(np.array(x) - wanted) for x in (model(tokens), cached)]
-    return float(np.max(errors) / np.linalg.norm(wanted))
+def _worst(model: nn.Module, whole: mx.array | None, start: mx.array, batch: bool = True) -> float:
+    """`whole` has the logits of all the tokens, and `start` those of a text of the first few."""
+    tokens = mx.array(TOKENS)
+    found = list(ways.errors(model, tokens[:, : start.shape[1]], start, batch).values())
+    if whole is not None and start is not whole:
+        found.append(ways.distance(model(tokens), whole))
+    return float(np.max(found))
 
 
-def _converted(folder: Path, rotation: str, wanted: np.ndarray, prompt: int) -> Row:
-    """The error of the output in stock mlx-lm, or in this package if a note warns of that."""
-    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        output, text = Path(scratch, "output"), Path(scratch, "text.txt")
+def _converted(folder: Path, whole: mx.array, start: mx.array) -> Row:
+    write_tokenizer(folder, chat=False)
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
+        rotated, portable, text = (Path(scratch, x) for x in ("rotated", "portable", "text.txt"))
         text.write_text(string.ascii_uppercase * 2)  # its tokens are within VOCABULARY
         quick: Config = dict(quantize=False, calibration=text, calibration_tokens=8)
-        notes = convert(folder, output, rotation=rotation, **quick).notes
-        if any(note.startswith("Stock mlx-lm does not compute") for note in notes):
-            return {
-                "noted": True,
-                rotation: _error(Checkpoint.open(output).model(), wanted, prompt),
-            }
-        model = mlx_lm.utils.load_model(output, trust_remote_code=True)[0]
-        return {rotation: _error(model, wanted, prompt)}
+        convert(folder, rotated, **quick)
+        by_file = mlx_lm.utils.load_model(rotated, trust_remote_code=True)[0]
+        found: Row = {
+            "rotated": _worst(Checkpoint.open(rotated).model(), whole, start),
+            "model file": _worst(by_file, whole, start),
+        }
+        try:
+            convert(folder, portable, rotation="fused", **quick)
+        except InputError as refusal:
+            if not (named := re.search("does not compute (.*) as this model", str(refusal))):
+                raise
+            return found | {"not portable": named[1].split(", ")}
+        stock, config = mlx_lm.utils.load_model(portable)
+        return found | {"portable": _worst(stock, None, start[:, : context_limit(config)], False)}
 
 
 def _errors(name: str, folder: Path, converted: bool) -> Row:
-    wanted = np.load(folder / "logits.npy")
-    # Dynamic RoPE depends on the length so far, so in transformers too pieces would differ.
-    prompt = LENGTH if name.endswith("dynamic") else LENGTH - 3
-    checkpoint = Checkpoint.open(folder)
-    found = {
-        "plain": _error(checkpoint.plain_model(), wanted, prompt),
-        "fast": _error(checkpoint.model(), wanted, prompt),
-    }
+    whole, checkpoint = mx.array(np.load(folder / "logits.npy")), Checkpoint.open(folder)
+    plain, start = checkpoint.plain_model(), whole
+    if name.endswith("dynamic"):  # beyond the context it depends on the length so far
+        start = plain(mx.array(TOKENS[:, : context_limit(checkpoint.config)]))
+    found = {"plain": _worst(plain, whole, start), "fast": _worst(checkpoint.model(), whole, start)}
     if converted and all(error < MOST_ERROR for error in found.values()):
-        write_tokenizer(folder, chat=False)
-        family = family_of(checkpoint.config)
-        ordinary = "fused" if family and not family.attention.post_norm else "none"
-        for rotation in "online", ordinary:
-            found |= _converted(folder, rotation, wanted, prompt)
+        found |= _converted(folder, whole, start)
     return found
 
 
@@ -173,13 +175,12 @@ def judge(name: str, folder: Path, converted: bool) -> Row:
             result = "refused" if key in str(refusal) or not moved else "UNNAMED"
             return {"result": result, "said": str(refusal)}
         except Exception as crash:
-            return {"result": "SILENT", "said": f"{type(crash).__name__}: {first_line(crash)}"}
+            return {"result": "WRONG", "said": f"{type(crash).__name__}: {first_line(crash)}"}
     said = " ".join(str(each.message) for each in caught if each.category is UserWarning)
-    named = key in said or "this type" in said or not moved
-    noted = errors.pop("noted", False)
+    not_portable = errors.pop("not portable", [])
     right = all(error < MOST_ERROR for error in errors.values())
-    result = "matches" if right else "warns" if said and named else "SILENT"
-    return {"result": result, "errors": errors, "stock differs": noted, "said": said}
+    result = "WARNS" if said else "matches" if right else "WRONG"
+    return {"result": result, "errors": errors, "not portable": not_portable, "said": said}
 
 
 def sweep_type(kind: str, work: Path, again: bool, converted: bool) -> list[Row]:
@@ -207,6 +208,8 @@ def summary(kind: str, rows: list[Row]) -> str:
         keys = dict.fromkeys(r["case"].partition(" = ")[0] for r in rows if r["result"] == result)
         if keys:
             parts.append(f"{result}: {'as built' if 'as built' in keys else ', '.join(keys)}")
+    if keys := dict.fromkeys(key for row in rows for key in row.get("not portable", ())):
+        parts.append(f"not portable: {', '.join(keys)}")
     return f"{kind}: {'; '.join(parts) if rows else 'not built'}"
 
 
@@ -236,7 +239,7 @@ def main() -> int:
         print(", ".join(f"{result}: {counts[result]}" for result in RESULTS))
     if args.json:
         print(json.dumps(rows, indent=2))
-    return 1 if counts["SILENT"] or counts["UNNAMED"] or not rows else 0
+    return 1 if any(counts[result] for result in RESULTS[2:]) or not rows else 0
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import mlx_hadamard
-from mlx_hadamard.conversion.write.model_file import model_file_source
 
 ROOT = Path(mlx_hadamard.__file__).parent
 ORDER = [
@@ -29,9 +28,9 @@ MODULES = {
 }
 
 
-def imported(path, source=None):
+def imported(path):
     package = ".".join(path.relative_to(ROOT.parent).parts[:-1])
-    for node in ast.walk(ast.parse(source or path.read_text(encoding="utf-8"))):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.ImportFrom):
             base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             yield from (f"{base}.{alias.name}".split(".") for alias in node.names)
@@ -47,17 +46,13 @@ def test_imports_point_only_up_the_list():
             assert not used & set(ORDER[index + 1 :]), path
 
 
-def test_the_model_file_needs_only_public_names_of_mlx_and_its_runtimes():
-    source = model_file_source()
-    names = list(imported(ROOT / "model.py", source))
-    assert {name[0] for name in names} - sys.stdlib_module_names == {"mlx", "mlx_lm", "mlx_vlm"}
-    assert not [name for name in names if name[-1].startswith("_")]
-    assert not re.findall(r"\b(?:mlx_lm|mx|nn)[\w.]*(?:\.|, \")_\w+", source)
-
-
-def test_the_parts_of_the_model_file_define_no_name_twice():
-    found = re.findall(r"^(?:def |class |(?=\w+ = ))(\w+)", model_file_source(), re.MULTILINE)
-    assert "Model" in found and len(found) == len(set(found))
+def test_what_travels_needs_only_public_names_of_mlx_and_its_runtimes():
+    for path in (ROOT / "portable").glob("*.py"):
+        names, source = list(imported(path)), path.read_text(encoding="utf-8")
+        outside = [name for name in names if name[:2] != ["mlx_hadamard", "portable"]]
+        assert {name[0] for name in outside} - sys.stdlib_module_names <= {"mlx", "mlx_lm"}, path
+        assert not [name for name in names if name[-1].startswith("_")], path
+        assert not re.findall(r"\b(?:mlx_lm|mx|nn)[\w.]*(?:\.|, \")_\w+", source), path
 
 
 def test_no_modules_import_each_other_in_a_circle():

@@ -1,5 +1,6 @@
 """Builds mlx-lm's model for a config, fills it from a checkpoint, and checks that the two agree."""
 
+import warnings
 from dataclasses import asdict
 from typing import Any
 
@@ -13,13 +14,15 @@ from ..kernels import Scheme, reference
 from ..models.families import family_of
 from ..models.layers import matrix_of
 from ..models.settings import Config, base_config
-from ..portable.corrections import architecture, corrected_model
+from ..portable.assembly import rotated_model
+from ..portable.corrections import corrected
 from ..portable.layers import TRANSFORM_TENSORS
-from ..portable.model import MODEL_TYPE, ModelArgs, rotated_model
+from ..portable.model import CONFIG_KEY, MODEL_TYPE
+from ..portable.stock import architecture
 from ..quant.codecs.registry import codec_of, packed_matrix, scheme_of, stored_scheme
 from . import packs
-from .huggingface.doubts import ignored_keys
 from .huggingface.tensors import for_model
+from .huggingface.unsupported import check_settings, ignored_keys
 
 Weights = dict[str, mx.array]
 
@@ -41,8 +44,8 @@ def empty_model(config: Config) -> nn.Module:
         )
     try:
         if kind == MODEL_TYPE:
-            return rotated_model(ModelArgs(config))
-        return corrected_model(config)[0]
+            return rotated_model(config)
+        return corrected(config).model
     except (
         ValueError,
         TypeError,
@@ -97,8 +100,7 @@ def _try_out(model: nn.Module, config: Config) -> None:
         ) from None
 
 
-def build(config: Config, weights: Weights) -> nn.Module:
-    """The model in plain mlx-lm modules, with its weights still lazy."""
+def _filled(config: Config, weights: Weights) -> nn.Module:
     model = empty_model(config)
     try:
         weights = for_model(model, config, weights)
@@ -113,6 +115,23 @@ def build(config: Config, weights: Weights) -> nn.Module:
     if config["model_type"] == packs.PACK_TYPE:
         packs.adopt_pack(model)
     _try_out(model.eval(), config)
+    return model
+
+
+def build(config: Config, weights: Weights) -> nn.Module:
+    """The model in plain mlx-lm modules, with its weights still lazy."""
+    try:
+        model = _filled(config, weights)
+    except InputError as error:
+        if keys := ignored_keys(config):
+            raise InputError(f"{error} This package cannot compute {some(keys, 8)}.") from None
+        raise
+    try:
+        check_settings(config)
+    except InputError as error:
+        if CONFIG_KEY not in config:
+            raise
+        warnings.warn(str(error), stacklevel=1)  # whatever a release has written must open
     return model
 
 

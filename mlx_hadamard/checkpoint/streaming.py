@@ -1,7 +1,9 @@
 """Runs a model while holding only one decoder layer's weights."""
 
-from collections.abc import Iterable
+import operator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -10,6 +12,7 @@ from mlx.utils import tree_flatten
 
 from ..models.acceleration import accelerate
 from ..models.hooks import Hook, hooked
+from ..models.layers import ROTATABLE
 from .loading import Checkpoint
 
 
@@ -28,11 +31,11 @@ def read_weights_of(*modules: nn.Module) -> None:
             mx.eval(tensor)  # singly, since stacking experts holds them twice
 
 
-def _releasing(layer: nn.Module, calls: int) -> Hook:
+def _releasing(layer: nn.Module, calls: int, inner: Hook) -> Hook:
     def hook(call: Hook, *args: Any, **kwargs: Any) -> Any:
         nonlocal calls
         read_weights_of(layer)
-        result, calls = call(*args, **kwargs), calls - 1
+        result, calls = inner(call, *args, **kwargs), calls - 1
         mx.eval(result)
         if not calls:
             release(layer.modules())
@@ -47,16 +50,25 @@ class Streamed:
 
     checkpoint: Checkpoint
     calls: dict[str, int]  # by each decoder layer's path. A looped model runs one several times.
-    in_float32: bool = False  # as a CPU always computes
+    # A hook for each decoder layer and each linear, which first takes its path and the module.
+    watch: Callable[..., Any] | None = None
 
     def __call__(self, tokens: mx.array, cache: None = None) -> mx.array:
         model = self.checkpoint.plain_model()
-        if self.in_float32:
-            model.set_dtype(mx.float32)
         accelerate(model, self.checkpoint.config, merged=False)
         modules = dict(model.named_modules())
-        layers = ((modules[path], calls) for path, calls in self.calls.items())
-        with hooked((layer, _releasing(layer, calls)) for layer, calls in layers):
+
+        def watched(path: str) -> Hook:
+            return partial(self.watch, path, modules[path]) if self.watch else operator.call
+
+        hooks = {
+            path: _releasing(modules[path], n, watched(path)) for path, n in self.calls.items()
+        }
+        if self.watch:
+            hooks |= {
+                path: watched(path) for path, x in modules.items() if isinstance(x, ROTATABLE)
+            }
+        with hooked((modules[path], hook) for path, hook in hooks.items()):
             logits = model(tokens)
         mx.eval(logits)
         release(modules.values())

@@ -11,13 +11,18 @@ from .. import kernels
 from ..errors import InputError, first_line
 from ..models.acceleration import main_dtype
 from ..models.layers import adopt_experts, tune_layers
-from ..portable import model as portable_model
-from ..portable.in_mlx_vlm import link_files
+from ..portable.assembly import layer_steps
+from ..portable.in_mlx_vlm import ModelConfig, hide_layers, link_files, vision_model
+from ..portable.model import MODEL_TYPE, assembled
 from .config import read_json
 from .loading import Checkpoint
 
 # Takes the place of a rotated checkpoint's own model file, which this package never runs.
-_OWN_FILE, _OWN_CODE = "own.py", f"from {portable_model.__name__} import Model, ModelConfig\n"
+_OWN_FILE, _OWN_CODE = "own.py", f"from {__name__} import ModelConfig, rotated_model as Model\n"
+
+
+def rotated_model(args: ModelConfig) -> nn.Module:
+    return assembled(args.config, vision_model, [*layer_steps(args.config), hide_layers])
 
 
 def mlx_vlm(module: str = "") -> Any:
@@ -44,7 +49,7 @@ def read_image(path: Path) -> Any:
 def _model(checkpoint: Checkpoint) -> nn.Module:
     folder, load_model = checkpoint.folder, mlx_vlm("utils").load_model
     config = read_json(folder / "config.json")
-    if config["model_type"] != portable_model.MODEL_TYPE:
+    if config["model_type"] != MODEL_TYPE:
         return load_model(folder, lazy=True, trust_remote_code=checkpoint.trust_remote_code)
     with tempfile.TemporaryDirectory() as view:
         link_files(folder, Path(view), config | {"model_file": _OWN_FILE})

@@ -10,7 +10,6 @@ from mlx.utils import tree_flatten
 
 from .. import kernels
 from ..portable.layers import TRANSFORM_TENSORS
-from .adapters import guard_adapters
 from .fast_path import install_fast_path
 from .layers import remember_operands, tune_layers
 from .settings import Config, base_config
@@ -52,5 +51,4 @@ def accelerate(
     if merged:
         remember_operands(model)
         mx.eval(_derived_arrays(model))  # only the thread that made a lazy array can compute it
-        guard_adapters(model, config)
     return model

@@ -19,7 +19,6 @@ class Wrapper:
     projectors: str | None
     renames: tuple[tuple[str, str], ...] = ()  # from transformers' names, without their `model.`
     has_head: bool = False  # mlx-vlm wants the head's tensors even if they are the embedding's
-    always_tied: bool = False  # in mlx-vlm, whatever the config says
     respelled: Callable[[Config], Config] = dict  # gives the config as mlx-vlm reads it
 
     def stored_name(self, name: str) -> str | None:
@@ -84,13 +83,10 @@ WRAPPERS = {
         ("qwen2_vl", "qwen2_5_vl"),
         replace(_QWEN3, projectors=r"vision_tower\.merger\.mlp\.2", respelled=_qwen2_config),
     ),
-    "gemma3": replace(
-        _LLAVA, projectors=None, has_head=True, always_tied=True, respelled=_gemma3_config
-    ),
+    "gemma3": replace(_LLAVA, projectors=None, has_head=True, respelled=_gemma3_config),
     "gemma4": Wrapper(
         parts=("vision_tower", "embed_vision", "audio_tower", "embed_audio"),
         projectors=None,
-        always_tied=True,
     ),
 }
 

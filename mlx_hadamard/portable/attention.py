@@ -10,6 +10,7 @@ from mlx_lm.models.base import create_attention_mask, scaled_dot_product_attenti
 from mlx_lm.models.cache import RotatingKVCache
 
 from .layers import extend
+from .stock import Config, language_kind, language_settings
 
 # In transformers, these give `sliding_window` to every layer, and these to the layers that
 # `layer_types` names.
@@ -40,13 +41,11 @@ class Windowed(nn.Module):
         return super().__call__(x, **given | {"mask": mask})
 
 
-def correct_windows(model: nn.Module, kind: str, settings: dict[str, Any]) -> bool:
-    """True if a layer lacked a window that a text within the context limit can fill."""
+def correct_windows(model: nn.Module, config: Config) -> set[str]:
+    kind, settings = language_kind(config), language_settings(config)
     window, layer_types = settings.get("sliding_window"), settings.get("layer_types")
-    if not window or kind not in (*WINDOW_EVERYWHERE, *WINDOW_BY_LAYER):
-        return False
-    if kind.startswith("qwen") and not settings.get("use_sliding_window"):
-        return False
+    if not window or (kind.startswith("qwen") and not settings.get("use_sliding_window")):
+        return set()
     # Mistral with `layer_types` is what transformers calls Ministral.
     if kind in WINDOW_EVERYWHERE and not (kind == "mistral" and layer_types):
         layer_types = ["sliding_attention"] * len(model.layers)
@@ -61,7 +60,46 @@ def correct_windows(model: nn.Module, kind: str, settings: dict[str, Any]) -> bo
         names = tuple(inspect.signature(attention.__call__).parameters)[1:]
         extend(attention, Windowed)
         vars(attention).update(window=window, argument_names=names)
-    return bool(lacking) and window < (settings.get("max_position_embeddings") or float("inf"))
+    return {"sliding_window"} if lacking else set()
+
+
+class _CachesWholeWindow(nn.Module):
+    def make_cache(self) -> list[Any]:
+        caches = super().make_cache()
+        for cache in caches:
+            if isinstance(cache, RotatingKVCache):
+                cache.max_size += 1
+        return caches
+
+
+def correct_cached_window(model: nn.Module, config: Config) -> set[str]:
+    """PLaMo 3 sees a window of tokens besides the new one. mlx-lm's cache holds one too few."""
+    extend(model, _CachesWholeWindow)
+    return {"cache"}
+
+
+class _LentKeys:
+    """Stands in for a cache during one pass, so that later layers can read an earlier one's."""
+
+    offset = 0
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
+        self.held = keys, values
+        return self.held
+
+    def keys_and_values(self) -> tuple[mx.array, mx.array]:
+        return self.held
+
+
+class _LendsKeys(nn.Module):
+    def __call__(self, inputs: Any = None, cache: Any = None, **kwargs: Any) -> mx.array:
+        return super().__call__(inputs, cache or [_LentKeys() for _ in self.layers], **kwargs)
+
+
+def correct_shared_keys(model: nn.Module, config: Config) -> set[str]:
+    """Without a cache, the last layers of mlx-lm's Gemma 3n make keys and values of their own."""
+    extend(model.model.language_model, _LendsKeys)
+    return {"cache"}
 
 
 class _Uncapped(nn.Module):
@@ -80,52 +118,65 @@ class _Uncapped(nn.Module):
         return self.o_proj(y.swapaxes(1, 2).flatten(-2))
 
 
-def _resize_heads(attention: nn.Module, size: int, settings: dict[str, Any]) -> bool:
-    width, old = settings["hidden_size"], settings["hidden_size"] // settings["num_attention_heads"]
-    if size == old:
-        return False
-    for name in {"q_proj", "k_proj", "v_proj", "qkv_proj"} & attention.keys():
-        rows = len(attention[name].weight) // old * size
-        attention[name] = nn.Linear(width, rows, bias="bias" in attention[name])
-    attention.o_proj = nn.Linear(
-        settings["num_attention_heads"] * size, width, bias="bias" in attention.o_proj
-    )
-    attention.head_dim, attention.scale = size, size**-0.5
-    share = settings.get("partial_rotary_factor", 1) if "qkv_proj" in attention else 1
-    attention.rope = nn.RoPE(int(size * share), base=settings["rope_theta"])
-    return True
+class _MaskedByRow(nn.Module):
+    """The same where it does cap them. Its scores have two axes for the heads."""
+
+    def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
+        by_row = isinstance(mask, mx.array) and mask.ndim == 4 and self.repeats > 1
+        return super().__call__(x, mask[:, :, None] if by_row else mask, cache)
 
 
-def _set_biases(attention: nn.Module, wanted: bool) -> bool:
-    wrong = [m for name, m in attention.items() if name in _PROJECTIONS and ("bias" in m) != wanted]
+def correct_capped_attention(model: nn.Module, config: Config) -> set[str]:
+    capped = model.args.attn_logit_softcapping is not None
+    for layer in model.layers:
+        extend(layer.self_attn, _MaskedByRow if capped else _Uncapped)
+    return {"batches" if capped else "attn_logit_softcapping"}
+
+
+def attentions_of(model: nn.Module) -> list[nn.Module]:
+    return [x.get("self_attn") or x.get("attention") or x.get("attn") for x in model.layers]
+
+
+def correct_head_size(model: nn.Module, config: Config) -> set[str]:
+    settings = language_settings(config)
+    width, heads = settings["hidden_size"], settings["num_attention_heads"]
+    old = width // heads
+    if (size := settings.get("head_dim") or old) == old:
+        return set()
+    for attention in attentions_of(model):
+        for name in {"q_proj", "k_proj", "v_proj", "qkv_proj"} & attention.keys():
+            rows = len(attention[name].weight) // old * size
+            attention[name] = nn.Linear(width, rows, bias="bias" in attention[name])
+        attention.o_proj = nn.Linear(heads * size, width, bias="bias" in attention.o_proj)
+        attention.head_dim, attention.scale = size, size**-0.5
+        share = settings.get("partial_rotary_factor", 1) if "qkv_proj" in attention else 1
+        attention.rope = nn.RoPE(int(size * share), base=settings["rope_theta"])
+    return {"head_dim"}
+
+
+def correct_biases(model: nn.Module, config: Config) -> set[str]:
+    if (wanted := language_settings(config).get("attention_bias")) is None:
+        return set()
+    linears = (x for each in attentions_of(model) for k, x in each.items() if k in _PROJECTIONS)
+    wrong = [linear for linear in linears if ("bias" in linear) != bool(wanted)]
     for linear in wrong:
         if wanted:
             linear.bias = mx.zeros(linear.weight.shape[:1])
         else:
             del linear["bias"]
-    return bool(wrong)
+    return {"attention_bias"} if wrong else set()
 
 
-def correct_attention(
-    layer: nn.Module, index: int, kind: str, settings: dict[str, Any]
-) -> set[str]:
-    """Returns the keys that mlx-lm had ignored."""
-    attention, keys = layer.get("self_attn") or layer.get("attention") or layer.get("attn"), set()
-    size, biased = settings.get("head_dim"), settings.get("attention_bias")
-    if kind in WITH_HEAD_DIM and size and _resize_heads(attention, size, settings):
-        keys.add("head_dim")
-    if kind in WITH_ATTENTION_BIAS and biased is not None and _set_biases(attention, bool(biased)):
-        keys.add("attention_bias")
-    if kind == "gemma2" and attention.attn_logit_softcapping is None:
-        extend(attention, _Uncapped)
-        keys.add("attn_logit_softcapping")
-    if kind in ("gpt2", "gpt_bigcode") and not settings.get("scale_attn_weights", True):
-        attention.scale = 1.0
-        keys.add("scale_attn_weights")
-    if kind == "falcon_h1" and settings.get("key_multiplier", 1) != 1:
-        attention.scale *= settings["key_multiplier"]
-        keys.add("key_multiplier")
-    if kind == "gpt2" and settings.get("scale_attn_by_inverse_layer_idx"):
-        attention.scale /= index + 1
-        keys.add("scale_attn_by_inverse_layer_idx")
+def correct_scales(model: nn.Module, config: Config) -> set[str]:
+    kind, keys = language_kind(config), set()
+    for index, attention in enumerate(attentions_of(model)):
+        if kind == "falcon_h1" and config.get("key_multiplier", 1) != 1:
+            attention.scale *= config["key_multiplier"]
+            keys.add("key_multiplier")
+        if kind != "falcon_h1" and not config.get("scale_attn_weights", True):
+            attention.scale = 1.0
+            keys.add("scale_attn_weights")
+        if kind == "gpt2" and config.get("scale_attn_by_inverse_layer_idx"):
+            attention.scale /= index + 1
+            keys.add("scale_attn_by_inverse_layer_idx")
     return keys

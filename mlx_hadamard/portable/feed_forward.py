@@ -1,4 +1,4 @@
-"""The settings of an MLP that mlx-lm leaves out: its activation, its width and its routing."""
+"""The settings of an MLP that mlx-lm leaves out: its activation and its width."""
 # ruff: noqa: SIM905  (lists of names are shorter as strings)
 
 import functools
@@ -8,9 +8,9 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.gated_delta import gated_delta_update
-from mlx_lm.models.switch_layers import SwitchGLU
 
 from .layers import extend
+from .stock import Config, language_kind, language_settings
 
 # By transformers' names.
 ACTIVATION_FUNCTIONS: dict[str, Callable[[mx.array], mx.array]] = {
@@ -31,7 +31,7 @@ ACTIVATION_FUNCTIONS: dict[str, Callable[[mx.array], mx.array]] = {
     },
 }
 # The key that names a type's activation, and the one that mlx-lm always takes.
-_FIXED_ACTIVATIONS = {
+FIXED_ACTIVATIONS = {
     **dict.fromkeys(
         ("gemma2", "gemma3", "gemma4", "gemma4_unified"), ("hidden_activation", "gelu_new")
     ),
@@ -129,62 +129,67 @@ class _ActivatedDeltaNet(_Activated):
 
 def activation_key(kind: str) -> str | None:
     """None for a type whose activation is left to mlx-lm."""
-    return _FIXED_ACTIVATIONS[kind][0] if kind in _FIXED_ACTIVATIONS else None
+    return FIXED_ACTIVATIONS[kind][0] if kind in FIXED_ACTIVATIONS else None
 
 
-def _activate(module: nn.Module, name: str) -> None:
-    form = next((form for form in _MLP_FORMS if set(form) == module.keys()), None)
-    if isinstance(module, SwitchGLU):
-        module.activation = functools.partial(_gated_by, name)
-        return
-    if "per_layer_input_gate" in module:
-        extend(module, _ActivatedLayerInput)
-    elif "in_proj_qkv" in module:
-        extend(module, _ActivatedDeltaNet)
-    elif form:
-        extend(module, _ActivatedMLP)
-    else:
-        return
-    vars(module).update(form=form, function_name=name)
+def _other_activation(config: Config) -> tuple[str, str] | None:
+    """The name of the config's activation, if mlx-lm's is another, and the key to report."""
+    key, fixed = FIXED_ACTIVATIONS[language_kind(config)]
+    name = language_settings(config).get(key) or fixed
+    functions = {ACTIVATION_FUNCTIONS.get(name), ACTIVATION_FUNCTIONS[fixed]}
+    if None in functions or len(functions) == 1:
+        return None
+    # GELU and its tanh form differ by less than 0.0005.
+    return name, "rounding" if functions == {nn.gelu, nn.gelu_approx} else key
 
 
-def correct_feed_forward(layer: nn.Module, kind: str, settings: dict[str, Any]) -> set[str]:
-    """Returns the keys that mlx-lm had ignored."""
-    keys = set()
-    key = {"gpt2": "n_inner", "gptj": "n_inner", "gpt_neox": "intermediate_size"}.get(kind, "")
-    if inner := settings.get(key):
-        first, *_, second = next(form for form in _MLP_FORMS if form[0] in layer.mlp)
-        if len(layer.mlp[first].weight) != inner:
-            width = layer.mlp[first].weight.shape[1]
-            layer.mlp[first], layer.mlp[second] = nn.Linear(width, inner), nn.Linear(inner, width)
+def _activate(model: nn.Module, config: Config, child: str, mixin: type) -> set[str]:
+    """Give `mixin` to each module that has this child."""
+    other, modules = _other_activation(config), [x for x in model.modules() if child in x]
+    if other is None or not modules:
+        return set()
+    for module in modules:
+        extend(module, mixin)
+        vars(module)["function_name"] = other[0]
+    return {other[1]}
+
+
+def correct_layer_input_activation(model: nn.Module, config: Config) -> set[str]:
+    return _activate(model, config, "per_layer_input_gate", _ActivatedLayerInput)
+
+
+def correct_delta_net_activation(model: nn.Module, config: Config) -> set[str]:
+    return _activate(model, config, "in_proj_qkv", _ActivatedDeltaNet)
+
+
+def correct_activation(model: nn.Module, config: Config) -> set[str]:
+    if (other := _other_activation(config)) is None:
+        return set()
+    for module in (module for layer in model.layers for module in layer.modules()):
+        if "activation" in module and "gate_proj" in module:  # experts
+            module.activation = functools.partial(_gated_by, other[0])
+        elif form := next((form for form in _MLP_FORMS if set(form) == module.keys()), None):
+            extend(module, _ActivatedMLP)
+            vars(module).update(form=form, function_name=other[0])
+    return {other[1]}
+
+
+def correct_width(model: nn.Module, config: Config) -> set[str]:
+    key = "intermediate_size" if language_kind(config) == "gpt_neox" else "n_inner"
+    inner, keys = config.get(key), set()
+    for mlp in (layer.mlp for layer in model.layers):
+        first, *_, second = next(form for form in _MLP_FORMS if form[0] in mlp)
+        rows, width = mlp[first].weight.shape
+        if inner and rows != inner:
+            mlp[first], mlp[second] = nn.Linear(width, inner), nn.Linear(inner, width)
             keys.add(key)
-    key, fixed = _FIXED_ACTIVATIONS.get(kind, ("", "silu"))
-    function = ACTIVATION_FUNCTIONS.get(settings.get(key) or fixed)
-    if function not in (None, ACTIVATION_FUNCTIONS[fixed]):
-        for module in layer.modules():
-            _activate(module, settings[key])
-        keys.add(key)
-    if kind == "gpt_oss":
-        usual = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}
-        stated = {key: settings.get(key, value) for key, value in usual.items()}
-        if stated != usual:
-            layer.mlp.experts.activation = type(layer.mlp.experts.activation)(*stated.values())
-            keys |= {key for key in usual if stated[key] != usual[key]}
     return keys
 
 
-class _WeightedAmongAll(nn.Module):
-    """Mixin for Jamba's experts. mlx-lm makes the weights of the chosen ones add up to 1."""
-
-    def __call__(self, x: mx.array) -> mx.array:
-        shares = mx.softmax(self.router(x), axis=-1, precise=True)
-        chosen = mx.stop_gradient(mx.argsort(-shares, axis=-1)[..., : self.num_experts_per_tok])
-        weights = mx.take_along_axis(shares, chosen, axis=-1)
-        return (self.switch_mlp(x, chosen) * weights[..., None]).sum(axis=-2)
-
-
-def correct_jamba_routers(layers: list[nn.Module]) -> set[str]:
-    mixtures = [module for layer in layers for module in layer.modules() if "router" in module]
-    for module in mixtures:
-        extend(module, _WeightedAmongAll)
-    return {"num_experts_per_tok"} if mixtures else set()
+def correct_clamped_experts(model: nn.Module, config: Config) -> set[str]:
+    usual = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}
+    stated = {key: config.get(key, value) for key, value in usual.items()}
+    if stated != usual:
+        for experts in (layer.mlp.experts for layer in model.layers):
+            experts.activation = type(experts.activation)(*stated.values())
+    return {key for key in usual if stated[key] != usual[key]}

@@ -15,10 +15,16 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_unflatten
 
-from .layers import Rotated, RoundsInput
-from .trellis_layers import TrellisCoded
+from .layers import extend
+from .model import CONFIG_KEY, MODEL_TYPE, ModelArgs
+from .stock import Config
 
 _SUBCONFIGS = ["text", "vision", "perceiver", "projector", "audio"]
+ALWAYS_TIED_IN_MLX_VLM = ("gemma3", "gemma4")  # whatever the config says
+
+
+class ModelConfig(ModelArgs):
+    """What mlx-vlm makes of the config, where mlx-lm makes a `ModelArgs`."""
 
 
 def _mlx_vlm(module: str) -> Any:
@@ -73,17 +79,19 @@ class _TiedHead(nn.Module):
         return self.embedding().as_linear(x)
 
 
-def vision_model(config: dict[str, Any], base: str) -> nn.Module:
-    """mlx-vlm's own model of type `base`, without its weights."""
-    utils, stated = _mlx_vlm("utils"), config | {"model_type": base}
+def vision_model(stated: Config) -> nn.Module:
+    """mlx-vlm's own model of the architecture, without its weights."""
+    utils, base = _mlx_vlm("utils"), stated["model_type"]
+    if base in ALWAYS_TIED_IN_MLX_VLM and stated.get("tie_word_embeddings") is False:
+        raise ValueError(f"mlx-vlm's {base} cannot have a head of its own. Load this with mlx-lm.")
     package = utils.get_model_and_args(stated)[0]
     settings = package.ModelConfig.from_dict(stated)
     settings = utils.update_module_configs(settings, package, stated, _SUBCONFIGS)
     model = package.Model(utils.apply_generation_config_defaults(settings, stated))
     language = model.language_model
-    if config.get("tie_word_embeddings") and "lm_head" in language:
+    if stated.get("tie_word_embeddings") and "lm_head" in language:
         language.lm_head = _TiedHead(lambda: language.get("model", language).embed_tokens)
-    _introduce(config["model_type"], base)
+    _introduce(MODEL_TYPE, base)
     return model
 
 
@@ -105,7 +113,7 @@ class _Opaque(nn.Module):
         return self.hidden_layer.as_linear(x)
 
 
-class HidesLayers(nn.Module):
+class _HidesLayers(nn.Module):
     """Mixin for a whole model of mlx-vlm. Once it is filled, its own layers become opaque."""
 
     def load_weights(self, *args: Any, **kwargs: Any) -> nn.Module:
@@ -113,7 +121,13 @@ class HidesLayers(nn.Module):
         opaque = [
             (path, _Opaque(layer))
             for path, layer in self.named_modules()
-            if isinstance(layer, Rotated | RoundsInput | TrellisCoded)
-            and "hidden_layer" not in path.split(".")
+            if path in self._hidden and not isinstance(layer, _Opaque)
         ]
         return self.update_modules(tree_unflatten(opaque)) if opaque else self
+
+
+def hide_layers(model: nn.Module, config: Config) -> None:
+    record = config[CONFIG_KEY]
+    paths = {each["path"] for each in (*record["modules"], *record.get("trellis", ()))}
+    extend(model, _HidesLayers)
+    model._hidden = paths.union(*(each["paths"] for each in record.get("activations", ())))

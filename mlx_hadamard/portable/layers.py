@@ -13,13 +13,12 @@ A layer may round T x to 4 or 8 bits. Here that is simulated in floating point.
 """
 
 import functools
+import importlib
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
-from mlx_lm.tuner.dora import DoRAEmbedding, DoRALinear
-from mlx_lm.tuner.lora import LoRALinear, LoRASwitchLinear
 
 from .transform import rotate, round_activations, scaled
 
@@ -71,6 +70,19 @@ def with_hot_rows(layer: nn.Module, tokens: mx.array, rows: mx.array) -> mx.arra
     return mx.where((layer.hot_rows[slots] == tokens)[..., None], rows + extra, rows)
 
 
+def dressed(new: nn.Module, old: nn.Module) -> nn.Module:
+    """`new`, which takes the place of `old`, with whatever `old` does to its input."""
+    for kind in reversed(type(old).__mro__):
+        if "dress" in vars(kind):
+            vars(kind)["dress"](old, new)
+    return new
+
+
+def lora_class(layer: nn.Module) -> Any:
+    name = "LoRASwitchLinear" if layer.weight.ndim == 3 else "LoRALinear"
+    return getattr(importlib.import_module("mlx_lm.tuner.lora"), name)
+
+
 class RoundsInput(nn.Module):
     """Mixin for a linear or expert layer whose input is rounded. `Rotated` goes on top of it."""
 
@@ -85,10 +97,11 @@ class RoundsInput(nn.Module):
     def __call__(self, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
         return super().__call__(self.rounding(x), *args, **kwargs)
 
+    def dress(self, other: nn.Module) -> None:
+        RoundsInput.attach(other, **self.rounding.keywords)
+
     def to_quantized(self, *args: Any, **kwargs: Any) -> nn.Module:
-        module = super().to_quantized(*args, **kwargs)
-        RoundsInput.attach(module, **self.rounding.keywords)
-        return module
+        return dressed(super().to_quantized(*args, **kwargs), self)
 
 
 class Rotated(nn.Module):
@@ -119,21 +132,19 @@ class Rotated(nn.Module):
         y = _with_hot_products(self, rotated, plain(rotated, *args, **kwargs))
         return with_mean_product(self, x, y)
 
-    def _rotated_like_self(self, module: nn.Module) -> nn.Module:
+    def dress(self, other: nn.Module) -> None:
         kind = RotatedEmbedding if isinstance(self, RotatedEmbedding) else Rotated
-        kind.attach(module, self.block, **{k: self[k] for k in TRANSFORM_TENSORS if k in self})
-        return module
+        kind.attach(other, self.block, **{k: self[k] for k in TRANSFORM_TENSORS if k in self})
 
     def to_quantized(self, *args: Any, **kwargs: Any) -> nn.Module:
-        return self._rotated_like_self(super().to_quantized(*args, **kwargs))
+        return dressed(super().to_quantized(*args, **kwargs), self)
 
     def to_lora(self, **settings: Any) -> nn.Module:
         if isinstance(self, RotatedEmbedding):
             raise ValueError("LoRA cannot adapt a rotated embedding. Leave it out of `keys`.")
         if hasattr(super(), "to_lora"):  # a format that mlx-lm's adapters cannot measure
             return super().to_lora(**settings)
-        kind = LoRASwitchLinear if self.weight.ndim == 3 else LoRALinear
-        adapter = kind.from_base(self, **settings)
+        adapter = lora_class(self).from_base(self, **settings)
         extend(adapter, _RotatedAdapter)
         return adapter
 
@@ -162,10 +173,8 @@ class _RotatedAdapter(nn.Module):
         else:  # (width, rank)
             self.lora_a = rotate(trained.T, inverse, base.block).T
         fused = super().fuse(dequantize)
-        if isinstance(base, RoundsInput):
-            RoundsInput.attach(fused, **base.rounding.keywords)
         self.lora_a = trained
-        return base._rotated_like_self(fused)
+        return dressed(fused, base)
 
 
 def _is_unpacked(new: nn.Module, old: nn.Module) -> bool:
@@ -178,30 +187,34 @@ def _is_unpacked(new: nn.Module, old: nn.Module) -> bool:
     )
 
 
-class KeepsTransforms(nn.Module):
+class _KeepsTransforms(nn.Module):
     """Mixin for a model and its decoder layers, whose layers mlx-lm's tools swap for others.
 
     Those tools take a layer's stored weights for its real ones, and know of no transform.
     """
-
-    @classmethod
-    def attach(cls, model: nn.Module) -> None:
-        for module in model, *model.layers:
-            if isinstance(module, nn.Module):
-                extend(module, cls)
 
     def update_modules(self, modules: dict[str, Any], *args: Any, **kwargs: Any) -> nn.Module:
         current = dict(self.named_modules())
         for path, new in tree_flatten(modules, is_leaf=nn.Module.is_module):
             if not isinstance(old := current.get(path), Rotated) or isinstance(new, Rotated):
                 continue
-            if isinstance(new, DoRALinear | DoRAEmbedding):
+            if "lora_a" in new and "m" in new:
                 raise ValueError(
                     f"DoRA cannot adapt {path}, whose weights are stored rotated. Use LoRA, or a "
                     "model that was converted with --rotation fused or none."
                 )
             if _is_unpacked(new, old):
-                if isinstance(old, RoundsInput):
-                    RoundsInput.attach(new, **old.rounding.keywords)
-                old._rotated_like_self(new)
+                dressed(new, old)
         return super().update_modules(modules, *args, **kwargs)
+
+
+def extend_with_layers(model: nn.Module, mixin: type) -> list[nn.Module]:
+    """The model and its decoder layers, which are what mlx-lm's tools swap layers in."""
+    modules = [module for module in (model, *model.layers) if isinstance(module, nn.Module)]
+    for module in modules:
+        extend(module, mixin)
+    return modules
+
+
+def keep_transforms(model: nn.Module, config: dict[str, Any]) -> None:
+    extend_with_layers(model, _KeepsTransforms)

@@ -4,14 +4,19 @@ The types are from "YaRN" (Peng et al., 2023), "LongRoPE" (Ding et al., 2024) an
 """
 
 import math
+from contextvars import ContextVar
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import rope_utils
 
+from .stock import Config, language_kind, language_settings
+
 ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
 WITH_ROPE_INTERLEAVE = ("deepseek_v3", "glm4_moe_lite", "glm_moe_dsa", "mistral4", "youtu")
+# For each row, whether it takes LongRoPE's long factors. Padding hides that from the offsets.
+long_rows: ContextVar[list[bool] | None] = ContextVar("long_rows", default=None)
 
 
 def rope_of_layer(settings: dict[str, Any], index: int) -> dict[str, Any]:
@@ -57,7 +62,9 @@ class ExactRope:
         # Beyond this many tokens the frequencies change.
         self.steady_up_to = {"longrope": self.trained, "dynamic": context}.get(self.kind, math.inf)
         self._periods = self.periods(self.frequencies(1))
-        if self.kind == "longrope":
+        if self.kind == "longrope" and rope["short_factor"] == rope["long_factor"]:
+            self.steady_up_to = math.inf
+        elif self.kind == "longrope":
             self._long_periods = self.periods(self.frequencies(self.trained + 1))
 
     def frequencies(self, length: int) -> list[float]:
@@ -115,18 +122,21 @@ class ExactRope:
         count = x.shape[-2]
         if self.steady_up_to == math.inf:
             return self._at_length(x, offset, 1)
+        stated = long_rows.get() if self.kind == "longrope" else None
+        if stated and len(set(stated)) == 1:
+            return self._at_length(x, offset, self.trained + 1 if stated[0] else 1)
         if isinstance(offset, int):
             return self._at_length(x, offset, offset + count)
         if self.kind == "longrope":  # each row of a batch has its own length
-            long = (offset + count > self.trained).reshape(-1, *[1] * (x.ndim - 1))
+            long = mx.array(stated) if stated else offset + count > self.trained
             both = (self._at_length(x, offset, length) for length in (self.trained + 1, 1))
-            return mx.where(long, *both)
+            return mx.where(long.reshape(-1, *[1] * (x.ndim - 1)), *both)
         starts: Any = mx.broadcast_to(offset, x.shape[:1]).tolist()
         return mx.concatenate([self(x[row : row + 1], at) for row, at in enumerate(starts)])
 
     def agrees_with(self, other: nn.Module) -> bool:
-        if self.kind == "longrope":  # mlx-lm takes the long factors at every length
-            return False
+        if self.kind == "longrope" and self.steady_up_to < math.inf:
+            return False  # mlx-lm takes the long factors at every length
         if self.kind == "dynamic" or "Dynamic" in type(other).__name__:
             theirs = [
                 getattr(other, x, None) for x in ("max_position_embeddings", "base", "factor")
@@ -153,18 +163,27 @@ def _layout(stock: Any, kind: str, settings: dict[str, Any]) -> tuple[int, bool]
     return dims, getattr(stock, "traditional", False)
 
 
-def correct_rope(layers: list[nn.Module], kind: str, settings: dict[str, Any]) -> ExactRope | None:
-    """Replace each RoPE that mlx-lm has built wrongly. Returns one of the replacements."""
-    last, context = None, settings.get("max_position_embeddings") or settings.get("max_seq_len")
-    for index, layer in enumerate(layers):
+def ropes_of(model: nn.Module) -> list[Any]:
+    modules = (module for layer in model.layers for module in layer.modules())
+    return [module.rope for module in modules if getattr(module, "rope", None) is not None]
+
+
+def correct_rope(model: nn.Module, config: Config) -> set[str]:
+    """Replace each RoPE that mlx-lm has built wrongly."""
+    kind, settings, keys = language_kind(config), language_settings(config), set()
+    context = settings.get("max_position_embeddings") or settings.get("max_seq_len")
+    for index, layer in enumerate(model.layers):
         rope = rope_of_layer(settings, index)
         if not rope.get("rope_theta") or rope["rope_type"] not in ROPE_TYPES:
             continue
         if kind != "phimoe":
             rope.pop("short_mscale", None)  # transformers reads it only there
+        elif "short_factor" in rope:
+            rope["long_factor"] = rope["short_factor"]  # and there it keeps these at every length
         for module in layer.modules():
             if layout := _layout(module.get("rope"), kind, settings):
                 exact = ExactRope(*layout, rope, context or 1)
                 if not exact.agrees_with(module.rope):
-                    module.rope = last = exact
-    return last
+                    module.rope = exact
+                    keys.add("rope_parameters")
+    return keys

@@ -1,15 +1,18 @@
 """Layers whose weights are trellis codes."""
 
+import importlib
 import math
+import warnings
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_unflatten
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear
-from mlx_lm.tuner.lora import LoRALinear, LoRASwitchLinear
 
-from .layers import Rotated, RoundsInput, extend
+from .layers import dressed, extend, lora_class
+from .model import CONFIG_KEY, listed_layer
+from .stock import Config
 from .trellis import (
     BAND,
     LEAST_WORDS,
@@ -104,8 +107,7 @@ class TrellisCoded(nn.Module):
     def to_lora(self, **settings: Any) -> nn.Module:
         """A LoRA layer around this one. mlx-lm would take its size from the shape of `weight`."""
         *experts, _, width = self.weight.shape
-        kind = LoRASwitchLinear if experts else LoRALinear
-        adapter = kind(width, self.trellis.rows, *experts, **settings)
+        adapter = lora_class(self)(width, self.trellis.rows, *experts, **settings)
         adapter.linear = self
         extend(adapter, _Unfusable)
         return adapter
@@ -123,8 +125,7 @@ class _StandIn(nn.Module):
     """Mixin for an unpacked layer. Saved, it would not match the config, which names codes."""
 
     def to_lora(self, **settings: Any) -> nn.Module:
-        kind = LoRASwitchLinear if self.weight.ndim == 3 else LoRALinear
-        adapter = kind.from_base(self, **settings)
+        adapter = lora_class(self).from_base(self, **settings)
         extend(adapter, _Unfusable)
         return adapter
 
@@ -148,12 +149,8 @@ def _in_8_bits(layer: nn.Module) -> nn.Module:
     extend(packed, _StandIn)
     if "bias" in layer:
         packed.bias = layer.bias
-    if isinstance(layer, RoundsInput):
-        RoundsInput.attach(packed, **layer.rounding.keywords)
     mx.eval(packed.parameters())
-    return (
-        (layer._rotated_like_self(packed) if isinstance(layer, Rotated) else packed).freeze().eval()
-    )
+    return dressed(packed, layer).freeze().eval()
 
 
 def unpack_to_8_bits(model: nn.Module) -> None:
@@ -162,3 +159,47 @@ def unpack_to_8_bits(model: nn.Module) -> None:
     while layers:
         path, layer = layers.popitem()  # so that its codes are freed
         model.update_modules(tree_unflatten([(path, _in_8_bits(layer))]))
+
+
+class _ChecksCodes(nn.Module):
+    """Mixin for the whole model. The architecture's own `sanitize` does not get these tensors."""
+
+    def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
+        own: dict[str, mx.array] = {}
+        for path, layer in self.named_modules():
+            if isinstance(layer, TrellisCoded):
+                own |= layer.checked_tensors(path, weights)
+        rest = {name: x for name, x in weights.items() if name not in own}
+        return getattr(super(), "sanitize", dict)(rest) | own
+
+
+def attach_trellis(model: nn.Module, config: Config) -> None:
+    modules = dict(model.named_modules())
+    for record in config[CONFIG_KEY]["trellis"]:
+        layer = listed_layer(modules, record["path"])
+        TrellisCoded.attach(layer, read_layout(record, layer))
+    extend(model, _ChecksCodes)
+
+
+class _Unpacking(nn.Module):
+    def load_weights(self, *args: Any, **kwargs: Any) -> nn.Module:
+        super().load_weights(*args, **kwargs)
+        unpack_to_8_bits(self)
+        return self
+
+
+def unpack_when_loaded(model: nn.Module, config: Config) -> None:
+    extend(model, _Unpacking)
+
+
+def on_kernels(name: str) -> Any:
+    """mlx-hadamard's function of that name for running trellis codes, if it is installed."""
+    try:
+        return getattr(importlib.import_module("mlx_hadamard._in_mlx_lm"), name)
+    except (ImportError, AttributeError):
+        warnings.warn(
+            "mlx-hadamard is not installed, so this model is unpacked into 8-bit weights, which "
+            "take two to four times the memory of its files. Install it to keep them packed.",
+            stacklevel=1,
+        )
+        return None

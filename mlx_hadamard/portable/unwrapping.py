@@ -4,6 +4,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import mlx.nn as nn
+
+from .layers import extend
+
 # mlx-vlm has these without the usual `model` level, and a checkpoint has mlx-vlm's names.
 FLAT_WRAPPERS = ("idefics3", "smolvlm")
 _INSIDE_WRAPPER = re.compile(
@@ -54,3 +58,13 @@ def unwrapped_config(config: dict[str, Any]) -> dict[str, Any]:
         alone["hadamard"] = recipe | {"base_model_type": inner["model_type"]}
         alone["model_type"] = config["model_type"] if "model_file" in alone else inner["model_type"]
     return with_paths(alone, lambda path: unwrapped_name(path) or path)
+
+
+class _Unwrapping(nn.Module):
+    def sanitize(self, weights: dict[str, Any]) -> dict[str, Any]:
+        return super().sanitize(unwrapped_weights(weights))
+
+
+def taking_wrapped_weights(model: nn.Module) -> nn.Module:
+    extend(model, _Unwrapping)
+    return model

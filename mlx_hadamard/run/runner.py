@@ -18,7 +18,7 @@ _RUN, _PACKED_RUN = 2048, 512  # the tokens of a prompt that are read in one pas
 
 
 def _plain(cache: Cache) -> bool:
-    return all(type(layer) is KVCache for layer in leaves(cache))
+    return all(isinstance(layer, KVCache) for layer in leaves(cache))
 
 
 class Runner:
@@ -32,8 +32,7 @@ class Runner:
         self.packed = any(isinstance(layer, RotatedKVCache) for layer in layers)
         self.plain = _plain(layers) and (not draft or _plain(make_prompt_cache(draft.model)))
         self.run_length = _PACKED_RUN if self.packed else _RUN
-        # LongRoPE has to read a text again at a certain length, which it cannot do in a batch.
-        self.batches = not hasattr(model, "long_rope") and all(hasattr(x, "merge") for x in layers)
+        self.batches = all(hasattr(layer, "merge") for layer in layers)
 
     @cached_property
     def vocabulary_size(self) -> int:

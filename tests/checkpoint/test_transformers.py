@@ -8,19 +8,20 @@ import mlx.core as mx
 import mlx_lm
 import numpy as np
 import pytest
-from mlx_lm.models.cache import BatchKVCache, make_prompt_cache, trim_prompt_cache
 from transformers import Qwen2_5_VLConfig
 
 import seeded_sources
+import ways
 from mlx_hadamard import InputError, convert, load
 from mlx_hadamard.checkpoint.config import read_config
-from mlx_hadamard.checkpoint.huggingface.doubts import doubts_about
 from mlx_hadamard.checkpoint.huggingface.settings import for_mlx_lm
+from mlx_hadamard.checkpoint.huggingface.unsupported import check_settings
 from mlx_hadamard.checkpoint.loading import Checkpoint
+from mlx_hadamard.models.settings import context_limit
 from mlx_hadamard.models.wrappers import WRAPPERS
-from mlx_hadamard.portable.corrections import corrected_model
-from seeded_sources import SOURCES, log_probabilities, long_rope
-from support.models import cached_logits, config_of, edited, stock, weights_of
+from mlx_hadamard.portable.corrections import corrected
+from seeded_sources import SOURCES, log_probabilities
+from support.models import config_of, edited, stock, weights_of
 from support.oracle import assert_close, distance
 
 RECORDED = json.loads(seeded_sources.RECORD.read_text())
@@ -33,9 +34,11 @@ def folder_of(tmp_path_factory):
 
 
 def assert_as_recorded(model, name):
-    prompt = 20 if "longrope, long" in name else 3  # before that, its factors are the short ones
-    for logits in model(TOKENS), cached_logits(model, TOKENS, prompt):
-        np.testing.assert_allclose(log_probabilities(np.array(logits)), RECORDED[name], atol=1e-3)
+    np.testing.assert_allclose(
+        log_probabilities(np.array(model(TOKENS))), RECORDED[name], atol=1e-3
+    )
+    if "longrope, long" not in name:  # whose first tokens take other factors in a shorter text
+        assert max(ways.errors(model, TOKENS, model(TOKENS)).values()) < 1e-4
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -55,54 +58,54 @@ def test_a_rotated_checkpoint_agrees_here_and_through_its_model_file(folder_of, 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
-    ("name", "noted"),
+    ("name", "context"),
     [
-        ("mistral window", "sliding_window"),
-        ("qwen3_moe yarn", "rope_parameters"),
-        ("llama relu", "hidden_act"),
-        ("ministral windows", None),
-        ("qwen2 defaults", None),
-        ("qwen3_5_text", None),
-        ("qwen3_moe joined experts", None),
-        ("tied flag, own head", None),
-        ("tied flag, own head in a wrapper", None),
-        ("tied only outside", None),
+        ("mistral window", 6),
+        ("gemma2 window", 6),
+        ("phi3 longrope, short", 64),
+        *(
+            (name, 256)
+            for name in (
+                *("ministral windows", "qwen2 defaults", "qwen3_5_text", "mixtral dynamic rope"),
+                *("qwen3_moe joined experts", "tied flag, own head", "tied only outside"),
+                *("tied flag, own head in a wrapper", "deepseek_v3 negative scores"),
+                *("falcon_h1 key multiplier", "minicpm3 tied"),
+            )
+        ),
     ],
 )
-def test_an_ordinary_output_is_right_in_stock_mlx_lm_or_says_why_not(
-    folder_of, text, tmp_path, name, noted
+def test_a_portable_output_is_right_in_stock_mlx_lm_within_its_stated_context(
+    folder_of, converted, name, context
 ):
-    quick = dict(quantize=False, calibration=text, calibration_tokens=32)
-    convert(folder_of(name), tmp_path / "out", rotation="fused", **quick)
-    assert_as_recorded(load(tmp_path / "out")[0], name)
-    card = (tmp_path / "out/README.md").read_text()
-    assert ("may pick another tokenizer" in card) or name != "qwen3_5_text"
-    if noted:
-        assert f"Stock mlx-lm does not compute {noted}" in card
-        assert distance(stock(tmp_path / "out")(TOKENS), load(tmp_path / "out")[0](TOKENS)) > 0.01
-    else:
-        assert "Stock mlx-lm does not" not in card
-        assert_as_recorded(stock(tmp_path / "out"), name)
+    output = converted(folder_of(name), rotation="fused", quantize=False)
+    stated = context_limit(config_of(output))
+    assert context // 2 < stated <= context
+    assert ("context is lowered" in (output / "README.md").read_text()) == (context < 256)
+    found = log_probabilities(np.array(stock(output)(TOKENS)))
+    np.testing.assert_allclose(found[:stated], RECORDED[name][:stated], atol=1e-3)
+    assert_as_recorded(load(output)[0], name)
 
 
-@pytest.mark.parametrize("kv_bits", [None, 8])
-def test_longrope_reads_the_text_again_where_its_factors_change(source, kv_bits):
-    model = load(source("phi3", **long_rope(16)), kv_bits=kv_bits)[0]
-    cache, tolerance = make_prompt_cache(model), 2e-2 if kv_bits else 1e-4
-    for start, end in (0, 12), (12, 16), (16, 17), (17, 20), (9, 11), (11, 24):
-        trim_prompt_cache(cache, cache[0].offset - start)
-        found = model(TOKENS[:, start:end], cache=cache)
-        assert_close(found, model(TOKENS[:, :end])[:, start:], tolerance)
+@pytest.mark.parametrize("settings", [{}, {"scale_attn_weights": False}])
+def test_the_scales_of_gpt2_are_folded_into_its_queries(source, converted, settings):
+    folder = source("gpt2", scale_attn_by_inverse_layer_idx=True, **settings)
+    output = converted(folder, rotation="none", quantize=False)
+    assert distance(stock(output)(TOKENS), load(folder)[0](TOKENS)) < 1e-4
+    assert distance(stock(output)(TOKENS), load(source("gpt2"))[0](TOKENS)) > 0.01
 
 
-def test_longrope_in_a_batch_turns_the_keys_and_warns(source):
-    model = load(source("phi3", **long_rope(16), num_hidden_layers=1))[0]  # for which it is exact
-    cache, rows = [BatchKVCache([0, 6])], mx.concatenate([TOKENS, TOKENS[:, ::-1]])
-    model(rows[:, :16], cache=cache)
-    with pytest.warns(UserWarning, match="original_max_position_embeddings of 16"):
-        found = model(rows[:, 16:17], cache=cache)
-    assert_close(found[0], model(rows[:1, :17])[0, -1:], 1e-4)
-    assert_close(found[1], model(rows[1:, 6:17])[0, -1:], 1e-4)
+@pytest.mark.parametrize(
+    ("name", "key", "rotation"),
+    [
+        ("qwen3_moe yarn", "rope_parameters", "fused"),
+        ("llama relu", "hidden_act", "none"),
+        ("ernie4_5_moe choice bias", "e_score_correction_bias", "fused"),
+    ],
+)
+def test_a_portable_output_that_would_be_wrong_is_refused(folder_of, tmp_path, name, key, rotation):
+    with pytest.raises(InputError, match=f"does not compute {key}.*--rotation online"):
+        convert(folder_of(name), tmp_path / "out", rotation=rotation)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("name", ["gemma2 window", "ministral3 window", "phi3 longrope, short"])
@@ -137,38 +140,52 @@ def test_a_missing_head_is_not_made_up(source, tmp_path, kind):
         ("olmoe", {"clip_qkv": 0.5}),
     ],
 )
-def test_a_setting_that_cannot_be_computed_is_named(source, text, tmp_path, kind, change):
+def test_a_setting_that_cannot_be_computed_is_refused(source, tmp_path, kind, change):
     experts = dict(num_experts=4, num_experts_per_tok=2) if kind == "olmoe" else {}
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
+    with warnings.catch_warnings(action="error", category=UserWarning):
         load(source(kind, **experts))
     folder, (key,) = source(kind, **experts, **change), change
-    with pytest.warns(UserWarning, match=f"cannot compute {key}"):
+    with pytest.raises(InputError, match=f"cannot compute {key}"):
         load(folder)
-    with pytest.warns(UserWarning, match=f"cannot compute {key}"):
-        convert(folder, tmp_path / "out", quantize=False, calibration=text, calibration_tokens=32)
-    assert f"cannot compute {key}" in (tmp_path / "out/README.md").read_text()
+    with pytest.raises(InputError, match=f"cannot compute {key}"):
+        convert(folder, tmp_path / "out")
+
+
+def test_a_checkpoint_that_was_written_with_such_a_setting_still_opens(source, converted, tmp_path):
+    folder = converted(source(), rotation="none")
+    edited(folder, tmp_path / "old", config=lambda c: c.update(hidden_act="xielu"))
+    with pytest.warns(UserWarning, match="cannot compute hidden_act"):
+        assert_close(load(tmp_path / "old")[0](TOKENS), load(folder)[0](TOKENS), 1e-4)
+    with warnings.catch_warnings(action="ignore"), pytest.raises(InputError, match="hidden_act"):
+        convert(tmp_path / "old", tmp_path / "out")
+
+
+def test_a_config_that_transformers_rejects_must_leave_nothing_in_doubt():
+    config = dict(model_type="qwen2", use_cache="yes", rope_theta=500.0)
+    assert for_mlx_lm(config)["rope_theta"] == 500
+    del config["rope_theta"]  # 10,000 in transformers, and 1,000,000 in mlx-lm
+    with pytest.raises(InputError, match="rejects config.json.*state rope_theta"):
+        for_mlx_lm(config)
 
 
 @pytest.mark.parametrize(
     ("kind", "usual", "moved"),
     [
-        ("granitemoehybrid", {"mamba_n_groups": 1}, {"mamba_n_groups": 2}),
         ("minicpm3", {}, {"rope_parameters": {"rope_type": "yarn", "mscale_all_dim": 1.5}}),
         ("recurrent_gemma", {"conv1d_width": 4}, {"conv1d_width": 8}),
     ],
 )
 def test_a_key_that_mlx_lm_reads_but_computes_otherwise_is_named(kind, usual, moved):
-    (key,) = moved
-    assert not doubts_about({"model_type": kind} | usual)
-    assert key in doubts_about({"model_type": kind} | moved)[0]
+    check_settings({"model_type": kind} | usual)
+    with pytest.raises(InputError, match=next(iter(moved))):
+        check_settings({"model_type": kind} | moved)
 
 
 @pytest.mark.parametrize(("eps", "stock_differs"), [(1e-5, False), (0.1, True)])
 def test_every_norm_of_recurrent_gemma_has_the_stated_epsilon(eps, stock_differs):
     sizes = dict(hidden_size=32, intermediate_size=32, num_attention_heads=2, vocab_size=32)
     config = sizes | dict(model_type="recurrent_gemma", num_hidden_layers=3, rms_norm_eps=eps)
-    model, keys = corrected_model(for_mlx_lm(config))
+    model, *_, keys = corrected(for_mlx_lm(config))
     norms = [module for name, module in model.named_modules() if name.endswith("norm")]
     assert len(norms) == 7 and ("rms_norm_eps" in keys) == stock_differs
     for norm in norms:

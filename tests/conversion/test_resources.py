@@ -13,7 +13,7 @@ from mlx_hadamard.conversion.notes import Notes
 from mlx_hadamard.conversion.source.opening import open_source
 from mlx_hadamard.quant import feedback
 from mlx_hadamard.rotate import rows
-from support.models import edited, mean_kl
+from support.models import mean_kl
 
 
 def peak_of_converting(folder, output, **settings):
@@ -130,22 +130,6 @@ def test_too_little_room_is_refused_before_any_work(
     with pytest.raises(InputError, match=said):
         convert(source(), tmp_path / "out", progress=nothing_ran)
     assert not list(tmp_path.iterdir())
-
-
-def test_a_model_that_overflows_float16_gets_a_warning(source, text, tmp_path):
-    def amplify(weights):
-        weights["model.layers.0.mlp.up_proj.weight"] *= 3e4
-
-    folder = edited(source(), tmp_path / "in", amplify)
-    with pytest.warns(UserWarning, match=r"overflow float16.*layers\.0\.mlp\.down_proj"):
-        convert(
-            folder,
-            tmp_path / "out",
-            dtype="float16",
-            effort="fast",
-            calibration=text,
-            calibration_tokens=64,
-        )
 
 
 def test_best_is_refused_where_only_the_default_fits(

@@ -7,9 +7,6 @@ from ...models.settings import Config
 from ...portable.rope import rope_of_layer
 from .respelling import full_attention_interval
 
-# Types that differ whatever their settings, and how.
-DIFFERENT_TYPES = {"ernie4_5_moe": "it drops the bias with which the routers choose experts"}
-
 
 def _other_than(key: str, computed: object) -> Callable[[Config], bool]:
     return lambda settings: settings.get(key, computed) != computed
@@ -35,6 +32,11 @@ def _scaled_without_alpha(settings: Config) -> bool:
     return rope["rope_type"] != "default" and "alpha" not in rope
 
 
+def _two_magnitudes(settings: Config) -> bool:
+    rope = rope_of_layer(settings, 0)
+    return rope.get("short_mscale") != rope.get("long_mscale")
+
+
 def _other_expert_layers(settings: Config) -> bool:
     """mlx-lm adds the offset, where transformers subtracts it."""
     offset, period = settings.get("expert_layer_offset", 0), settings.get("expert_layer_period")
@@ -50,9 +52,6 @@ _DIFFERS: dict[str, dict[str, Callable[[Config], bool]]] = {
         "time_step_limit": _other_than("time_step_limit", [0, math.inf]),
     },
     "gpt_bigcode": {"multi_query": _other_than("multi_query", True)},
-    "granitemoehybrid": {
-        "mamba_n_groups": lambda settings: settings.get("mamba_n_groups") not in (None, 1)
-    },
     "hunyuan_v1_dense": {"rope_parameters": _scaled_without_alpha},
     "jamba": {"expert_layer_period": _other_expert_layers},
     "laguna": {
@@ -63,10 +62,6 @@ _DIFFERS: dict[str, dict[str, Callable[[Config], bool]]] = {
         "mscale_all_dim in rope_parameters": lambda s: bool(
             rope_of_layer(s, 0).get("mscale_all_dim")
         )
-    },
-    "mamba2": {
-        "layer_norm_epsilon": _other_than("layer_norm_epsilon", 1e-5),
-        "n_groups": _other_than("n_groups", 1),
     },
     "qwen3_next": {"layer_types": _irregular},
     "qwen3_vl_moe": {"tie_word_embeddings": _other_than("tie_word_embeddings", False)},
@@ -88,9 +83,8 @@ _DIFFERS: dict[str, dict[str, Callable[[Config], bool]]] = {
             bool(settings.get("mamba_proj_bias")) != bool(settings.get("use_bias"))
         ),
     },
-    # In a long text transformers keeps the short factors here, and this package does not.
     "phimoe": {
-        "rope_parameters": lambda settings: "long_factor" in rope_of_layer(settings, 0),
+        "rope_parameters": _two_magnitudes,
         "num_experts_per_tok": _other_than("num_experts_per_tok", 2),
         "attention_bias": _other_than("attention_bias", True),
         "lm_head_bias": _other_than("lm_head_bias", True),

@@ -2,14 +2,13 @@
 
 import dataclasses
 import re
-import warnings
 from typing import Any
 
-from ...errors import first_line
+from ...errors import InputError, first_line, some
 from ...models.settings import Config, base_config, text_config
-from ...portable.corrections import architecture, language_kind
-from ...portable.model import MODEL_TYPE
-from .classes import as_transformers_reads, language_class, own_fields
+from ...portable.model import CONFIG_KEY, MODEL_TYPE
+from ...portable.stock import architecture, language_kind
+from .classes import as_transformers_reads, default_config, language_class, own_fields
 from .respelling import respelled
 from .rope_keys import completed_rope, older_rope_keys, without_repeated_scaling
 
@@ -20,14 +19,31 @@ _NEVER_FILLED = re.compile(r"token_id|^tie_word|drop|initializer|use_cache|_loss
 _MEANT_AS_NONE = ("final_logit_softcapping", "attn_logit_softcapping", "q_lora_rank")
 
 
-def _required_by_mlx_lm(config: Config) -> set[str]:
+def _fields_in_mlx_lm(config: Config) -> tuple[dataclasses.Field[Any], ...]:
     for kind in text_config(config).get("model_type"), language_kind(config):
         try:
-            fields = dataclasses.fields(architecture({"model_type": kind})[1])
+            return dataclasses.fields(architecture({"model_type": kind})[1])
         except (ValueError, AttributeError, TypeError, SystemExit):
             continue
-        return {f.name for f in fields if f.default is f.default_factory is dataclasses.MISSING}
-    return set()
+    return ()
+
+
+def _required_by_mlx_lm(config: Config) -> set[str]:
+    fields = _fields_in_mlx_lm(config)
+    return {f.name for f in fields if f.default is f.default_factory is dataclasses.MISSING}
+
+
+def _in_doubt(config: Config, config_class: Any) -> set[str]:
+    """The keys that a config leaves out, and for which the two libraries have other defaults."""
+    settings, theirs = text_config(config), default_config(config_class.model_type).to_dict()
+    settings, theirs = (each | older_rope_keys(each) for each in (settings, theirs))
+    return {
+        field.name
+        for field in _fields_in_mlx_lm(config)
+        if field.name not in settings and not _NEVER_FILLED.search(field.name)
+        if isinstance(field.default, int | float | str) and field.name != "model_type"
+        if theirs.get(field.name) not in (None, field.default)
+    }
 
 
 def _with_defaults(settings: Config, config_class: Any, required: set[str]) -> Config:
@@ -54,11 +70,11 @@ def for_mlx_lm(stated: Config) -> Config:
         try:
             settings = _with_defaults(settings, config_class, _required_by_mlx_lm(config))
         except Exception as error:  # its validators raise a kind of their own
-            warnings.warn(
-                f"transformers rejects config.json, so any key that it leaves out has mlx-lm's "
-                f"default, which may differ: {first_line(error.__cause__ or error)}",
-                stacklevel=1,
-            )
+            if CONFIG_KEY not in config and (keys := _in_doubt(config, config_class)):
+                raise InputError(
+                    f"transformers rejects config.json: {first_line(error.__cause__ or error)} "
+                    f"Mend that, or state {some(keys, 8)}, which mlx-lm would take to be otherwise."
+                ) from None
     settings = settings | older_rope_keys(settings)
     if settings.get("model_type") == "ministral":  # Mistral with a window in some of its layers
         settings["model_type"] = "mistral"

@@ -45,6 +45,20 @@ def _renamed(weights: Weights, config: Config) -> Weights:
     return gpt_oss_as_packed(weights) if kind == "gpt_oss" else weights
 
 
+def _with_positive_choice_biases(weights: Weights) -> Weights:
+    """mlx-lm rules out a group of experts with a score of 0, which a negative score would lose to.
+
+    The same amount added to every expert's bias changes no choice.
+    """
+
+    def raised(bias: mx.array) -> mx.array:
+        return bias.astype(mx.float32) - mx.minimum(bias.min(), 0)
+
+    return {
+        k: raised(x) if k.endswith("e_score_correction_bias") else x for k, x in weights.items()
+    }
+
+
 def for_model(model: nn.Module, config: Config, weights: Weights) -> Weights:
     """The tensors under the names of `model`'s parameters, still lazy."""
     weights, tied = _renamed(dict(weights), base_config(config)), config.get(FLAG)
@@ -52,6 +66,8 @@ def for_model(model: nn.Module, config: Config, weights: Weights) -> Weights:
     table = weights.pop(head) if tied and head else None
     if hasattr(model, "sanitize"):
         weights = model.sanitize(weights)
+    if (text_config(config).get("n_group") or 1) > 1:
+        weights = _with_positive_choice_biases(weights)
     expected = dict(tree_flatten(model.parameters()))
     if tied:  # some of mlx-lm's architectures always have a head of their own
         head, embedding = head_and_embedding(expected)

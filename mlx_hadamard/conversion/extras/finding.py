@@ -55,15 +55,6 @@ def stored_extras(checkpoint: Checkpoint, dtype: mx.Dtype = mx.float32) -> Weigh
     return stored | unpacked(outside, config, dtype)
 
 
-def _head_doubt(wrapper: Wrapper, language: Collection[str], kind: str) -> str | None:
-    if wrapper.always_tied and any("lm_head" in name for name in language):
-        return (
-            "This model has a head of its own, but mlx-vlm takes the embedding for that of "
-            f"{kind}. Unless the two are equal, it will refuse the result or give other answers."
-        )
-    return None
-
-
 def find_extras(
     checkpoint: Checkpoint, language: Collection[str], notes: Notes, *, text_only: bool
 ) -> Extras:
@@ -85,8 +76,6 @@ def find_extras(
         )
         kept = "" if towers else ", so only the language model is converted"
         notes.add(f"{cause}{kept}. Dropped: {dropped}.")
-    if wrapper and towers and (doubt := _head_doubt(wrapper, language, kind)):
-        notes.add(doubt)
     if checkpoint.wrapper and not towers:
         notes.add(f"mlx-lm lacks {kind}, so the result is a {checkpoint.config['model_type']}.")
     return Extras(towers, wrapper if towers else None, mtp)

@@ -16,11 +16,18 @@ from ..recipe import Target
 from .groups import Group, RotatedGroup, energies, input_scales, transformed
 
 
+def folded_layers(family: Family | None) -> list[str]:
+    """Within a decoder layer, the two between which `online` leaves the values rotated."""
+    if family is None or not family.plain:
+        return []
+    attention = family.attention
+    return [f"{attention.module}.{name}" for name in (attention.inputs[-1], attention.output)]
+
+
 def value_output(stage: Stage, family: Family | None) -> str | None:
     """The attention's output layer, if the value heads can take over its transform."""
-    if family is None or not family.plain or not stage.path:
-        return None
-    return f"{stage.path}.{family.attention.module}.{family.attention.output}"
+    folded = folded_layers(family)
+    return f"{stage.path}.{folded[-1]}" if folded and stage.path else None
 
 
 def fusable_output(stage: Stage, family: Family) -> str | None:

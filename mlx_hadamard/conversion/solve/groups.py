@@ -83,13 +83,6 @@ def quantize_group(stage: Stage, group: Group, plan: Plan, job: Job, notes: Note
     return tensors
 
 
-def note_half_overflow(stage: Stage, notes: Notes) -> None:
-    """A CPU calibrates in float32, and would not show what a GPU will do in float16."""
-    for paths, statistics in stage.inputs.items():
-        if statistics.overflows_half:
-            notes.about(paths[0], "Use --dtype bfloat16. On a GPU these inputs overflow float16")
-
-
 def stored(weights: Mapping[str, Tensor], precise: frozenset[str], dtype: mx.Dtype) -> Weights:
     """`weights` in `dtype`, except the transforms and the tensors named in `precise`."""
     result = {}

@@ -13,9 +13,10 @@ from ..extras.images import recall_images
 from ..job import Job
 from ..journal import Journal, SharedJournal
 from ..notes import Notes
+from ..overflow import check_source, overflow
 from ..rotation.stage import rotate_stage
 from ..source.opening import Source
-from .groups import note_half_overflow, quantize_group, stored
+from .groups import quantize_group, stored
 from .plan import Allotment, matrices, plan_stage
 from .unrounded import save_unrounded
 
@@ -38,8 +39,9 @@ def stage_entry(source: Source, stage: str) -> str:
 def _solve(stage: Stage, output: Solving) -> None:
     job, journal, sensitivity, allotted = output
     notes, records = Notes(silent=True), []
-    if job.dtype == mx.float16:
-        note_half_overflow(stage, notes)
+    for group_paths, statistics in stage.inputs.items():
+        if job.dtype == mx.float16 and statistics.overflows_half:
+            raise overflow(group_paths[0])
     plan = plan_stage(stage, job, sensitivity, allotted, notes)
     paths = list(plan.schemes) if job.target.scheme else matrices(stage, notes)
     refitted = job.refits and job.source.layout.chained and stage.path
@@ -86,6 +88,7 @@ def solve_stages(outputs: list[Solving], windows: np.ndarray) -> None:
     finished = {path for path in stages if not waiting[path]}
     if len(finished) == len(stages):
         return
+    check_source(job, windows[0])
 
     def visit(stage: Stage) -> None:
         for output in waiting[stage.path]:

@@ -8,7 +8,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from ...checkpoint.building import dense_weights, parameter_count
 from ...checkpoint.files import read_weights
 from ...checkpoint.huggingface import fp8
-from ...checkpoint.huggingface.doubts import doubts_about
+from ...checkpoint.huggingface.unsupported import check_settings
 from ...checkpoint.loading import Checkpoint, PathLike
 from ...errors import InputError
 from ...kernels import Scheme
@@ -62,14 +62,13 @@ def open_source(
     if checkpoint.config.get("model_file"):
         raise InputError(f"{model} needs its own code to run. Give an architecture of mlx-lm.")
     plain = checkpoint.plain_model()
+    check_settings(checkpoint.config)
     stored, from_fp8 = read_weights(checkpoint.folder), bool(checkpoint.fp8_names())
     dtype = fp8.dense_dtype(stored) if from_fp8 else main_dtype(plain)
     weights = dense_weights(plain, dtype)
     if from_fp8 or any(map(scheme_of, plain.modules())):
         notes.add("The source is quantized already, so its error adds to this conversion's.")
     extras = find_extras(checkpoint, weights, notes, text_only=text_only)
-    for doubt in doubts_about(checkpoint.config):
-        notes.add(doubt)
     parameters = parameter_count(plain)
     wider = {name: tensor for name, tensor in weights.items() if tensor.itemsize > dtype.size}
     # On a CPU, FP8 unpacks to float32, which is no reason to store it so.

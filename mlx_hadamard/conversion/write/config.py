@@ -12,13 +12,14 @@ from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 from ...checkpoint.config import read_json
 from ...checkpoint.files import INDEX
 from ...kernels import Scheme
+from ...models.families import family_of
 from ...models.settings import Config
-from ...portable.corrections import corrected_model
 from ...portable.model import CONFIG_KEY, MODEL_TYPE
 from ...quant.codecs.registry import config_entries
 from ...version import __version__
 from ..extras.keys import without_dropped_parts, wrapped
 from ..job import Job
+from ..rotation.attention import folded_layers
 from .model_file import MODEL_FILE, model_file_source
 from .privacy import without_local_paths
 
@@ -39,16 +40,9 @@ def _restated(settings: Config, dtype: mx.Dtype) -> Config:
     return kept | inner | {key: name for key in ("dtype", "torch_dtype") if key in kept}
 
 
-def _note_stock_differences(job: Job, stated_type: str) -> None:
-    """For a model without a model file, which runs on mlx-lm's code alone."""
-    config = job.source.checkpoint.config
-    if keys := corrected_model(config)[1]:
-        job.notes.add(
-            f"Stock mlx-lm does not compute {', '.join(keys)} as this model states, so it will "
-            "give other results than this package, or refuse the model. "
-            "With --rotation online, the model brings the code that computes it."
-        )
-    kind, used = config["model_type"], type(job.source.tokenizer._tokenizer).__name__
+def _note_other_tokenizer(job: Job, stated_type: str) -> None:
+    kind = job.source.checkpoint.config["model_type"]
+    used = type(job.source.tokenizer._tokenizer).__name__
     if kind != stated_type and TOKENIZER_MAPPING_NAMES.get(kind) != used:
         job.notes.add(
             f"mlx-lm knows {stated_type} only as {kind}. For that type, other runtimes may pick "
@@ -78,6 +72,8 @@ def write_config(
         "rotation": job.target.rotation,
         "modules": manifest,
     }
+    if job.target.rotation == "online":
+        config[CONFIG_KEY]["folded"] = folded_layers(family_of(source))
     if trellis:
         config[CONFIG_KEY]["trellis"] = trellis
     stated_type = read_json(job.original.checkpoint.folder / "config.json")["model_type"]
@@ -91,12 +87,13 @@ def write_config(
         ]
     if manifest or inputs:
         config |= {"model_type": MODEL_TYPE, "model_file": MODEL_FILE}
-        (folder / MODEL_FILE).write_text(model_file_source(), encoding="utf-8")
     elif wrapper is None:
-        _note_stock_differences(job, stated_type)
+        _note_other_tokenizer(job, stated_type)
     if wrapper is not None:
         config = wrapped(config, _restated(wrapper, dtype))
     if job.source.extras.wrapper:
         config = job.source.extras.wrapper.respelled(config)
+    if manifest or inputs:
+        (folder / MODEL_FILE).write_text(model_file_source(config), encoding="utf-8")
     write_json(folder / INDEX, index)
     write_json(folder / "config.json", without_local_paths(config))

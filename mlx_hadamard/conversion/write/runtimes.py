@@ -5,7 +5,6 @@ from importlib.metadata import version
 from pathlib import Path
 
 from ...checkpoint.config import read_json
-from ...portable.corrections import corrected_model
 from ...portable.model import CONFIG_KEY
 from ...version import __version__
 from ..job import Job
@@ -28,12 +27,10 @@ def runtimes(folder: Path, job: Job) -> list[str]:
     loads = _TRUST + _UNPACKED * trellis if has_code else "Yes"
     towers, mlx_lm = bool(source.extras.towers), version("mlx-lm")
     in_mlx_lm = has_code or not (towers and source.checkpoint.wrapper)
-    differs = not has_code and bool(corrected_model(source.checkpoint.config)[1])
-    for_text = "With the differences noted above" if differs else loads
     others = "It is an ordinary MLX model, so it should wherever this architecture does. Not tested"
     rows = {
         f"mlx-hadamard {__version__}": "Yes",
-        f"mlx-lm {mlx_lm}": for_text + ". Text only" * towers if in_mlx_lm else "No",
+        f"mlx-lm {mlx_lm}": loads + ". Text only" * towers if in_mlx_lm else "No",
         **({f"mlx-vlm {MLX_VLM}": loads} if towers else {}),
         "LM Studio, MLX Swift": "No: they run no model's own code" if has_code else others,
     }
@@ -48,7 +45,7 @@ def runtimes(folder: Path, job: Job) -> list[str]:
         lines.append("With mlx-vlm, where photo.jpg is an image of yours:\n")
         install = ["pip", "install", f"mlx-vlm=={MLX_VLM}", _ON_LINUX]
         lines.append(_shell(install, ["mlx_vlm.generate", "--model", model, *image, *trust]))
-    if in_mlx_lm and not differs:
+    if in_mlx_lm:
         lines.append("With mlx-lm:\n")
         install = ["pip", "install", f"mlx-lm=={mlx_lm}", _ON_LINUX]
         lines.append(_shell(install, ["mlx_lm.generate", "--model", model, *text, *trust]))

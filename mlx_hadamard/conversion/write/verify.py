@@ -1,6 +1,6 @@
 """Reads back what was written, and compares it with the original."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +9,9 @@ from ... import kernels
 from ...checkpoint.files import MTP_FILE, language_bytes, weight_bytes
 from ...checkpoint.loading import Checkpoint
 from ...checkpoint.streaming import Streamed
-from ...errors import NotFinite
 from ...evaluate.scoring import score
 from ..job import Job
+from ..overflow import streamed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,16 +25,8 @@ class Verdict:
 
 def verify(job: Job, folder: Path, windows: np.ndarray) -> Verdict:
     kernels.return_memory()
-    pair = Checkpoint.open(folder), job.original.checkpoint
-    written, original = (Streamed(each, job.source.layout.decoder_layers) for each in pair)
-    try:
-        check = score(written, windows, original, job.progress)
-    except NotFinite:
-        check = score(replace(written, in_float32=True), windows, original, job.progress)
-        job.notes.add(
-            "The converted model overflows float16 on this GPU, so its KL is measured in float32. "
-            "It runs only on a CPU. Use --dtype bfloat16."
-        )
+    original = Streamed(job.original.checkpoint, job.source.layout.decoder_layers)
+    check = score(streamed(job, Checkpoint.open(folder)), windows, original, job.progress)
     assert check.kl is not None and check.top1_agreement is not None
     heads = folder / MTP_FILE
     size = weight_bytes(folder) + (heads.stat().st_size if heads.exists() else 0)

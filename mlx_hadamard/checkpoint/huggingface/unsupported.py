@@ -1,4 +1,4 @@
-"""Names the settings of a config that neither mlx-lm nor the corrections compute."""
+"""Refuses the settings of a config that neither mlx-lm nor the corrections compute."""
 
 import dataclasses
 import inspect
@@ -6,13 +6,15 @@ import re
 import sys
 from typing import Any
 
+from ...errors import InputError
 from ...models.settings import Config, base_config, text_config
 from ...portable import attention
-from ...portable.corrections import ALWAYS_TIED, architecture, language_kind
 from ...portable.feed_forward import ACTIVATION_FUNCTIONS, activation_key
+from ...portable.heads import ALWAYS_TIED
 from ...portable.rope import ROPE_TYPES, WITH_ROPE_INTERLEAVE, rope_of_layer
+from ...portable.stock import architecture, language_kind
 from .classes import default_config, language_class, own_fields
-from .differences import DIFFERENT_TYPES, differing_keys
+from .differences import differing_keys
 from .ties import FLAG
 
 # Keys that cannot change the logits, or that only repeat what others say.
@@ -31,7 +33,10 @@ _SHOWN_BY_TENSORS = re.compile(
     r"|expert_layer_period|^gating$"
 )
 _CORRECTED = {
-    "sliding_window": (*attention.WINDOW_EVERYWHERE, *attention.WINDOW_BY_LAYER),
+    # transformers gives Nemotron-H no window either.
+    "sliding_window": (*attention.WINDOW_EVERYWHERE, *attention.WINDOW_BY_LAYER, "nemotron_h"),
+    "layer_norm_epsilon": ("falcon_mamba", "mamba"),
+    "moe_norm_min": ("ernie4_5_moe",),
     "attention_bias": (*attention.WITH_ATTENTION_BIAS, "phimoe"),
     "lm_head_bias": ("phimoe",),
     "final_logit_softcapping": ("gemma3",),
@@ -91,7 +96,8 @@ def ignored_keys(config: Config) -> list[str]:
         read = _read_by_mlx_lm(config)
     except (ValueError, AttributeError):  # mlx-lm lacks the type, which building will say
         return []
-    if settings.get("use_bidirectional_attention") in (True, "all"):
+    both_ways = settings.get("use_bidirectional_attention") in (True, "all")
+    if both_ways and kind not in ("gemma", "gemma2"):  # whose masks stay causal in transformers
         keys.add("use_bidirectional_attention")
     if settings.get("is_causal") is False:
         keys.add("is_causal")
@@ -107,18 +113,9 @@ def ignored_keys(config: Config) -> list[str]:
     return sorted(keys)
 
 
-def doubts_about(config: Config) -> list[str]:
-    """A sentence for each reason why the logits may not be those of transformers."""
-    keys = [key for key in ignored_keys(config) if not _SHOWN_BY_TENSORS.search(key)]
-    kind = language_kind(base_config(config))
-    found = []
-    if keys:
-        found.append(
-            f"This package cannot compute {', '.join(keys)} as config.json states, so the results "
-            "differ from transformers'."
+def check_settings(config: Config) -> None:
+    if keys := [key for key in ignored_keys(config) if not _SHOWN_BY_TENSORS.search(key)]:
+        raise InputError(
+            f"This package cannot compute {', '.join(keys)} as config.json states, so its results "
+            "would differ from transformers'. Run this model in transformers."
         )
-    if kind in DIFFERENT_TYPES:
-        found.append(
-            f"mlx-lm computes this type, {kind}, unlike transformers: {DIFFERENT_TYPES[kind]}."
-        )
-    return found
