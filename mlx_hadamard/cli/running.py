@@ -132,8 +132,8 @@ def generate(args: Namespace) -> None:
         result = _about_images(args, messages, show)
     else:
         generator = _generator(args)
-        prompt = generator.encode(messages, template=not args.ignore_chat_template)
-        result = generator.complete(prompt, show)
+        templated = generator.has_template and not args.ignore_chat_template
+        result = generator.complete(generator.encode(messages, templated), show, templated)
     if args.json:
         return console.print_json(result)
     console.stream("\n")
@@ -163,7 +163,8 @@ def chat(args: Namespace) -> None:
         elif line:
             asked = [*history, {"role": "user", "content": line}]
             try:
-                answer = generator.complete(generator.encode(asked), console.stream)
+                prompt = generator.encode(asked)
+                answer = generator.complete(prompt, console.stream, generator.has_template)
                 history = [*asked, {"role": "assistant", "content": answer.text}]
             except InputError as error:
                 console.note(f"error: {error} Type /reset to start again.", "red")

@@ -58,6 +58,7 @@ class HarnessModel(TemplateLM):
         self.max_length = context_limit(checkpoint.config) or DEFAULT_CONTEXT
         self._model = checkpoint.model()
         self._writer = Generator(self._model, self.tokenizer, self.max_length, Sampling())
+        self._questions: set[str] = set()  # the prompts that end where a chat's answer begins
 
     @property
     def eot_token_id(self) -> int:
@@ -76,7 +77,10 @@ class HarnessModel(TemplateLM):
         settings = {
             "add_generation_prompt" if add_generation_prompt else "continue_final_message": True
         }
-        return render(chat_history, self.tokenizer, **settings).text
+        text = render(chat_history, self.tokenizer, **settings).text
+        if add_generation_prompt:
+            self._questions.add(text)
+        return text
 
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
@@ -156,7 +160,9 @@ class HarnessModel(TemplateLM):
 
         with contextlib.suppress(_Stopped):
             tokens = self.tok_encode(prompt) or [self.prefix_token_id]
-            self._writer.complete(tokens[most - self.max_length :], watch)
+            self._writer.complete(
+                tokens[most - self.max_length :], watch, prompt in self._questions
+            )
         return postprocess_generated_text(text, stops, None)
 
     def generate_until(self, requests: Any, disable_tqdm: bool = True) -> list[str]:

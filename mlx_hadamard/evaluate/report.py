@@ -79,7 +79,7 @@ def make_report(
         encoded = [
             writer.encode([{"role": "user", "content": prompt}], chats) for prompt in prompts
         ]
-        samples = [writer.complete(prompt).text for prompt in encoded]
+        samples = [writer.complete(prompt, chat=chats).text for prompt in encoded]
         sides.append(Side(display_name(name), language_bytes(checkpoint.folder), samples))
     progress("Sampling", 2, 2)
     return Report(

@@ -70,9 +70,13 @@ class Generator:
         model = adapted_model(checkpoint, adapter_path)
         return cls(model, tokenizer, limit, sampling, guesser, template_args)
 
+    @property
+    def has_template(self) -> bool:
+        return self.prompts.tokenizer.has_chat_template
+
     def encode(self, messages: Messages, template: bool = True) -> list[int]:
         """The messages through the chat template, or without one, their bare text."""
-        if not (template and self.prompts.tokenizer.has_chat_template):
+        if not (template and self.has_template):
             return self.prompts.of_text("\n\n".join(message["content"] for message in messages))
         try:
             return self.prompts.of_chat(messages)
@@ -104,10 +108,12 @@ class Generator:
                 decoder.release([text])
         self._cache, self._cached = text.cache, text.tokens[: text.held]
 
-    def complete(self, prompt: list[int], show: Callable[[str], object] = len) -> Completion:
-        """`show` gets each piece of text as it is made."""
+    def complete(
+        self, prompt: list[int], show: Callable[[str], object] = len, chat: bool = False
+    ) -> Completion:
+        """`show` gets each piece of text as it is made. Outside a `chat`, it joins the prompt's."""
         self.prompts.check(prompt)
-        text, speller = self._start(prompt), Speller(self.prompts.tokenizer)
+        text, speller = self._start(prompt), Speller(self.prompts.tokenizer, () if chat else prompt)
         unread, pieces, times = len(prompt) - text.held, [], [time.perf_counter()]
         with wired_limit(self.runner.model):
             for token in self._tokens(text):

@@ -36,7 +36,7 @@ def test_the_text_is_what_stock_mlx_lm_would_choose(cli, source, converted, flag
     folder = converted(source("qwen2"))
     tokens, tokenizer = greedy(folder, prompt, 9)
     result = generated(cli, folder, "--prompt", "hi there", "--max-tokens", 9, *flags)
-    assert result["text"].strip() == tokenizer.decode(tokens).strip()
+    assert result["text"] == tokenizer.decode(tokens)
     assert result["prompt_tokens"] == len(tokenizer.encode(prompt))
     assert result["tokens_per_second"] > 0 and result["prompt_tokens_per_second"] > 0
 

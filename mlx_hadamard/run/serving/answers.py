@@ -58,8 +58,9 @@ class Answer:
         stops: TextStateMachine,
         scored: bool,
     ) -> None:
-        self._tokenizer, self._speller, self._scored = tokenizer, Speller(tokenizer), scored
+        self._tokenizer, self._scored = tokenizer, scored
         self._chat = request if isinstance(request, ChatRequest) else None
+        self._speller = Speller(tokenizer, () if self._chat else prompt)
         self._part = _first_part(tokenizer, prompt) if self._chat else "normal"
         markers = make_text_state_machine(tokenizer) if self._chat else TextStateMachine()
         self._stops, self._markers = stops.make_state(), markers.make_state(self._part)

@@ -5,6 +5,7 @@ import time
 import uuid
 
 from ...version import __version__
+from ..spelling import starts_character
 from .answers import Json, Piece
 
 
@@ -32,12 +33,10 @@ class Reply:
 
     def _columns(self, index: int, scores: list[Json]) -> Json:
         """The older form, which text completions have."""
-        tokens = [score["token"] for score in scores]
-        *offsets, self._offsets[index] = itertools.accumulate(
-            map(len, tokens), initial=self._offsets[index]
-        )
+        lengths = (sum(map(starts_character, score["bytes"])) for score in scores)
+        *offsets, self._offsets[index] = itertools.accumulate(lengths, initial=self._offsets[index])
         return {
-            "tokens": tokens,
+            "tokens": [score["token"] for score in scores],
             "token_logprobs": [score["logprob"] for score in scores],
             "top_logprobs": [
                 {other["token"]: other["logprob"] for other in reversed(score["top_logprobs"])}
