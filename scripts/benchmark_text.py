@@ -12,7 +12,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from measuring import Row, medians, report, seconds
 from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.conversion.reading import TEXT
-from mlx_hadamard.text.documents import read_file
+from mlx_hadamard.text.documents import read_documents
 from mlx_hadamard.text.windows import cut, tokenize
 
 # What each text is drawn from.
@@ -29,7 +29,7 @@ def write_text(path: Path, units: list[str], size: int) -> Path:
 
 
 def time_reading(path: Path, tokenizer: TokenizerWrapper) -> float:
-    return seconds(lambda: cut(tokenize(read_file(path, tokenizer), tokenizer), 2048, []))
+    return seconds(lambda: cut(tokenize(read_documents(path, tokenizer), tokenizer), 2048, []))
 
 
 def rows(tokenizer: TokenizerWrapper, folder: Path, size: int, repeats: int) -> Iterator[Row]:

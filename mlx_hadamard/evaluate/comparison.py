@@ -3,9 +3,10 @@
 import gc
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import mlx.nn as nn
 import numpy as np
@@ -20,6 +21,7 @@ from ..errors import InputError
 from ..progress import Progress, silent
 from ..quant.codecs.registry import scheme_of
 from ..text.documents import WIKITEXT2, as_text, text_name
+from .arguments import check_arguments
 from .page import check_page, write_page
 from .perplexity import check_vocabulary, read_windows
 from .reference import Remembered
@@ -152,7 +154,14 @@ def compare(
         trust_remote_code: Allow code from the checkpoints to run.
         progress: Called with a stage's name, its finished steps and its total steps.
     """
-    names = [models] if isinstance(models, str | os.PathLike) else list(models)
+    names: list[Any] = [models]
+    if isinstance(models, Iterable) and not isinstance(models, str | bytes):
+        names = list(models)
+    for name in names:
+        check_arguments(model=name)
+    check_arguments(reference=reference, stock=stock, output=output, progress=progress)
+    check_arguments(dataset=dataset, context=context, windows=windows, bos=bos)
+    check_arguments(trust_remote_code=trust_remote_code)
     if not names and not stock:
         raise InputError("Give a model to compare with the reference, or ask for stock's.")
     page, source = None if output is None else check_page(output), as_text(text)
@@ -176,7 +185,7 @@ def compare(
     found = _all_scores(entrants, original, rows, progress or silent)
     results = [_summary(*each, parameters, rows) for each in zip(entrants, found, strict=True)]
     if page:
-        labels = [*map(display_name, names), *[STOCK] * stock]
+        labels = [*map(display_name, names), *([STOCK] if stock else [])]
         write_page(
             page,
             "comparison.html",

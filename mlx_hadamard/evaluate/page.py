@@ -12,10 +12,13 @@ from .plot import axis_top, linear_axis, log_axis
 
 def check_page(output: str | os.PathLike[str]) -> Path:
     """Refuse a wrong output before the work that fills it."""
-    path = Path(output).expanduser()
-    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
-        raise InputError(f"The report is a page, so name a .html file, not {path}.")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        path = Path(output).expanduser()
+        if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+            raise InputError(f"The report is a page, so name a .html file, not {path}.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError) as error:  # the second is for an unknown user's home
+        raise InputError(f"The page {output} cannot be written: {error}") from None
     return path
 
 

@@ -1,5 +1,6 @@
 """The `perplexity` function: from names and paths to a score."""
 
+import math
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -23,6 +24,7 @@ from ..ranks import Ranks
 from ..run.api import loaded_limit
 from ..text.documents import WIKITEXT2, Text, as_text, read_dataset, read_documents
 from ..text.windows import bos_prefix, cut, tokenize
+from .arguments import check_arguments, is_name
 from .scoring import RECYCLED_BYTES, Score, score
 
 DEFAULT_CONTEXT = 2048
@@ -41,7 +43,7 @@ def _context(asked: int | None, models: Sequence[Checkpoint | nn.Module]) -> int
         raise InputError(f"The context must be at least 2 tokens, not {asked}.")
     if limits and asked > min(limits):
         raise InputError(f"The context {asked} is above the model's limit of {min(limits)} tokens.")
-    return asked
+    return int(asked)
 
 
 def check_vocabulary(
@@ -55,7 +57,7 @@ def check_vocabulary(
 
 
 def _opened(given: PathLike | Loaded, trusted: bool, gelu: str) -> tuple[Any, TokenizerWrapper]:
-    if isinstance(given, str | os.PathLike):
+    if isinstance(given, str | os.PathLike) and is_name(given):
         checkpoint = Checkpoint.open(given, trust_remote_code=trusted, gelu=gelu)
         return checkpoint, checkpoint.tokenizer()
     match given:
@@ -105,14 +107,11 @@ def read_windows(
         raise InputError(f"The number of windows must be at least 1, not {windows}.")
     length = _context(context, models)
     if text is None:
-        documents = read_dataset(dataset or WIKITEXT2, "test", tokenizer)
+        chunks = read_dataset(dataset or WIKITEXT2, tokenizer, training=False)
     else:
-        documents = read_documents(text, tokenizer)
-    return cut(
-        tokenize(documents, tokenizer, windows and windows * length),
-        length,
-        bos_prefix(tokenizer) if bos else [],
-    )[:windows]
+        chunks = read_documents(text, tokenizer)
+    tokens = tokenize(chunks, tokenizer, math.inf if windows is None else int(windows) * length)
+    return cut(tokens, length, bos_prefix(tokenizer) if bos else [])[:windows]
 
 
 def perplexity(
@@ -136,8 +135,8 @@ def perplexity(
 
     Args:
         model: A folder, a hub name, or a loaded `(model, tokenizer)`.
-        text: A text, JSON lines or Parquet file, which may be compressed, or a folder of them.
-            Or a list of strings, which are the documents themselves.
+        text: A text, JSON lines, CSV, TSV or Parquet file, which may be compressed, or a folder
+            of them. Or a list of strings, which are the documents themselves.
         dataset: Instead of `text`: "wikitext2", the default, or a data set on the hub.
         context: Tokens in each window. By default 2048, or the model's limit if that is lower.
         windows: Score only the first this many windows.
@@ -153,7 +152,10 @@ def perplexity(
         group: Ranks that share the windows. Each makes this call, and gets the same score.
         progress: Called with a stage's name, its finished steps and its total steps.
     """
-    bits = cache_bits(kv_bits, key_bits, value_bits)
+    check_arguments(dataset=dataset, context=context, windows=windows, bos=bos, group=group)
+    check_arguments(kv_bits=kv_bits, key_bits=key_bits, value_bits=value_bits, gelu=gelu)
+    check_arguments(trust_remote_code=trust_remote_code, progress=progress)
+    bits, source = cache_bits(kv_bits, key_bits, value_bits), as_text(text)
     models, tokenizer = open_pair(model, reference, trust_remote_code, gelu)
     if isinstance(models[0], Checkpoint):
         models[0] = replace(models[0], cache_bits=bits)
@@ -162,7 +164,7 @@ def perplexity(
     rows = read_windows(
         models,
         tokenizer,
-        text=as_text(text),
+        text=source,
         dataset=dataset,
         context=context,
         windows=windows,

@@ -2,11 +2,16 @@
 
 Templates disagree on what a message holds, and few of them raise when it holds something else: they
 print Python's spelling of a list or of None, or leave the text out. So the result is checked.
+
+To search it for every message would take quadratic time. Instead a copy of the conversation, in
+which each text ends in a numbered mark, goes through the template too, and one search finds them.
 """
 
 import contextlib
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 from mlx_lm.tokenizer_utils import TokenizerWrapper
@@ -15,11 +20,15 @@ from ..errors import InputError, first_line
 
 # Its "content" is a string, None, or a list of parts that each have a "text".
 Message = dict[str, Any]
+_MARK = "7304918265"  # digits come through any escaping and any change of case
+_MARKS = re.compile(rf"{_MARK}_(\d+)_")
+_MOST_KINDS = 8  # of message, whose first and last are searched for in Python's spelling
 
 
 class Rendered(NamedTuple):
     messages: list[Message]  # as the template took them
     text: str
+    left_out: list[str]  # what the template dropped, in words
 
 
 def texts_of(message: Message) -> list[str]:
@@ -40,16 +49,23 @@ def _as_parts(message: Message) -> Message:
     return message | {"content": [{"type": "text", "text": text} for text in texts_of(message)]}
 
 
+def _with_functions(message: Message, functions: Iterable[dict[str, Any]]) -> Message:
+    pairs = zip(message["tool_calls"], functions, strict=True)
+    calls = [call | {"function": new} if call.get("function") else new for call, new in pairs]
+    return message | {"tool_calls": calls}
+
+
+def _parsed_arguments(function: dict[str, Any]) -> dict[str, Any]:
+    with contextlib.suppress(TypeError, ValueError, KeyError, RecursionError):
+        return function | {"arguments": json.loads(function["arguments"])}
+    return function
+
+
 def _with_parsed_arguments(message: Message) -> Message:
     """OpenAI's files hold a call's arguments as a string of JSON. Most templates want an object."""
     if "tool_calls" not in message:
         return message
-    calls = []
-    for call, function in zip(message["tool_calls"], functions_of(message), strict=True):
-        with contextlib.suppress(TypeError, ValueError, KeyError):
-            function = function | {"arguments": json.loads(function["arguments"])}
-        calls.append(call | {"function": function} if call.get("function") else function)
-    return message | {"tool_calls": calls}
+    return _with_functions(message, map(_parsed_arguments, functions_of(message)))
 
 
 def _forms(messages: list[Message]) -> Iterator[list[Message]]:
@@ -60,48 +76,97 @@ def _forms(messages: list[Message]) -> Iterator[list[Message]]:
             yield strings
 
 
+def _marked(messages: list[Message]) -> tuple[list[Message], list[str]]:
+    """A copy with a mark after each text and each function's name, and what each mark stands for.
+
+    The mark goes last, since templates cut the reasoning from the start of an answer on purpose.
+    """
+    copies: list[Message] = []
+    meanings: list[str] = []
+
+    def mark(text: str, meaning: str) -> str:
+        if not text.strip():
+            return text
+        meanings.append(meaning)
+        return f"{text}{_MARK}_{len(meanings) - 1}_"
+
+    for number, message in enumerate(messages, 1):
+        copy, content = dict(message), message["content"]
+        whose = f"message {number}, from {message['role']!r}"
+        if isinstance(content, str):
+            copy["content"] = mark(content, f"the text of {whose}")
+        elif content:
+            copy["content"] = [
+                x | {"text": mark(x["text"], f"the text of {whose}")} for x in content
+            ]
+        if "tool_calls" in message:
+            named = (
+                function | {"name": mark(str(function.get("name", "")), f"a tool call of {whose}")}
+                for function in functions_of(message)
+            )
+            copy = _with_functions(copy, named)
+        copies.append(copy)
+    return copies, meanings
+
+
+def _left_out(messages: list[Message], apply: Callable[[list[Message]], str]) -> list[str]:
+    marked, meanings = _marked(messages)
+    try:
+        kept = set(_MARKS.findall(apply(marked)))
+    except Exception:  # it refuses the marks, so it does read the texts
+        return []
+    return [meaning for number, meaning in enumerate(meanings) if str(number) not in kept]
+
+
 def _spells_values(found: Rendered, plain: str) -> bool:
     """Whether the template printed a part or a null as it is. `plain` has neither."""
+    by_kind: dict[tuple[str, bool], list[Any]] = {}
+    for message in found.messages:
+        if message["content"] and isinstance(message["content"], list):
+            kind = message["role"], "tool_calls" in message
+            by_kind.setdefault(kind, []).append(message["content"][0])
+    parts = [x for own in islice(by_kind.values(), _MOST_KINDS) for x in (own[0], own[-1])]
+    spelled = [
+        text for x in parts for text in (repr(x), json.dumps(x, ensure_ascii=False, default=str))
+    ]
     contents = [message["content"] for message in found.messages]
-    parts = [part for content in contents if isinstance(content, list) for part in content]
-    spelled = [text for x in parts for text in (repr(x), json.dumps(x, ensure_ascii=False))]
     nulls = ("None", "null") if None in contents else ("[]",) if [] in contents else ()
     return any(found.text.count(text) > plain.count(text) for text in (*spelled, *nulls))
 
 
 def render(messages: list[Message], tokenizer: TokenizerWrapper, **settings: Any) -> Rendered:
     """The messages in the first form that loses the least of their text."""
-    texts = [text.strip() for message in messages for text in texts_of(message) if text.strip()]
-    wanted = texts + [str(call.get("name", "")) for each in messages for call in functions_of(each)]
+    texts = [text for message in messages for text in texts_of(message) if text.strip()]
     results: list[Rendered] = []
     errors: list[Exception] = []
 
+    def apply(form: list[Message]) -> str:
+        return tokenizer.apply_chat_template(form, tokenize=False, **settings)
+
     def attempt(form: list[Message]) -> None:
         try:
-            text = tokenizer.apply_chat_template(form, tokenize=False, **settings)
-            results.append(Rendered(form, text))
+            text = apply(form)
         except Exception as error:  # a template may raise anything
             errors.append(error)
-
-    def kept(found: Rendered) -> int:
-        return sum(text in found.text for text in wanted)
+        else:
+            results.append(Rendered(form, text, _left_out(form, apply)))
 
     for form in _forms(messages):
         attempt(form)
-    if results and max(map(kept, results)) < len(wanted):  # it may loop over a string's letters
+    if results and all(found.left_out for found in results):  # it may loop over a string's letters
         attempt(list(map(_as_parts, results[0].messages)))
     strings = (x.text for x in results if all(isinstance(m["content"], str) for m in x.messages))
-    plain = next(strings, "".join(wanted))
+    plain = next(strings, "".join(texts))
     sound = [found for found in results if not _spells_values(found, plain)]
     if not sound and errors:
         raise InputError(first_line(errors[-1]))
-    if texts and not any(map(kept, sound)):  # it may have escaped the text, or taken reasoning out
+    if texts and all(found.left_out for found in sound):
         del results[:]
         attempt([message | {"content": ""} for message in messages])
         sound = [found for found in sound if found.text not in (blank.text for blank in results)]
     if not sound:
         raise InputError("It leaves out the text of the messages.")
-    return max(sound, key=kept)
+    return min(sound, key=lambda found: len(found.left_out))
 
 
 def template_problem(tokenizer: TokenizerWrapper) -> str | None:

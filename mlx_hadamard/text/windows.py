@@ -1,6 +1,7 @@
 """Cuts documents into windows of tokens, as the GPTQ and QuaRot papers do."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from mlx_lm.tokenizer_utils import TokenizerWrapper
@@ -16,19 +17,35 @@ def bos_prefix(tokenizer: TokenizerWrapper) -> list[int]:
     return [first] if first == tokenizer.bos_token_id and first != plain else []
 
 
-def _pieces(text: str, tokenizer: TokenizerWrapper) -> Iterator[np.ndarray]:
-    """The tokens of one pass over `text`, which would take a hundred times its size in memory.
+def _topped_up(text: str, chunks: Iterator[str], length: float) -> str:
+    """`text` and more, until it is longer than `length` or the chunks run out."""
+    parts, size = [text], len(text)
+    while size <= length and (chunk := next(chunks, None)) is not None:
+        parts.append(chunk)
+        size += len(chunk)
+    return "".join(parts)
+
+
+def _encoded(text: str, tokenizer: TokenizerWrapper) -> np.ndarray:
+    return np.array(tokenizer.encode(text, add_special_tokens=False, verbose=False), np.int32)
+
+
+def _pieces(chunks: Iterator[str], tokenizer: TokenizerWrapper) -> Iterator[np.ndarray]:
+    """The tokens of one pass over the text, which would take a hundred times its size in memory.
 
     Each piece is read with some of the text on either side, and keeps the tokens that start in it.
     """
-    inner = tokenizer._tokenizer
-    if len(text) <= _PIECE_CHARACTERS or not inner.is_fast:
-        yield np.array(tokenizer.encode(text, add_special_tokens=False, verbose=False), np.int32)
+    text = _topped_up("", chunks, _PIECE_CHARACTERS + _MARGIN)
+    if len(text) <= _PIECE_CHARACTERS:
+        yield _encoded(text, tokenizer)
         return
-    first = 0
-    for start in range(0, len(text), _PIECE_CHARACTERS):
+    first, start = 0, 0  # where the piece's margin begins in `text`, and where it does itself
+    while start < len(text):
         end = start + _PIECE_CHARACTERS
-        found = inner(
+        if len(text) <= end + _MARGIN:
+            start, end = start - first, end - first
+            text, first = _topped_up(text[first:], chunks, end + _MARGIN), 0
+        found = tokenizer._tokenizer(
             text[first : end + _MARGIN],
             add_special_tokens=False,
             return_offsets_mapping=True,
@@ -39,24 +56,32 @@ def _pieces(text: str, tokenizer: TokenizerWrapper) -> Iterator[np.ndarray]:
         yield np.array(found["input_ids"], np.int32)[(starts >= start) & ((starts < end) | last)]
         # The next piece begins at a space, or in text without any, where a token of this one does.
         near = end - 2 * _MARGIN, end - _MARGIN
-        first = text.rfind(" ", *near)
+        first, start = text.rfind(" ", *near), end
         if first < 0:
             first = int(starts[starts < near[1]].max(initial=near[0]))
 
 
+def _one_pass(chunks: Iterator[str], tokenizer: TokenizerWrapper, enough: float) -> np.ndarray:
+    """For a tokenizer in Python, which tells no offsets: ever longer beginnings of the text."""
+    text, length = "", max(4 * enough, _PIECE_CHARACTERS)
+    while len(text := _topped_up(text, chunks, length)) > length:
+        tokens = _encoded(text[: int(length)], tokenizer)[:-_MARGIN]  # the cut changes the last
+        if len(tokens) >= enough:
+            return tokens
+        length *= 2
+    return _encoded(text, tokenizer)
+
+
 def tokenize(
-    documents: list[str], tokenizer: TokenizerWrapper, enough: int | None = None
+    chunks: Iterable[str], tokenizer: TokenizerWrapper, enough: float = math.inf
 ) -> np.ndarray:
-    """The documents joined by two newlines. It may stop once it has `enough` tokens."""
-    text, pieces, count = "\n\n".join(documents), [], 0
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"The text holds half of a surrogate pair: {error}.") from None
-    for piece in _pieces(text, tokenizer):
+    """The tokens of the chunks as one text. It stops reading soon after it has `enough`."""
+    if not getattr(tokenizer, "is_fast", False):
+        return _one_pass(iter(chunks), tokenizer, enough)
+    pieces, count = [], 0
+    for piece in _pieces(iter(chunks), tokenizer):
         pieces.append(piece)
-        count += len(piece)
-        if enough is not None and count >= enough:
+        if (count := count + len(piece)) >= enough:
             break
     return np.concatenate(pieces)
 

@@ -8,10 +8,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from mlx_hadamard import InputError, perplexity
+from mlx_hadamard import InputError, compare, perplexity
 from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.evaluate import scoring
-from mlx_hadamard.text import documents
 from support import oracle
 from support.models import TEXT, edited
 
@@ -105,9 +104,7 @@ def test_records_are_documents_joined_by_two_newlines(source, tmp_path, monkeypa
     assert score_of(source, table, table.read_bytes()) == wanted
 
     asked = []
-    monkeypatch.setattr(
-        documents.huggingface_hub, "hf_hub_download", lambda *a, **_: asked.append(a) or table
-    )
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *a, **_: asked.append(a) or table)
     assert perplexity(source(), dataset="wikitext2").perplexity == wanted[0]
     assert asked == [("Salesforce/wikitext", "wikitext-2-raw-v1/test-00000-of-00001.parquet")]
 
@@ -150,6 +147,41 @@ def test_unreadable_text_is_refused_with_the_cause(source, tmp_path, name, data,
 def test_bad_settings(source, text, settings, said):
     with pytest.raises(InputError, match=said):
         perplexity(source(), text, **settings)
+
+
+ODD = {
+    "text": [5, b"a.txt", {"text": "a"}, ["a", None], ["\ud800"], "a\0", "a" * 9000, "~no one/a"],
+    "dataset": ["", 5, ["wikitext2"]],
+    "context": ["16", 16.5, True, np.array([8, 16])],
+    "windows": ["1", 1.5, float("nan")],
+    "bos": ["no", np.ones(2)],
+    "trust_remote_code": ["false"],
+    "reference": [5, "", "a\0", [None, None]],
+    "progress": [True],
+}
+
+
+@pytest.mark.parametrize(
+    ("function", "own"),
+    [
+        (perplexity, {"kv_bits": [np.array([2, 4])], "gelu": [["mlx"]], "group": [2]}),
+        (compare, {"stock": ["no"], "output": [5, "~no one/a.html", "a" * 9000 + ".html"]}),
+    ],
+)
+def test_an_odd_argument_is_refused(source, text, function, own):
+    for name, values in (ODD | own).items():
+        usual = {"reference": source()} | ({} if name == "dataset" else {"text": text})
+        for value in values:
+            with pytest.raises(InputError, match=f"(?i){name}|no file|folder|page|document"):
+                function(source(), **usual | {name: value})
+    for model in None, 5, b"model", [None], [[source()]]:
+        with pytest.raises(InputError, match="folder"):
+            function(model, text, reference=source())
+
+
+def test_numpys_numbers_are_numbers(source, text):
+    score = perplexity(source(), text, context=np.uint8(200), windows=np.uint8(2), bos=np.True_)
+    assert json.dumps([score.tokens, score.context]) == "[398, 200]"
 
 
 def test_a_reference_with_another_vocabulary(source, text, tmp_path):

@@ -9,11 +9,17 @@ import pytest
 
 from mlx_hadamard import InputError
 from mlx_hadamard.checkpoint.loading import Checkpoint
-from mlx_hadamard.text.documents import read_file
+from mlx_hadamard.text.chat import render
+from mlx_hadamard.text.documents import read_documents
 
 TURNS = [{"role": "user", "content": "Add\n\n1 2"}, {"role": "assistant", "content": "3"}]
 RENDERED = "<|user|>Add\n\n1 2</s><|assistant|>3</s>"
 CALL = {"type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
+
+
+def read_file(path, tokenizer):
+    """The documents of a short file: each is one chunk, and so is what joins them."""
+    return list(read_documents(path, tokenizer))[::2]
 
 
 @pytest.fixture
@@ -50,6 +56,7 @@ def test_every_layout_of_a_conversation_gives_the_same_document(read):
         {"prompt": TURNS[:1], "completion": TURNS[1:]},
         {"instruction": "Add", "input": "1 2", "output": "3"},
         {"instruction": "Add\n\n1 2", "input": "", "output": 3, "text": None},
+        {"text": "", "instruction": "", "messages": json.dumps(TURNS)},
         TURNS,
     ]
     assert read(*layouts) == [RENDERED] * len(layouts)
@@ -81,9 +88,18 @@ def test_a_tool_call_needs_no_content(read, content):
     call = "{% set f = m.tool_calls[0].function %}{{ f.name }}{{ f.arguments | tojson }}"
     printing = "{{ tools[0].name }}" + each_message("{{ m.content }}" + call)
     assert read(record, template=printing) == ['offered[add{"a": 1}]']
-    joining = each_message("{{ m.content + 'add' + m.tool_calls[0].function.arguments }}")
+    joining = each_message(
+        "{% set f = m.tool_calls[0].function %}{{ m.content + f.name + f.arguments }}"
+    )
     assert read(record, template=joining) == ['[add{"a": 1}]']
     assert read(record, template=None) == ["assistant: " + json.dumps(CALL["function"])]
+
+
+def test_arguments_that_are_nested_beyond_parsing_stay_a_string(read):
+    call = {"name": "add", "arguments": "[" * 5000}
+    body = "{{ m.tool_calls[0].name }}{{ m.tool_calls[0].arguments | length }}"
+    turns = [{"role": "assistant", "tool_calls": [call]}]
+    assert read(turns, template=each_message(body)) == ["[add5000]"]
 
 
 def test_a_template_may_escape_the_text(read):
@@ -96,27 +112,55 @@ def test_a_template_that_looks_for_null_gets_it(read):
     assert read(record, template=each_message(body)) == ["[3][add]"]
 
 
-def test_an_image_is_left_out_with_a_warning(read):
-    content = [{"type": "image_url", "image_url": {"url": "a.png"}}, *parts("What is it?")]
-    with pytest.warns(UserWarning, match="not text are left out"):
-        assert read([{"role": "user", "content": content}]) == ["<|user|>What is it?</s>"]
+@pytest.mark.parametrize(
+    ("turn", "said"),
+    [
+        ({"role": "narrator", "content": "assistant 3"}, "text of message 2, from 'narrator'"),
+        ({"role": "user", "content": "3"}, "text of message 2, from 'user'"),
+        (TURNS[1] | {"content": "add", "tool_calls": [CALL]}, "a tool call of message 2"),
+        (TURNS[1] | {"function_call": CALL["function"]}, "a tool call of message 2"),
+        ({"from": "gpt", "value": "", "tool_calls": [CALL]}, "a tool call of message 2"),
+        (TURNS[1] | {"content": [{"type": "image_url"}, *parts("It")]}, "type 'image_url'"),
+    ],
+)
+def test_a_record_is_refused_rather_than_read_in_part(read, turn, said):
+    with pytest.raises(InputError, match=f"line 1, .*{said}"):
+        read([TURNS[1], turn], template=each_message("{{ m.content if m.role == 'assistant' }}"))
 
 
-def test_what_the_template_skips_is_reported(read):
-    turns = [{"role": "narrator", "content": "Later"}, TURNS[1] | {"tool_calls": [CALL]}]
-    with pytest.warns(UserWarning) as caught:
-        found = read(turns, template=each_message("{{ m.content if m.role == 'assistant' }}"))
-    assert found == ["[][3]"] and [str(warning.message) for warning in caught] == [
-        "The chat template leaves out messages from 'narrator'.",
-        "The chat template leaves out tool calls.",
-    ]
+def test_a_template_may_cut_the_reasoning_from_an_answer(read):
+    turns = [TURNS[1] | {"content": "<think>Hm</think>3"}]
+    assert read(turns, template=each_message("{{ m.content.split('</think>')[-1] }}")) == ["[3]"]
+
+
+@pytest.mark.parametrize("body", ["{{ m.content }}", "{{ m.content if m.role == 'user' }}"])
+def test_a_rendered_conversation_is_searched_only_a_few_times(tokenizer, monkeypatch, body):
+    class Searched(str):
+        def __getattribute__(self, name):
+            searches.append(name)
+            return super().__getattribute__(name)
+
+        def __contains__(self, text):
+            return self.find(text) >= 0
+
+    searches, apply = [], type(tokenizer).apply_chat_template
+    monkeypatch.setattr(
+        type(tokenizer), "apply_chat_template", lambda *a, **k: Searched(apply(*a, **k))
+    )
+    tokenizer.chat_template = each_message(body)
+    turns = [TURNS[n % 2] | {"content": parts(f"turn {n}")} for n in range(1000)]
+    rendered = render(turns, tokenizer)
+    assert 0 < len(searches) < 50
+    assert rendered.text.count("[turn") == 1000 - len(rendered.left_out) >= 500
 
 
 def test_the_nulls_that_parquet_fills_in_do_not_reach_the_template(tokenizer, tmp_path):
     turns = [TURNS[1], {"role": "assistant", "content": "4", "tool_calls": [CALL]}]
     table = pyarrow.Table.from_pylist([{"messages": turns}])
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
-    tokenizer.chat_template = each_message("{{ m.content }}{{ ' add' if 'tool_calls' in m }}")
+    tokenizer.chat_template = each_message(
+        "{{ m.content }}{{ ' ' + m.tool_calls[0].function.name if 'tool_calls' in m }}"
+    )
     assert read_file(tmp_path / "a.parquet", tokenizer) == ["[3][4 add]"]
 
 
@@ -126,6 +170,9 @@ def test_the_nulls_that_parquet_fills_in_do_not_reach_the_template(tokenizer, tm
         ({"messages": [{"role": "user", "text": "a"}]}, "", 'neither "content"'),
         ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "", '"text" string'),
         ({"messages": [TURNS[0] | {"tool_calls": "add"}]}, "", "not a list of objects"),
+        ({"messages": TURNS, "tools": "[" * 5000}, "", '"tools" that are not JSON'),
+        ({"messages": "[" * 5000}, "", '"messages" that are not JSON'),
+        ({"text": "\ud800"}, "", "half of a surrogate"),
         ({"prompt": "a"}, "", '"completion"'),
         ({"messages": TURNS}, "{{ raise_exception('System first.') }}", "System first"),
         ({"messages": TURNS}, each_message("{{ m.role }}"), "leaves out the text"),

@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import numpy as np
@@ -35,6 +36,17 @@ def test_pieces_give_the_tokens_of_one_pass_and_read_no_text_twice(monkeypatch, 
     )
     assert windows.tokenize([text], tokenizer).tolist() == wanted
     assert len(text) <= sum(sizes) < 1.3 * len(text)
+    chunks = (text[at : at + 37] for at in range(0, len(text), 37))
+    assert windows.tokenize(chunks, tokenizer).tolist() == wanted
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_an_endless_text_is_read_as_far_as_is_needed(source, monkeypatch, fast):
+    tokenizer = Checkpoint.open(source()).tokenizer()
+    monkeypatch.setattr(type(tokenizer._tokenizer), "is_fast", fast)
+    chunks = itertools.repeat(TEXT, 1000)
+    found = windows.tokenize(chunks, tokenizer, 5000)
+    assert found[:5000].tolist() == tokenizer.encode(TEXT * 2)[:5000] and len(list(chunks)) > 950
 
 
 def test_a_template_and_a_tokenizer_that_both_add_bos_give_one(source, tmp_path):

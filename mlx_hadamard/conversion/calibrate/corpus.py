@@ -1,5 +1,6 @@
 """Calibration text: what the model samples itself, or what the user gives."""
 
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,9 @@ from . import saved
 from .sampling import sample
 
 CORPUS_ENTRY = "text"
+# Windows are drawn from the start of a text: this many tokens, which all of WikiText-2 fits in, or
+# so many times those that are asked for, which the three rounds of the best effort do.
+_POOL_TOKENS, _POOL_TIMES = 1 << 22, 8
 
 
 class Corpus(NamedTuple):
@@ -50,13 +54,18 @@ def _sampled(job: Job, notes: Notes) -> np.ndarray:
     )
 
 
+def _pool(job: Job, chunks: Iterable[str]) -> np.ndarray:
+    size = max(_POOL_TOKENS, _POOL_TIMES * job.calibration.tokens)
+    return tokenize(chunks, job.original.tokenizer, size)[:size]
+
+
 def _read(job: Job, text: Text, notes: Notes) -> tuple[np.ndarray, int | None]:
     """Windows, and if the file says so, how many of the first are held out."""
     tokenizer = job.original.tokenizer
     if is_dataset(text):
-        documents = read_dataset(str(text), "train", tokenizer)
+        chunks = read_dataset(str(text), tokenizer, training=True)
     elif isinstance(text, tuple) or not saved.is_saved(Path(text).expanduser()):
-        documents = read_documents(text, tokenizer)
+        chunks = read_documents(text, tokenizer)
     else:
         documents, windows, held = saved.read(Path(text).expanduser(), job.original)
         if windows is not None:
@@ -65,7 +74,8 @@ def _read(job: Job, text: Text, notes: Notes) -> tuple[np.ndarray, int | None]:
             f"{text_name(text)} was edited, or saved with another tokenizer. So its text is "
             "tokenized anew, and its tokens are not used."
         )
-    tokens = tokenize(documents, tokenizer)
+        chunks = read_documents(tuple(documents), tokenizer)
+    tokens = _pool(job, chunks)
     if len(tokens) < 4:
         name = text_name(text)
         raise InputError(f"{name} is too short to calibrate on: it has {len(tokens)} tokens.")

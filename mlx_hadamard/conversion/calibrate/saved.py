@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...errors import InputError
-from ...text.documents import is_plain, json_records, read_text
+from ...text.files import is_packed, read_chunks
+from ...text.json_records import json_records
+from ...text.records import check_unicode
 from ..source.opening import Source
 
 _OPENING = re.compile(r'\s*\[?\s*\{\s*"held_out"\s*:')
@@ -28,7 +30,7 @@ def is_saved(path: Path) -> bool:
     if not path.is_file() or path.suffix.lower() == ".parquet":
         return False
     try:
-        return bool(_OPENING.match(read_text(path)))
+        return bool(_OPENING.match(next(read_chunks(path), "")))
     except InputError:
         return False
 
@@ -36,7 +38,7 @@ def is_saved(path: Path) -> bool:
 def check_destination(path: Path, outputs: list[Path]) -> None:
     if any(path.resolve().is_relative_to(output.resolve()) for output in outputs):
         raise InputError(f"The output appears only when it is whole, so save {path} outside it.")
-    if not is_plain(path):
+    if is_packed(path) or path.suffix.lower() == ".parquet":
         raise InputError(f"The calibration is saved as plain JSON lines, so name no {path.suffix}.")
     if path.exists() and not is_saved(path):
         raise InputError(f"{path} exists, and is not a saved calibration. Choose another name.")
@@ -77,6 +79,7 @@ def read(path: Path, source: Source) -> Saved:
     for where, record in json_records(path):
         if not isinstance(record, dict) or not isinstance(record.get("text"), str):
             raise InputError(f'{path}, {where}, needs a "text" string.')
+        check_unicode(record["text"], f"{path}, {where},")
         records.append(record)
     records.sort(key=lambda record: not record.get("held_out"))
     held = sum(bool(record.get("held_out")) for record in records)
