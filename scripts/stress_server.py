@@ -43,7 +43,7 @@ _VALID = {
             {"role": "assistant", "content": "So", "tool_calls": [_CALL]},
             {"role": "tool", "tool_call_id": "1", "content": "7"},
         ],
-        tools=[{"type": "function", "function": _FUNCTION}], tool_choice="auto",
+        tools=[{"type": "function", "function": _FUNCTION}], tool_choice="none",
         parallel_tool_calls=True, response_format={"type": "text"}, reasoning_effort="low",
         chat_template_kwargs={"enable_thinking": False}, role_mapping={"user": "U: "},
     ),

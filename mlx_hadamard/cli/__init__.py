@@ -4,6 +4,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from ..errors import InputError
 from ..kernels import explain_failure
@@ -19,7 +20,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             if arguments.command != "doctor" and (problem := unused_cuda()):
                 warnings.warn(problem, stacklevel=1)
-            return arguments.run(arguments) or 0
+            with console.only_json() if getattr(arguments, "json", False) else nullcontext():
+                return arguments.run(arguments) or 0
         except BrokenPipeError:  # the reader of the output has left, as `head` does
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 141

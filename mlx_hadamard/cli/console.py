@@ -7,8 +7,9 @@ import sys
 import time
 import warnings
 from collections.abc import Iterator
+from contextvars import ContextVar
 from datetime import timedelta
-from typing import Any
+from typing import Any, TextIO
 
 import rich.progress
 import transformers
@@ -21,6 +22,7 @@ from ..progress import Countdown, Progress, silent
 from ..text.controls import escape_controls
 
 _stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+_json_output: ContextVar[TextIO] = ContextVar("json_output")
 _LOG_EVERY_SECONDS = 15
 
 
@@ -38,8 +40,22 @@ def _stated(result: Any) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value is not None}
 
 
+@contextlib.contextmanager
+def only_json() -> Iterator[None]:
+    """Standard output is kept for `print_json`. What a library prints goes to standard error."""
+    token = _json_output.set(sys.stdout)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _json_output.reset(token)
+
+
 def print_json(result: Any) -> None:
-    print(json.dumps(list(map(_stated, result)) if isinstance(result, list) else _stated(result)))
+    """JSON has no NaN and no infinity, so they are null."""
+    stated = list(map(_stated, result)) if isinstance(result, list) else _stated(result)
+    finite = json.loads(json.dumps(stated), parse_constant=lambda _: None)
+    print(json.dumps(finite), file=_json_output.get(sys.stdout))
 
 
 def print_table(rows: list[dict[str, str]]) -> None:

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..checkpoint.files import display_name
 from ..checkpoint.loading import Checkpoint
 from ..errors import InputError, some
 from ..kvcache.installing import cache_bits
@@ -74,7 +75,7 @@ def _serve(parser: Parser) -> None:
     add("--port", type=int, default=8080, help="0 picks a free one (default: 8080)")
     add("--api-key", default=os.environ.get(_KEY_VARIABLE), metavar="KEY",
         help=f"what clients must send (default: ${_KEY_VARIABLE}, or none)")  # fmt: skip
-    add("--allowed-origins", default="", metavar="URL,...", help="web pages that may read answers")
+    add("--allowed-origins", default="", metavar="URL,...", help="web pages that may use it")
     add("--decode-concurrency", type=int, default=32, metavar="N",
         help="answers that are made at once (default: 32)")  # fmt: skip
     add("--prompt-cache-bytes", type=_size, metavar="SIZE",
@@ -174,14 +175,14 @@ def chat(args: Namespace) -> None:
 
 
 def serve(args: Namespace) -> None:
-    from ..run.serving import routes, server
+    from ..run.serving import access, server
 
     origins = [origin.strip() for origin in args.allowed_origins.split(",") if origin.strip()]
     settings = server.Settings(
-        name=args.model,
+        name=display_name(args.model),
         host=args.host,
         port=args.port,
-        access=routes.Access(args.api_key, origins),
+        access=access.Access(args.api_key, origins),
         concurrency=args.decode_concurrency,
         cache_bytes=args.prompt_cache_bytes,
     )

@@ -1,5 +1,7 @@
 """Completes a prompt, or holds a conversation."""
 
+import contextlib
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -35,6 +37,15 @@ class Completion:
     finish_reason: str
     peak_memory_gb: float
     tokens_from_draft: int | None
+
+
+@contextlib.contextmanager
+def wired(model: nn.Module) -> Iterator[None]:
+    """Keeps the weights in a Mac's memory. Where they barely fit, mlx-lm prints a warning."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.redirect_stdout(sys.stderr):
+            stack.enter_context(wired_limit(model))
+        yield
 
 
 class Generator:
@@ -115,7 +126,7 @@ class Generator:
         self.prompts.check(prompt)
         text, speller = self._start(prompt), Speller(self.prompts.tokenizer, () if chat else prompt)
         unread, pieces, times = len(prompt) - text.held, [], [time.perf_counter()]
-        with wired_limit(self.runner.model):
+        with wired(self.runner.model):
             for token in self._tokens(text):
                 times.append(time.perf_counter())
                 pieces.append(speller.add(token))

@@ -7,7 +7,7 @@ import mlx.core as mx
 import pytest
 
 from mlx_hadamard import kernels, perplexity
-from mlx_hadamard.cli import console
+from mlx_hadamard.cli import commands, console
 from mlx_hadamard.kernels import installation, reference
 from mlx_hadamard.run import generation
 from support.models import config_of, edited
@@ -95,6 +95,23 @@ def test_generated_control_codes_reach_a_pipe_but_no_terminal(
     monkeypatch.setattr(generation.Speller, "add", lambda *_: f"é\t{CODES}.")
     monkeypatch.setattr(type(sys.stdout), "isatty", lambda _: terminal)
     assert cli("generate", source(), "-p", "a", "-m", 1)[1] == f"é\t{shown}.\n"
+
+
+def test_a_nearly_full_macs_warning_stays_out_of_the_result(cli, source, monkeypatch):
+    flags = "generate", source(), "-p", "a", "-m", 3
+    wanted, generate = cli(*flags)[1], sys.modules["mlx_lm.generate"]
+    limit = {"max_recommended_working_set_size": 1}
+    full = SimpleNamespace(**vars(mx) | {"device_info": lambda: limit, "set_wired_limit": int})
+    monkeypatch.setattr(generate, "mx", full)
+    monkeypatch.setattr(generate, "maybe_set_recommended_wired_limit", lambda: 0)
+    _, output, errors = cli(*flags)
+    assert output == wanted and "close to the maximum" in errors
+    assert json.loads(cli(*flags, "--json")[1])["text"] + "\n" == wanted
+
+
+def test_json_is_valid_whatever_a_library_prints_or_computes(cli, source, monkeypatch):
+    monkeypatch.setattr(commands, "measure", lambda *_, **__: print("Hi") or {"kl": float("nan")})
+    assert cli("perplexity", source(), "--json") == (0, '{"kl": null}\n', "Hi\n")
 
 
 def test_a_log_gets_the_time_left(capsys, monkeypatch):

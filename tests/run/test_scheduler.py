@@ -3,6 +3,7 @@
 import mlx.core as mx
 import numpy as np
 import pytest
+from mlx_lm.models.cache import ArraysCache, KVCache, RotatingKVCache
 
 from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.run import decoding
@@ -69,6 +70,20 @@ def test_texts_that_join_and_leave_a_batch_score_as_they_do_alone(source, kind, 
 
     for each in asked:
         each.check(alone if bits else uncached(source(kind)))
+
+
+@pytest.mark.parametrize("kind", ["gemma3_text", "qwen3_5"])
+def test_texts_take_turns_where_the_model_cannot_batch(source, monkeypatch, kind):
+    scheduler, runner = scheduled(source(kind))
+    runner.batches = False
+    for cache in KVCache, RotatingKVCache, ArraysCache:
+        monkeypatch.delattr(cache, "merge")
+    asked = [Asked(scheduler, TOKENS[:size], 6) for size in (3, 90, 1, 85)]
+    for _ in range(3):
+        scheduler.turn()
+    assert len(scheduler._decoders) > 1 and drain(scheduler) == 1
+    for each in asked:
+        each.check(uncached(source(kind)))
 
 
 def test_a_long_text_does_not_pad_many_short_ones(source, monkeypatch):

@@ -14,11 +14,13 @@ from pathlib import Path
 import mlx.core as mx
 import openai
 import pytest
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 import mlx_hadamard
 from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.run.decoding import Batch
 from mlx_hadamard.run.serving import routes, server
+from mlx_hadamard.text.chat import render
 from stress_server import CHAT, TEXT, client_of, odd_requests, status_of
 from support.models import cached_logits, edited, stock
 from support.oracle import log_softmax
@@ -27,6 +29,7 @@ from support.serving import serving
 # The client says so of text completions.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 MESSAGES = [{"role": "user", "content": "hi there"}]
+BODY = json.dumps({"prompt": "a", "max_tokens": 1})
 ENDLESS = {"logit_bias": {"1": -100}}
 
 
@@ -86,12 +89,11 @@ def test_the_command_answers_as_generate_does_and_ends_on_ctrl_c(folder, cli):
 
 
 def test_a_client_sees_one_model_and_cannot_load_another(client, folder, source):
-    assert [model.id for model in client.models.list()] == [str(folder)]
+    assert [model.id for model in client.models.list()] == [folder.name]
     assert client.models.retrieve("any").max_model_len == 256
     assert ask(client, model=str(source("gpt2"))).choices == ask(client).choices
 
 
-@pytest.mark.filterwarnings("ignore:A request has tools")
 def test_odd_requests_get_an_answer_or_a_refusal(client):
     requests = list(itertools.islice(odd_requests(1), 0, 400, 5))
     statuses = [status_of(client, route, {"max_tokens": 1} | body) for route, body in requests]
@@ -113,6 +115,7 @@ def test_odd_requests_get_an_answer_or_a_refusal(client):
         (CHAT, {"max_tokens": 0}, None),
         (CHAT, {"chat_template_kwargs": {"chat_template": "x"}}, None),
         (CHAT, {"response_format": {"type": "json_object"}}, "unsupported_parameter"),
+        (CHAT, {"tools": [{"function": {"name": "f"}}]}, "unsupported_parameter"),
         (CHAT, {"tool_choice": "required"}, "unsupported_parameter"),
     ],
 )
@@ -261,6 +264,68 @@ def test_a_key_and_the_allowed_origins_are_kept_to(source):
         for origin, allowed in (page, page), ("http://other.test", None):
             response = send(client, "OPTIONS", "/v1/completions", Origin=origin)
             assert response.getheader("Access-Control-Allow-Origin") == allowed
+            assert response.status == (204 if allowed else 403)
+            headers = dict(Authorization="Bearer sesame")
+            for sender in {"Origin": origin}, {"Host": origin.removeprefix("http://")}:
+                response = send(client, "POST", "/v1/completions", BODY, **headers, **sender)
+                assert response.status == (200 if allowed else 403)
+
+
+def test_a_web_page_cannot_reach_the_server(client):
+    def status(**headers):
+        asked = ("POST", "/v1/completions", BODY), ("GET", "/v1/models"), ("GET", "/health")
+        (found,) = {send(client, *route, **headers).status for route in asked}
+        return found
+
+    port = client.base_url.port
+    for origin in "https://page.test", "null", "http://localhost:3000", "":
+        assert status(Origin=origin, Content_Type="text/plain") == 403
+    for host in "page.test", "localhost.page.test", "127.0.0.1.page.test", "a@localhost", "[::1":
+        assert status(Host=f"{host}:{port}") == 403
+    for host in "localhost", "LOCALHOST.", "127.0.0.1", "[::1]", "host.docker.internal":
+        assert status(Host=f"{host}:{port}") == status(Host=host) == 200
+
+
+def test_no_answer_shows_a_local_path(client, folder, monkeypatch, caplog):
+    def fail(*_, **__):
+        raise FileNotFoundError(2, "No such file", str(folder / "a b/c"))
+
+    def answer(route="/v1/chat/completions"):
+        body = json.dumps({"prompt": "a", "messages": MESSAGES, "max_tokens": 1})
+        response = send(client, "POST", route, body)
+        assert folder.parent.name not in str(response.body) and "b/c" not in str(response.body)
+        return response.status
+
+    assert answer() == answer("/v1/completions") == 200
+    for target, name, status in (
+        (Batch, "step", 500),
+        (routes, "Order", 500),
+        (TokenizerWrapper, "apply_chat_template", 400),
+    ):
+        with monkeypatch.context() as patch:
+            patch.setattr(target, name, fail)
+            assert answer() == status
+    assert str(folder) in caplog.text
+
+
+def test_a_huge_request_keeps_no_other_waiting(client, monkeypatch):
+    began, answered = threading.Event(), threading.Event()
+
+    def slowly(messages, *rest, **settings):
+        if len(messages) > 1:
+            began.set()
+            answered.wait(60)
+        return render(messages, *rest, **settings)
+
+    monkeypatch.setattr("mlx_hadamard.run.prompts.render", slowly)
+    body = json.dumps({"messages": MESSAGES * 8000})
+    with ThreadPoolExecutor(1) as thread:
+        huge = thread.submit(send, client, "POST", "/v1/chat/completions", body)
+        try:
+            assert began.wait(60) and ask(client, timeout=20).choices
+        finally:
+            answered.set()
+    assert huge.result().body["error"]["code"] == "context_length_exceeded"
 
 
 def test_a_model_without_a_template_gets_a_plain_transcript(source, tmp_path):

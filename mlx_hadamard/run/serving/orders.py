@@ -1,7 +1,7 @@
 """Turns a request into jobs for the scheduler, and carries their answers to the HTTP thread."""
 
 import asyncio
-import warnings
+import re
 from functools import partial
 
 from mlx_lm.server import convert_chat
@@ -16,11 +16,15 @@ from .replies import usage
 from .requests import MOST_CHOICES, ChatRequest, Refusal, Request, TextRequest
 from .scheduler import Job
 
+# A tokenizer's own code may name a file. Its name may hold spaces, so all that follows goes too.
+_FROM_A_PATH_ON = re.compile(r"(?<![\w<])[~.]*/[^\s/]+/.*")
+
 
 def _chat_prompt(request: ChatRequest, prompts: Prompts) -> list[int]:
     tokenizer, settings = prompts.tokenizer, request.template_args()
     if settings["tools"] and not tokenizer.has_tool_calling:
-        warnings.warn("A request has tools, but this model's calls cannot be read.", stacklevel=1)
+        message = "This model's tool calls cannot be read. Send no tools, or a tool_choice of none."
+        raise Refusal(message, "tools", code="unsupported_parameter")
     messages = [message | {"content": message.get("content")} for message in request.messages]
     if "developer" not in str(tokenizer.chat_template):  # OpenAI's newer name for the system
         messages = [x | {"role": "system"} if x["role"] == "developer" else x for x in messages]
@@ -48,7 +52,7 @@ def _prompts(request: Request, prompts: Prompts, size: int) -> list[list[int]]:
         message = f"This model's maximum context length is {error.limit} tokens. {error}"
         raise Refusal(message, param, code="context_length_exceeded") from None
     except (InputError, RecursionError) as error:
-        raise Refusal(str(error), param) from None
+        raise Refusal(_FROM_A_PATH_ON.sub("...", str(error)), param) from None
     return found
 
 

@@ -36,6 +36,8 @@ class Refusal(Exception):
     def __init__(
         self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None
     ) -> None:
+        if status >= 500 and "/" in message:  # a library may name any file, in any way
+            message = "The request failed. The cause is on the server's standard error."
         super().__init__(message)
         kind = "invalid_request_error" if status < 500 else "server_error"
         self.status = status

@@ -2,13 +2,10 @@
 
 import asyncio
 import contextlib
-import hmac
 import json
 import logging
 import time
-from collections.abc import Collection
 from concurrent.futures import Executor
-from dataclasses import dataclass
 from functools import partial
 
 from aiohttp import web
@@ -16,6 +13,7 @@ from aiohttp.typedefs import Handler
 
 from ...errors import first_line
 from ..generation import Generator
+from .access import Access
 from .answers import Json, Piece
 from .orders import Order
 from .replies import Reply
@@ -25,50 +23,25 @@ from .scheduler import Scheduler
 MOST_BODY_BYTES = 32 << 20
 MOST_OPEN_REQUESTS = 512  # running or waiting
 _KEEPALIVE_SECONDS = 5
+_LARGE_BODY_BYTES = 256 << 10
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Access:
-    api_key: str | None
-    origins: Collection[str]  # of the web pages that may read answers
-
-    def check(self, http: web.Request) -> None:
-        if self.api_key is None or http.path == "/health":
-            return
-        scheme, _, key = http.headers.get("Authorization", "").partition(" ")
-        given, wanted = (x.encode(errors="surrogateescape") for x in (key.strip(), self.api_key))
-        if scheme.lower() != "bearer" or not hmac.compare_digest(given, wanted):
-            message = "Send the server's API key, as `Authorization: Bearer KEY`."
-            raise Refusal(message, status=401, code="invalid_api_key")
-
-    async def allow(self, http: web.Request, response: web.StreamResponse) -> None:
-        origin = "*" if "*" in self.origins else http.headers.get("Origin")
-        if origin is not None and origin in self.origins:
-            asked = http.headers.get("Access-Control-Request-Headers", "*")
-            response.headers["Access-Control-Allow-Origin"] = origin
-            response.headers["Access-Control-Allow-Methods"] = "*"
-            response.headers["Access-Control-Allow-Headers"] = asked  # "*" omits Authorization
-            response.headers["Vary"] = "Origin"
-
-    @web.middleware
-    async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.method == "OPTIONS":
-            return web.Response(status=204)
-        try:
-            self.check(request)
-            return await handler(request)
-        except Refusal as error:
-            refusal = error
-        except web.HTTPException as error:
-            refusal = Refusal(f"{request.method} {request.path}: {error.text}", status=error.status)
-        except web.RequestPayloadError as error:
-            refusal = Refusal(f"The body cannot be read: {first_line(error)}")
-        except Exception as error:
-            _log.exception("error: A request failed.")
-            refusal = Refusal(f"The request failed: {first_line(error)}", status=500)
-        headers = {"Retry-After": "1"} if refusal.status == 429 else None
-        return web.json_response(refusal.body, status=refusal.status, headers=headers)
+async def _guard(access: Access, request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        access.check(request)
+        return web.Response(status=204) if request.method == "OPTIONS" else await handler(request)
+    except Refusal as error:
+        refusal = error
+    except web.HTTPException as error:
+        refusal = Refusal(f"{request.method} {request.path}: {error.text}", status=error.status)
+    except web.RequestPayloadError as error:
+        refusal = Refusal(f"The body cannot be read: {first_line(error)}")
+    except Exception as error:
+        _log.exception("error: A request failed.")
+        refusal = Refusal(f"The request failed: {first_line(error)}", status=500)
+    headers = {"Retry-After": "1"} if refusal.status == 429 else None
+    return web.json_response(refusal.body, status=refusal.status, headers=headers)
 
 
 def _event(data: Json) -> bytes:
@@ -112,9 +85,16 @@ class Routes:
     """They answer with the one model whatever a request names, so no client can load another."""
 
     def __init__(
-        self, name: str, generator: Generator, scheduler: Scheduler, tokenizing: Executor
+        self,
+        name: str,
+        generator: Generator,
+        scheduler: Scheduler,
+        small: Executor,
+        large: Executor,
     ) -> None:
-        self._name, self._scheduler, self._tokenizing = name, scheduler, tokenizing
+        """Large bodies are tokenized on a thread of their own, so that no small one waits."""
+        self._name, self._scheduler = name, scheduler
+        self._small, self._large = small, large
         self._prompts, self._usual = generator.prompts, generator.sampling
         self._size, self._open = generator.runner.vocabulary_size, 0
         self._model = {
@@ -130,7 +110,7 @@ class Routes:
             raise web.HTTPRequestEntityTooLarge(MOST_BODY_BYTES, http.content_length or 0)
         body, loop = await http.read(), asyncio.get_running_loop()
         return await loop.run_in_executor(
-            self._tokenizing,
+            self._large if len(body) > _LARGE_BODY_BYTES else self._small,
             lambda: Order(kind.parse(body), self._prompts, self._usual, self._size, loop),
         )
 
@@ -160,7 +140,8 @@ class Routes:
         return web.json_response({"status": "ok"})
 
     def application(self, access: Access) -> web.Application:
-        application = web.Application(middlewares=[access.guard], client_max_size=MOST_BODY_BYTES)
+        guard = web.middleware(partial(_guard, access))
+        application = web.Application(middlewares=[guard], client_max_size=MOST_BODY_BYTES)
         application.on_response_prepare.append(access.allow)
         application.add_routes(
             [

@@ -12,15 +12,15 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from aiohttp import web
-from mlx_lm.generate import wired_limit
 
 from ... import kernels
 from ...errors import InputError
-from ..generation import Generator
-from .routes import MOST_OPEN_REQUESTS, Access, Routes
+from ..generation import Generator, wired
+from .access import Access
+from .routes import MOST_OPEN_REQUESTS, Routes
 from .scheduler import Scheduler
 
 _CONNECTIONS = 8 * MOST_OPEN_REQUESTS
@@ -58,13 +58,16 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def _warn_if_open(address: str, access: Access) -> None:
-    if access.api_key is None and not ipaddress.ip_address(address).is_loopback:
+def _access_on(address: str, settings: Settings) -> Access:
+    if ipaddress.ip_address(address).is_loopback:
+        return replace(settings.access, loopback_name=settings.host)
+    if settings.access.api_key is None:
         warnings.warn(
             f"Listening on {address} without --api-key: anyone who can reach this machine can use "
             "the model.",
             stacklevel=1,
         )
+    return settings.access
 
 
 @contextlib.contextmanager
@@ -92,15 +95,19 @@ def serve(
     load: Callable[[], Generator], settings: Settings, ready: Callable[[str], object]
 ) -> None:
     """`load` runs once the port is known to be free. `ready` then gets the base URL."""
-    with _listen(settings.host, settings.port) as listener, ThreadPoolExecutor(1) as tokenizing:
+    with (
+        _listen(settings.host, settings.port) as listener,
+        ThreadPoolExecutor(1) as small,
+        ThreadPoolExecutor(1) as large,
+    ):
         (address, port, *_), host = listener.getsockname(), settings.host
-        _warn_if_open(address, settings.access)
+        access = _access_on(address, settings)
         generator = load()
         # A cache is copied to be continued, so a third leaves room for the largest and its copy.
         most = kernels.free_memory() // 3 if settings.cache_bytes is None else settings.cache_bytes
         scheduler = Scheduler(generator.runner, settings.concurrency, most)
-        routes = Routes(settings.name, generator, scheduler, tokenizing)
-        application = routes.application(settings.access)
-        with _answering(application, listener), wired_limit(generator.runner.model):
+        routes = Routes(settings.name, generator, scheduler, small, large)
+        application = routes.application(access)
+        with _answering(application, listener), wired(generator.runner.model):
             ready(f"http://{f'[{host}]' if ':' in host else host}:{port}/v1")
             scheduler.run()
