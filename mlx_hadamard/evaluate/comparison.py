@@ -20,7 +20,8 @@ from ..checkpoint.loading import Checkpoint, PathLike
 from ..errors import InputError
 from ..progress import Progress, silent
 from ..quant.codecs.registry import scheme_of
-from ..text.documents import WIKITEXT2, as_text, text_name
+from ..text.datasets import WIKITEXT2
+from ..text.documents import as_text, text_name
 from .arguments import check_arguments
 from .page import check_page, write_page
 from .perplexity import check_vocabulary, read_windows

@@ -22,7 +22,8 @@ from ..models.settings import context_limit
 from ..progress import Progress, silent
 from ..ranks import Ranks
 from ..run.api import loaded_limit
-from ..text.documents import WIKITEXT2, Text, as_text, read_dataset, read_documents
+from ..text.datasets import WIKITEXT2
+from ..text.documents import Text, as_text, read_dataset, read_documents
 from ..text.windows import bos_prefix, cut, tokenize
 from .arguments import check_arguments, is_name
 from .scoring import RECYCLED_BYTES, Score, score

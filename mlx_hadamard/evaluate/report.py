@@ -10,7 +10,7 @@ from ..models.settings import context_limit
 from ..progress import Progress
 from ..run.generation import Generator, Sampling
 from ..text.chat import template_problem
-from ..text.documents import WIKITEXT2
+from ..text.datasets import WIKITEXT2
 from .perplexity import open_pair, read_windows
 from .probes import LayerProbe, probe
 from .scoring import Score, score

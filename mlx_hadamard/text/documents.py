@@ -4,6 +4,7 @@ The text comes in chunks, and a file is read only as far as its chunks are asked
 """
 
 import os
+import reprlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -11,7 +12,6 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from ..checkpoint.files import display_name
 from ..errors import InputError
-from .datasets import WIKITEXT2 as WIKITEXT2
 from .datasets import dataset_files
 from .files import format_of, read_chunks
 from .files import text_files as text_files
@@ -54,9 +54,24 @@ def _joined(documents: Iterable[Iterable[str]], name: object) -> Iterator[str]:
         raise InputError(f"{name} holds no text.")
 
 
+def _located(file: str | os.PathLike[str]) -> tuple[Path, bool]:
+    """Its path, and whether anything is there."""
+    if not os.fspath(file):  # as a path, it would mean the current folder
+        raise InputError("The name of the text file is empty.")
+    try:
+        path = Path(file).expanduser()
+        return path, path.exists()
+    except (OSError, RuntimeError, TypeError) as error:  # too long, an unknown user, or bytes
+        cause = getattr(error, "strerror", error)
+        raise InputError(f"The text file {reprlib.repr(file)} cannot be found: {cause}") from None
+
+
 def as_text(given: str | os.PathLike[str] | Sequence[str] | None) -> Text | None:
     """A caller's path as it is, and a list of documents checked."""
-    if given is None or isinstance(given, str | os.PathLike):
+    if given is None:
+        return None
+    if isinstance(given, str | os.PathLike):
+        _located(given)  # it need not exist: calibration also takes a data set's name
         return given
     if not isinstance(given, Sequence) or not all(isinstance(text, str) for text in given):
         raise InputError("A text must be a path, or a list of strings that are its documents.")
@@ -67,20 +82,13 @@ def as_text(given: str | os.PathLike[str] | Sequence[str] | None) -> Text | None
     return tuple(given)
 
 
-def _existing(file: str | os.PathLike[str]) -> Path:
-    if not (name := os.fsdecode(file)):  # as a path, it would mean the current folder
-        raise InputError("The name of the text file is empty.")
-    # Unlike Path's methods, these do not raise for an unknown user or a name that is too long.
-    if not os.path.exists(expanded := os.path.expanduser(name)):  # noqa: PTH110, PTH111
-        raise InputError(f"There is no file {expanded}.")
-    return Path(expanded)
-
-
 def read_documents(text: Text, tokenizer: TokenizerWrapper) -> Iterator[str]:
     """Of a file, a folder of them, or a list."""
     if isinstance(text, tuple):
         return _joined(([unix_lines(each)] for each in text), "The list of documents")
-    path = _existing(text)
+    path, exists = _located(text)
+    if not exists:
+        raise InputError(f"There is no file {path}.")
     return _joined(_documents(text_files(path), tokenizer), path)
 
 

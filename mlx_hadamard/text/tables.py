@@ -138,12 +138,15 @@ def _seekable(path: Path) -> Iterator[Any]:
 
 def _parquet_record(path: Path, where: str, row: Any, names: dict[str, str]) -> dict[str, Any]:
     """`row` is a batch of one. Beside a text, other columns are left as they are."""
-    if row.nbytes > files.MOST_RECORD_CHARACTERS:
-        raise RecordTooLong(path, where)
-    record = {}
+    record, size = {}, 0
     for field in sorted(names, key=lambda field: field != "text"):
+        cell = row[names[field]]
+        if hasattr(cell, "dictionary_decode"):  # a categorical cell's size is that of all values
+            cell = cell.dictionary_decode()
+        if (size := size + cell.nbytes) > files.MOST_RECORD_CHARACTERS:
+            raise RecordTooLong(path, where)
         try:
-            record[field] = row[names[field]][0].as_py()
+            record[field] = cell[0].as_py()
         except (ValueError, OverflowError, KeyError) as error:  # such as a date beyond Python's
             cause = first_line(error)
             raise InputError(f'{path}, {where}, has an unreadable "{field}": {cause}.') from None
@@ -152,27 +155,26 @@ def _parquet_record(path: Path, where: str, row: Any, names: dict[str, str]) -> 
     return record
 
 
+def _mean_row_bytes(group: Any, columns: list[str]) -> float:
+    """By a row group's metadata, which is known before anything is unpacked."""
+    leaves = map(group.column, range(group.num_columns))
+    read = (leaf for leaf in leaves if leaf.path_in_schema.partition(".")[0] in columns)
+    return sum(leaf.total_uncompressed_size for leaf in read) / max(group.num_rows, 1)
+
+
 def _parquet_rows(path: Path, table: Any) -> Iterator[Record]:
     every = table.schema_arrow.names
     names = {field: every[index] for field, index in _columns(path, every).items()}
     if not has_layout(names):
         raise InputError(f"{path} needs these columns: {LAYOUTS}.")
-    number = 0
-    for index in range(table.num_row_groups):
-        group = table.metadata.row_group(index)
-        leaves = map(group.column, range(group.num_columns))
-        read = (x for x in leaves if x.path_in_schema.partition(".")[0] in names.values())
-        rows = group.num_rows
-        if (
-            rows
-            and sum(x.total_uncompressed_size for x in read) > rows * files.MOST_RECORD_CHARACTERS
-        ):
-            raise RecordTooLong(path, f"a row from row {number + 1} on")  # before it is unpacked
-        for batch in table.iter_batches(
-            _ROWS_AT_ONCE, [index], [*names.values()], use_threads=False
-        ):
+    columns, number = list(names.values()), 0
+    for group in range(table.num_row_groups):
+        if _mean_row_bytes(table.metadata.row_group(group), columns) > files.MOST_RECORD_CHARACTERS:
+            raise RecordTooLong(path, f"row {number + 1} or one soon after it")
+        for batch in table.iter_batches(_ROWS_AT_ONCE, [group], columns, use_threads=False):
             for at in range(len(batch)):
-                where = f"row {(number := number + 1)}"
+                number += 1
+                where = f"row {number}"
                 yield where, _parquet_record(path, where, batch.slice(at, 1), names)
 
 

@@ -147,6 +147,13 @@ def test_one_record_has_a_limit_and_a_file_has_none(read, monkeypatch, suffix, u
             read(f"a.{suffix}", written(suffix, ["a", unit * count]))
 
 
+def test_a_categorical_column_is_measured_by_the_row(read, monkeypatch):
+    monkeypatch.setattr(files, "MOST_RECORD_CHARACTERS", 1000)
+    texts = [letter * 600 for letter in "abc"]
+    column = pyarrow.array(texts).dictionary_encode()
+    assert read("a.parquet", parquet({"text": column})).split() == texts
+
+
 def test_scoring_and_calibration_stop_before_the_end(source, tmp_path, monkeypatch):
     (path := tmp_path / "a.jsonl").write_bytes(written("jsonl", [TEXT] * 100) + b"\nnot JSON")
     settings = dict(context=16, windows=2)
@@ -155,6 +162,12 @@ def test_scoring_and_calibration_stop_before_the_end(source, tmp_path, monkeypat
     monkeypatch.setattr(corpus, "_POOL_TOKENS", 4096)
     quick = dict(effort="fast", quantize=False, calibration_tokens=16)
     convert(source(), tmp_path / "out", calibration=path, **quick)
+
+
+def test_a_dry_run_finds_a_fault_in_the_text(source, tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('{"text": "fine"}\n{"body": "b"}')
+    with pytest.raises(InputError, match="line 2"):
+        convert(source(), tmp_path / "out", calibration=path, dry_run=True)
 
 
 SHARDS = [f"en/test-0000{n}-of-00002.jsonl" for n in range(2)]

@@ -9,7 +9,8 @@ import numpy as np
 
 from ...errors import InputError
 from ...text.chat import template_problem
-from ...text.documents import WIKITEXT2, Text, read_dataset, read_documents, text_name
+from ...text.datasets import WIKITEXT2
+from ...text.documents import Text, read_dataset, read_documents, text_name
 from ...text.windows import bos_prefix, cut, tokenize
 from ..job import Job
 from ..journal import Journal
@@ -81,6 +82,12 @@ def _read(job: Job, text: Text, notes: Notes) -> tuple[np.ndarray, int | None]:
         raise InputError(f"{name} is too short to calibrate on: it has {len(tokens)} tokens.")
     windows = cut(tokens, min(job.window, len(tokens) // 2), bos_prefix(tokenizer))
     return np.random.default_rng(job.calibration.seed).permutation(windows), None
+
+
+def check_text(job: Job) -> None:
+    """For a dry run: raises what reading the user's text would, and downloads nothing."""
+    if (text := job.calibration.text) is not None and not is_dataset(text):
+        _read(job, text, Notes(silent=True))
 
 
 def _draw(job: Job, notes: Notes) -> tuple[list[list[int]], int, int]:

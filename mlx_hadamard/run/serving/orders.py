@@ -17,7 +17,7 @@ from .requests import MOST_CHOICES, ChatRequest, Refusal, Request, TextRequest
 from .scheduler import Job
 
 # A tokenizer's own code may name a file. Its name may hold spaces, so all that follows goes too.
-_FROM_A_PATH_ON = re.compile(r"(?<![\w<])[~.]*/[^\s/]+/.*")
+_FROM_A_PATH_ON = re.compile(r"(?<![\w<])[~.]{0,2}/[^\s/]+/.*")
 
 
 def _chat_prompt(request: ChatRequest, prompts: Prompts) -> list[int]:
