@@ -151,7 +151,7 @@ def test_a_categorical_column_is_measured_by_the_row(read, monkeypatch):
     monkeypatch.setattr(files, "MOST_RECORD_CHARACTERS", 1000)
     texts = [letter * 600 for letter in "abc"]
     column = pyarrow.array(texts).dictionary_encode()
-    assert read("a.parquet", parquet({"text": column})).split() == texts
+    assert read("a.parquet", parquet({"text": column}, write_statistics=False)).split() == texts
 
 
 def test_scoring_and_calibration_stop_before_the_end(source, tmp_path, monkeypatch):
