@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..checkpoint.files import display_name
 from ..checkpoint.loading import Checkpoint
 from ..errors import InputError, some
 from ..kvcache.installing import cache_bits
@@ -74,7 +75,7 @@ def _serve(parser: Parser) -> None:
     add("--port", type=int, default=8080, help="0 picks a free one (default: 8080)")
     add("--api-key", default=os.environ.get(_KEY_VARIABLE), metavar="KEY",
         help=f"what clients must send (default: ${_KEY_VARIABLE}, or none)")  # fmt: skip
-    add("--allowed-origins", default="", metavar="URL,...", help="web pages that may read answers")
+    add("--allowed-origins", default="", metavar="URL,...", help="web pages that may use it")
     add("--decode-concurrency", type=int, default=32, metavar="N",
         help="answers that are made at once (default: 32)")  # fmt: skip
     add("--prompt-cache-bytes", type=_size, metavar="SIZE",
@@ -132,8 +133,8 @@ def generate(args: Namespace) -> None:
         result = _about_images(args, messages, show)
     else:
         generator = _generator(args)
-        prompt = generator.encode(messages, template=not args.ignore_chat_template)
-        result = generator.complete(prompt, show)
+        templated = generator.has_template and not args.ignore_chat_template
+        result = generator.complete(generator.encode(messages, templated), show, templated)
     if args.json:
         return console.print_json(result)
     console.stream("\n")
@@ -163,7 +164,8 @@ def chat(args: Namespace) -> None:
         elif line:
             asked = [*history, {"role": "user", "content": line}]
             try:
-                answer = generator.complete(generator.encode(asked), console.stream)
+                prompt = generator.encode(asked)
+                answer = generator.complete(prompt, console.stream, generator.has_template)
                 history = [*asked, {"role": "assistant", "content": answer.text}]
             except InputError as error:
                 console.note(f"error: {error} Type /reset to start again.", "red")
@@ -173,14 +175,14 @@ def chat(args: Namespace) -> None:
 
 
 def serve(args: Namespace) -> None:
-    from ..run.serving import routes, server
+    from ..run.serving import access, server
 
     origins = [origin.strip() for origin in args.allowed_origins.split(",") if origin.strip()]
     settings = server.Settings(
-        name=args.model,
+        name=display_name(args.model),
         host=args.host,
         port=args.port,
-        access=routes.Access(args.api_key, origins),
+        access=access.Access(args.api_key, origins),
         concurrency=args.decode_concurrency,
         cache_bytes=args.prompt_cache_bytes,
     )
