@@ -10,7 +10,7 @@ from ..models.settings import context_limit
 from ..progress import Progress
 from ..run.generation import Generator, Sampling
 from ..text.chat import template_problem
-from ..text.documents import WIKITEXT2
+from ..text.datasets import WIKITEXT2
 from .perplexity import open_pair, read_windows
 from .probes import LayerProbe, probe
 from .scoring import Score, score
@@ -79,7 +79,7 @@ def make_report(
         encoded = [
             writer.encode([{"role": "user", "content": prompt}], chats) for prompt in prompts
         ]
-        samples = [writer.complete(prompt).text for prompt in encoded]
+        samples = [writer.complete(prompt, chat=chats).text for prompt in encoded]
         sides.append(Side(display_name(name), language_bytes(checkpoint.folder), samples))
     progress("Sampling", 2, 2)
     return Report(
