@@ -126,6 +126,18 @@ def _product(x: mx.array, weight: mx.array) -> mx.array:
     return mx.concatenate([x @ weight[i : i + step].T for i in range(0, len(weight), step)], -1)
 
 
+def _fails_on_cuda(x: mx.array, matrix: Matrix) -> bool:
+    """Whether MLX's packed product of the two is one of those that are broken there."""
+    if matrix.mode != "affine":
+        return False
+    scales = matrix.parts["scales"]
+    if scales.shape[-1] == 1:  # on Hopper, it returns whatever was in memory
+        return True
+    # A float32 tile of 64 tokens by 128 inputs needs more shared memory than MLX asks for.
+    tokens, group_size = x.size // x.shape[-1], x.shape[-1] // scales.shape[-1]
+    return mx.result_type(x, scales) == mx.float32 and group_size > 64 and tokens > 32
+
+
 def linear(
     x: mx.array,
     matrix: Matrix,
@@ -135,9 +147,7 @@ def linear(
 ) -> mx.array:
     """`transform(x, before, rotation) @ matrix.T + bias + residual`."""
     x = transform(x, before, rotation, scheme=matrix.input_scheme)
-    # On Hopper, MLX's kernel for a matrix of one group returns whatever was in memory.
-    one_group = matrix.mode == "affine" and matrix.parts["scales"].shape[-1] == 1
-    if matrix.mode in MLX_MODES and not (one_group and on_cuda()):
+    if matrix.mode in MLX_MODES and not (on_cuda() and _fails_on_cuda(x, matrix)):
         y = mx.quantized_matmul(x, matrix.weight, **_as_mlx_takes_it(matrix))
     else:
         y = _through_dense(_product, x, matrix)

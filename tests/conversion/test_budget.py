@@ -1,6 +1,7 @@
 import mlx.core as mx
 import numpy as np
 import pytest
+from mlx_lm.utils import dequantize_model
 
 from measuring import in_float32
 from mlx_hadamard import InputError, convert, kernels, load
@@ -83,6 +84,13 @@ def test_the_model_file_multiplies_hot_rows_of_several_groups(source, converted)
     table, x = weights_of(original)["model.embed_tokens.weight"], normal(64, 256)
     squares = np.square(wide(layer.as_linear(x).T - table @ x.T)).mean(axis=1)
     assert squares[layer.hot_rows.tolist()].mean() < 0.05 * np.median(squares)
+
+
+def test_many_float32_tokens_meet_groups_of_128_in_the_model_file(source, converted):
+    folder, tokens = converted(source(hidden_size=256), group_size=128), mx.arange(70)[None]
+    dense = dequantize_model(stock(folder))
+    for model in stock(folder), load(folder)[0]:
+        assert_close(model(tokens), dense(tokens), 1e-4)
 
 
 @pytest.mark.parametrize("damage", [lambda x: x[::-1], lambda x: x + 1024, lambda x: x * 1.0])

@@ -98,9 +98,9 @@ def test_each_token_goes_through_its_experts(quantized, inputs_each):
         assert_close(found, wanted + wide(bias)[chosen][..., None, :])
 
 
-@pytest.mark.parametrize("rows", [2, 48])
-def test_a_matrix_of_one_group(linear, rows):
-    matrix, x = packed(128, 64, Scheme(4, 64), mx.float32), normal(rows, 64)
+@pytest.mark.parametrize(("rows", "width", "group"), [(2, 64, 64), (48, 64, 64), (33, 256, 128)])
+def test_products_that_mlx_fails_at_on_cuda(linear, rows, width, group):
+    matrix, x = packed(128, width, Scheme(4, group), mx.float32), normal(rows, width)
     for run in linear, kernels.reference.linear:
         assert_close(run(x, matrix), wide(x) @ oracle.unpack(matrix).T, PACKED)
 
