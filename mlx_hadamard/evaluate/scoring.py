@@ -11,7 +11,7 @@ import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
 from .. import kernels
-from ..errors import InputError, NotFinite
+from ..errors import InputError
 from ..kvcache.cache import packing_points
 from ..kvcache.installing import PackedCaches
 from ..progress import Progress
@@ -82,7 +82,7 @@ def _per_token(values: mx.array) -> np.ndarray:
 
 def check_finite(loss: float, whose: str = "The model") -> None:
     if not math.isfinite(loss):
-        raise NotFinite(
+        raise InputError(
             f"{whose}'s logits are not finite. If it runs in float16, it overflows: "
             "convert it with --dtype bfloat16."
         )

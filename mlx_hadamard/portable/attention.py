@@ -79,26 +79,36 @@ def correct_cached_window(model: nn.Module, config: Config) -> set[str]:
 
 
 class _LentKeys:
-    """Stands in for a cache during one pass, so that later layers can read an earlier one's."""
+    """Stands in for a layer's cache during one call."""
 
-    offset = 0
+    def __init__(self, held: Any) -> None:
+        self.held = held
 
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> Any:
         self.held = keys, values
         return self.held
 
-    def keys_and_values(self) -> tuple[mx.array, mx.array]:
+    def keys_and_values(self) -> Any:
         return self.held
 
 
-class _LendsKeys(nn.Module):
-    def __call__(self, inputs: Any = None, cache: Any = None, **kwargs: Any) -> mx.array:
-        return super().__call__(inputs, cache or [_LentKeys() for _ in self.layers], **kwargs)
+class _PassesKeysOn(nn.Module):
+    """Mixin for Gemma 3n's decoder layer. Without a cache, keys travel beside the stream."""
+
+    def __call__(self, x: Any, mask: Any = None, cache: Any = None, *args: Any, **kw: Any) -> Any:
+        if cache is not None:
+            return super().__call__(x, mask, cache, *args, **kw)
+        x, lent = x if isinstance(x, tuple) else (x, {})
+        kind = self.config.layer_types[self.layer_idx]
+        x = super().__call__(x, mask, own := _LentKeys(lent.get(kind)), *args, **kw)
+        is_last = self.layer_idx == self.config.num_hidden_layers - 1
+        return x if is_last else (x, lent | {kind: own.held})
 
 
 def correct_shared_keys(model: nn.Module, config: Config) -> set[str]:
     """Without a cache, the last layers of mlx-lm's Gemma 3n make keys and values of their own."""
-    extend(model.model.language_model, _LendsKeys)
+    for layer in model.layers:
+        extend(layer, _PassesKeysOn)
     return {"cache"}
 
 

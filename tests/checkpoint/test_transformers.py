@@ -17,6 +17,7 @@ from mlx_hadamard.checkpoint.config import read_config
 from mlx_hadamard.checkpoint.huggingface.settings import for_mlx_lm
 from mlx_hadamard.checkpoint.huggingface.unsupported import check_settings
 from mlx_hadamard.checkpoint.loading import Checkpoint
+from mlx_hadamard.conversion.calibrate import layerwise
 from mlx_hadamard.models.settings import context_limit
 from mlx_hadamard.models.wrappers import WRAPPERS
 from mlx_hadamard.portable.corrections import corrected
@@ -207,3 +208,18 @@ def test_a_refusal_names_the_setting_behind_it(source, tmp_path):
 
     with pytest.raises(InputError, match="lm_head.weight.*cannot compute tie_word_embeddings"):
         load(edited(source("cohere", tie_word_embeddings=True), tmp_path / "in", untie))
+
+
+@pytest.mark.parametrize("at_once", [1, 3])
+def test_gemma3n_is_calibrated_alike_in_slices(
+    folder_of, converted, monkeypatch, text, tmp_path, at_once
+):
+    folder, settings = (
+        folder_of("gemma3n shared keys"),
+        dict(quantize=False, calibration_tokens=512),
+    )
+    whole = weights_of(converted(folder, **settings))  # of four windows, as it has four streams
+    monkeypatch.setattr(layerwise, "windows_at_once", lambda *_: at_once)
+    convert(folder, tmp_path / "out", effort="fast", calibration=text, **settings)
+    scales = {k: x for k, x in weights_of(tmp_path / "out").items() if k.endswith("input_scales")}
+    assert scales and all(distance(x, whole[name]) < 2e-3 for name, x in scales.items())

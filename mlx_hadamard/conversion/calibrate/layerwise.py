@@ -16,7 +16,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx.utils import tree_flatten, tree_map
+from mlx.utils import tree_flatten
 
 from ... import kernels
 from ...checkpoint.building import dense_weights
@@ -30,6 +30,7 @@ from ...rotate.rows import Tensor
 from ..journal import Journal
 from ..source.opening import Source
 from ..source.survey import Survey
+from .slices import Slicer
 from .statistics import SAMPLE_TOKENS, Moments, RoutedInputs, Statistics
 
 _VALUES_AT_ONCE = 1 << 22  # tokens times the widest layer, on a CPU
@@ -75,26 +76,6 @@ def read_outer_weights(model: nn.Module, layout: Survey) -> None:
         head = isinstance(modules.get(path), LINEARS) and tensor.shape[:1] == (layout.vocabulary,)
         if not head and not layout.stage_of(path):
             mx.eval(tensor)
-
-
-def _in_slices(call: Hook, windows: int, step: int, args: Any, kwargs: Any) -> Any:
-    """`call(*args, **kwargs)`, on `step` of the windows at a time."""
-
-    def by_window(x: Any) -> bool:  # masks have two axes, or a first axis of 1
-        return isinstance(x, mx.array) and x.ndim > 2
-
-    def part(start: int) -> Any:
-        def cut(x: Any) -> Any:
-            return x[start : start + step] if by_window(x) and len(x) == windows else x
-
-        result = call(*tree_map(cut, args), **tree_map(cut, kwargs))
-        mx.eval(result)
-        return result
-
-    parts = [part(start) for start in range(0, windows, step)]
-    whole = tree_map(lambda *xs: mx.concatenate(list(xs)) if by_window(xs[0]) else xs[0], *parts)
-    mx.eval(whole)
-    return whole
 
 
 def _opened(hidden: mx.array, openings: list[mx.array | None]) -> mx.array:
@@ -226,7 +207,7 @@ def visit_stages(
         if openings and path == layout.stages[0] and calls_left == layout.decoder_layers:
             args = _opened(args[0], [openings.get(index) for index in indices]), *args[1:]
         read_weights_of(pending.modules[path])
-        result = _in_slices(call, len(own), step, args, kwargs)
+        result = Slicer(layout, len(own)).run(call, step, args, kwargs)
         calls_left[path] -= 1  # a looped model runs each decoder layer several times
         if not calls_left[path]:
             finish(path)

@@ -26,6 +26,7 @@ class Survey:
     norm_readers: dict[str, list[str]]  # of each plain RMS norm that only linear layers read
     chained: bool  # each decoder layer runs once, and only the next one reads what it gives
     width: int
+    batch_axis: int  # of the stream. Gemma 3n has several streams, along the first axis.
     vocabulary: int
 
     @property
@@ -141,6 +142,7 @@ def survey(model: nn.Module) -> Survey:
     groups: dict[object, list[str]] = defaultdict(list)
     for path, seen in watcher.inputs.items():
         groups[path.rpartition(".")[0], *map(id, seen)].append(path)
+    stream = next((x.shape for x, _ in watcher.links if x is not None), (1, 0))
     return Survey(
         shapes={path: _dense_shape(layer) for path, layer in sorted(layers.items())},
         groups=[tuple(paths) for paths in groups.values()],
@@ -148,6 +150,7 @@ def survey(model: nn.Module) -> Survey:
         read_directly=read_directly,
         norm_readers=norm_readers,
         chained=watcher.chained(logits),
-        width=next((x.shape[-1] for x, _ in watcher.links if x is not None), 0),
+        width=stream[-1],
+        batch_axis=int(stream[0] > 1),
         vocabulary=logits.shape[-1],
     )
