@@ -5,13 +5,14 @@ import os
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import mlx.core as mx
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import validate_repo_id
 from safetensors import SafetensorError, safe_open
 
 from ..errors import InputError, first_line, some
@@ -28,17 +29,33 @@ PROCESSOR_FILES = (
     "video_preprocessor_config.json",
 )
 TEMPLATE_FOLDER = "additional_chat_templates"  # transformers keeps named chat templates there
+GENERATION_CONFIG = "generation_config.json"
 WEIGHT_FILES = "model*.safetensors"
 _WHOLE = "model.safetensors"
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
-# Everything that travels with the weights.
-_SIDE_FILES = (
-    *("tokenizer*", "*.tiktoken", "*.model", "*tekken*.json", "vocab.*", "*vocab*.txt"),
-    *("merges.txt", "bpe.codes", f"{TEMPLATE_FOLDER}/*.jinja"),
-    *("special_tokens_map.json", "added_tokens.json", "chat_template.*", "generation_config.json"),
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+# What is copied may be published, so these go by whole names: churn.model is no tokenizer.
+_VOCABULARY = re.compile(
+    r"tokenizer(\.[\d.]+)?\.json|tokenizer\.model(\.v\d+(m\d+)?)?|tekken(_\d+)?\.json|vocab\.json"
+    r"|(tiktoken|spiece|sentencepiece(\.bpe)?)\.model"
+)
+_TOKENIZER_SETTINGS = re.compile(
+    r"(tokenizer_config|special_tokens_map|added_tokens)\.json|merges\.txt"
+)
+_TEMPLATE = re.compile(rf"chat_template\.(json|jinja)|{TEMPLATE_FOLDER}/[^./][^/]*\.jinja")
+_LICENCE = re.compile(
+    r"(LICEN[CS]E|NOTICE|USE_POLICY)"
+    r"([-_.](MODEL|WEIGHTS|CODE|THIRD[-_]PARTY|APACHE|MIT|LLAMA|GEMMA|QWEN|DEEPSEEK)[-_.\d]*)?"
+    r"(\.(md|txt|rst|pdf))?",
+    re.IGNORECASE,
+)
+# Wider, since a tokenizer's class may read a file of any name.
+_DOWNLOADED = (
+    *("*.json", "README.md", "tokenizer*", "*.tiktoken", "*.model", "vocab.*", "*vocab*.txt"),
+    *("merges.txt", "bpe.codes", "chat_template.*", f"{TEMPLATE_FOLDER}/*.jinja"),
     *("LICEN[CS]E*", "NOTICE*", "USE_POLICY*"),
 )
-_DOWNLOADED = ("*.json", "README.md", *_SIDE_FILES)
+DOWNLOADED_WEIGHTS = (WEIGHT_FILES, ADAPTER_WEIGHTS)
 # The hub's `*` also matches a slash, and its patterns cannot say "except". So these match each way
 # in which a subfolder's name can part from that of the templates.
 _OTHER_FOLDERS = [
@@ -82,11 +99,16 @@ def download(
     name: str, revision: str | None, with_code: bool, *, weights: bool = True, **options: Any
 ) -> Path:
     """`options` are those of `snapshot_download`."""
+    wanted = [
+        *_DOWNLOADED,
+        *(DOWNLOADED_WEIGHTS if weights else ()),
+        *(["*.py"] if with_code else ()),
+    ]
     with explaining_hub_errors(name, revision):
         folder = huggingface_hub.snapshot_download(
             name,
             revision=revision,
-            allow_patterns=[*_DOWNLOADED, *[WEIGHT_FILES] * weights, *["*.py"] * with_code],
+            allow_patterns=wanted,
             ignore_patterns=_OTHER_FOLDERS,
             **options,
         )
@@ -105,11 +127,19 @@ def locate(
     return download(os.fspath(model), revision, with_code)
 
 
+def is_hub_name(name: str) -> bool:
+    try:
+        validate_repo_id(name)
+    except hub_errors.HFValidationError:
+        return False
+    return True
+
+
 def hub_name(model: str | os.PathLike[str]) -> str | None:
     """The model's name on the hub, if it is given by that, or by a path into the hub's cache."""
     path = Path(model).expanduser()
     if not path.exists():
-        return os.fspath(model)
+        return os.fspath(model) if is_hub_name(os.fspath(model)) else None
     for place in path.resolve(), path.absolute():
         kind, *name = place.parent.parent.name.split("--")
         if place.parent.name == "snapshots" and kind == "models" and name:
@@ -128,26 +158,45 @@ def display_name(model: str | os.PathLike[str]) -> str:
     return hub_name(model) or Path(model).expanduser().resolve().name
 
 
-def side_files(folder: Path) -> list[Path]:
-    found = {path for pattern in _SIDE_FILES for path in folder.glob(pattern)}
-    return sorted(path for path in found if path.is_file() and not path.name.startswith("."))
+def is_vocabulary(name: str) -> bool:
+    return bool(_VOCABULARY.fullmatch(name))
 
 
-def copy_as_utf8(path: Path, target: Path) -> None:
-    target.parent.mkdir(exist_ok=True)
-    target.write_bytes(as_utf8(path))
+def is_template(name: str) -> bool:
+    return bool(_TEMPLATE.fullmatch(name))
+
+
+def is_tokenizer_file(name: str) -> bool:
+    return is_vocabulary(name) or is_template(name) or bool(_TOKENIZER_SETTINGS.fullmatch(name))
+
+
+def is_side_file(name: str) -> bool:
+    """Whether a file of this name travels with any model's weights."""
+    return is_tokenizer_file(name) or name == GENERATION_CONFIG or bool(_LICENCE.fullmatch(name))
+
+
+def folder_files(folder: Path) -> dict[str, Path]:
+    """The files that a runtime might read, by their names inside `folder`."""
+    paths = [*folder.iterdir(), *folder.glob(f"{TEMPLATE_FOLDER}/*")]
+    return {path.relative_to(folder).as_posix(): path for path in sorted(paths) if path.is_file()}
 
 
 @contextlib.contextmanager
-def readable_by_transformers(folder: Path) -> Iterator[Path]:
-    """`folder`, or if it has files that are not plain UTF-8, a copy without the weights."""
-    files = [folder / "config.json", *side_files(folder), *folder.glob("*.py")]
-    if all(as_utf8(path) == path.read_bytes() for path in files):
+def readable_by_transformers(folder: Path, files: Mapping[str, Path]) -> Iterator[Path]:
+    """A folder with `files`, of which the tokenizer's are plain UTF-8. `folder`, if it is one."""
+    read = {name: path for name, path in files.items() if is_tokenizer_file(name)}
+    read |= {name: files[name] for name in ("config.json", GENERATION_CONFIG) if name in files}
+    recoded = {name for name, path in read.items() if as_utf8(path) != path.read_bytes()}
+    if not recoded and files == folder_files(folder):
         yield folder
         return
     with tempfile.TemporaryDirectory() as scratch:
-        for path in files:
-            copy_as_utf8(path, Path(scratch, path.relative_to(folder)))
+        Path(scratch, TEMPLATE_FOLDER).mkdir()
+        for name, path in files.items():
+            if name in recoded:
+                Path(scratch, name).write_bytes(as_utf8(path))
+            else:
+                Path(scratch, name).symlink_to(path.absolute())
         yield Path(scratch)
 
 
@@ -222,10 +271,17 @@ def _check(path: Path) -> None:
         raise InputError(f"{path} is cut off or damaged. Download it again. ({error})") from None
 
 
+def read_tensors(path: Path) -> dict[str, mx.array]:
+    """Those of one file, lazily: none is read until it is used."""
+    _check(path)
+    try:
+        return mx.load(str(path), format="safetensors")  # type: ignore[return-value]
+    except RuntimeError as error:  # a dtype that MLX lacks, such as F8_E5M2
+        raise InputError(
+            f"MLX cannot read the weights in {path}: {first_line(error)}. "
+            "Give the unquantized original."
+        ) from None
+
+
 def read_weights(folder: Path) -> dict[str, mx.array]:
-    """Every tensor, lazily: none is read until it is used."""
-    weights: dict[str, mx.array] = {}
-    for path in weight_files(folder):
-        _check(path)
-        weights.update(mx.load(str(path), format="safetensors"))  # type: ignore[arg-type]
-    return weights
+    return {name: x for path in weight_files(folder) for name, x in read_tensors(path).items()}

@@ -17,26 +17,19 @@ from ..models.acceleration import accelerate
 from ..models.settings import Config, base_config
 from ..portable.model import CONFIG_KEY, MODEL_TYPE
 from ..portable.unwrapping import FLAT_WRAPPERS, unwrapped_config, unwrapped_weights
+from ..validation import checks_arguments
 from .building import Weights, build, in_mlx_lm
-from .config import read_config
-from .files import locate, read_weights, readable_by_transformers, weight_files
+from .config import read_config, with_stop_tokens
+from .files import folder_files, locate, read_weights, readable_by_transformers, weight_files
 from .headers import stored_tensors
 from .huggingface import fp8
 from .huggingface.settings import for_mlx_lm
-from .huggingface.ties import with_true_tie
+from .huggingface.ties import FLAG, with_true_tie
+from .peft.finding import Adapter, find_adapter, joined_files, locate_base
+from .peft.merging import merged
 
 PathLike = str | os.PathLike[str]
 GELUS = ("mlx", "mpsgraph")
-
-
-def _check_weights(folder: Path) -> None:
-    try:
-        read_weights(folder)
-    except RuntimeError as error:  # a dtype that MLX lacks, such as F8_E5M2
-        raise InputError(
-            f"MLX cannot read the weights in {folder}: {first_line(error)}. "
-            "Give the unquantized original."
-        ) from None
 
 
 def _language_model_of(config: Config) -> Config | None:
@@ -60,8 +53,11 @@ class Checkpoint:
     gelu: str = "mlx"
     cache_bits: CacheBits | None = None
     wrapper: Config | None = None  # the whole config, if `config` is only its language model's
+    adapter: Adapter | None = None  # PEFT's, which `tensors` merges into `base`
+    base: "Checkpoint | None" = None  # the same folder, with its config as it is without that
 
     @classmethod
+    @checks_arguments
     def open(
         cls,
         model: PathLike,
@@ -76,13 +72,25 @@ class Checkpoint:
         if gelu == "mpsgraph":
             mpsgraph.runner()
         folder = locate(model, revision, with_code=trust_remote_code)
-        config = read_config(folder)
-        if config.get("model_file") is None or config["model_type"] == MODEL_TYPE:
-            _check_weights(folder)
+        if adapter := find_adapter(folder):
+            folder = locate_base(adapter, model, trust_remote_code)
+        config, wrapper = read_config(folder), None
+        has_own_code = config.get("model_file") is not None and config["model_type"] != MODEL_TYPE
+        if not has_own_code:
+            read_weights(folder)  # which refuses damaged files
             config = with_true_tie(config, weight_files(folder))
-            if alone := _language_model_of(config):
-                return cls(folder, alone, trust_remote_code, gelu, cache_bits, wrapper=config)
-        return cls(folder, config, trust_remote_code, gelu, cache_bits)
+        base = cls(folder, config) if adapter else None
+        if adapter and base:
+            config = with_stop_tokens(merged(adapter, config, base.tensors())[0], adapter.folder)
+        if not has_own_code and (alone := _language_model_of(config)):
+            config, wrapper = alone, config
+        return cls(folder, config, trust_remote_code, gelu, cache_bits, wrapper, adapter, base)
+
+    def files(self) -> dict[str, Path]:
+        """The folder's files by name, with an adapter's in place of the base's."""
+        if self.adapter is None or self.adapter.folder == self.folder:
+            return folder_files(self.folder)
+        return joined_files(self.folder, self.adapter.folder)
 
     def fp8_names(self) -> set[str]:
         """The tensors that are stored as FP8, and unpacked when they are read."""
@@ -91,13 +99,22 @@ class Checkpoint:
         return fp8.unpacked_names(self.config, read_weights(self.folder), coded)
 
     def tensors(self) -> Weights:
-        """Every tensor under its stored name, lazily, with FP8 unpacked."""
+        """Every tensor under its stored name, lazily, with FP8 unpacked and an adapter merged."""
+        if self.adapter and self.base:
+            return merged(self.adapter, self.base.config, self.base.tensors())[1]
         fp8.check_method(self.config)
         return fp8.unpack(self.config, read_weights(self.folder), self.fp8_names())
 
     def _built(self) -> nn.Module:
         weights = self.tensors()
-        return build(self.config, unwrapped_weights(weights) if self.wrapper else weights)
+        try:
+            return build(self.config, unwrapped_weights(weights) if self.wrapper else weights)
+        except InputError as error:
+            if self.base and self.base.config.get(FLAG) and not self.config.get(FLAG):
+                raise InputError(
+                    f"The adapter unties the head from the embedding. {error}"
+                ) from None
+            raise
 
     def plain_model(self) -> nn.Module:
         """mlx-lm's own modules, with lazy weights."""
@@ -125,9 +142,11 @@ class Checkpoint:
         if renamed or (self.wrapper or self.config)["model_type"] not in CONFIG_MAPPING:
             settings["config"] = PreTrainedConfig()
         try:
-            with readable_by_transformers(self.folder) as folder:
+            with readable_by_transformers(self.folder, self.files()) as folder:
                 stops = self.config.get("eos_token_id")
                 tokenizer = mlx_lm.utils.load_tokenizer(folder, settings, stops)
+        except InputError:
+            raise
         except Exception as error:  # the tokenizers library raises plain Exception
             cause = first_line(error)
             raise InputError(f"The tokenizer in {self.folder} does not load: {cause}") from None

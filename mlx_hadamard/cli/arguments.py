@@ -70,8 +70,10 @@ def _convert(parser: Parser) -> None:
     add("--seed", type=int, default=0, metavar="N", help="for the signs and the calibration text")
     add("--dtype", choices=recipe.DTYPES, help="of all that is not packed (default: the source's)")
     add("--revision", help="a branch, tag or commit on the hub")
-    add("--overwrite", action="store_true", help="replace the model in DIR, and keep other files")
+    add("--overwrite", action="store_true",
+        help="replace the model in DIR and in --upload-repo, and keep other files")  # fmt: skip
     add("--upload-repo", metavar="NAME", help="publish the result on the hub")
+    add("--private", action="store_true", help="for --upload-repo: make the repository private")
     add("--dry-run", action="store_true", help="only estimate the size, the memory and the time")
     add("--context", type=int, metavar="N",
         help="for --dry-run: the tokens to allow for when running (default: 4096)")  # fmt: skip

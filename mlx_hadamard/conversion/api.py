@@ -15,6 +15,7 @@ from ..errors import InputError
 from ..progress import Countdown, Progress, silent
 from ..ranks import Ranks
 from ..text.documents import as_text
+from ..validation import checks_arguments
 from . import pipeline
 from .calibrate.saved import check_destination
 from .forecast.estimate import estimate
@@ -45,6 +46,7 @@ class Conversion:
 
 
 @kernels.recycling_buffers(RECYCLED_BYTES)
+@checks_arguments
 def convert(
     model: PathLike,
     output: PathLike,
@@ -53,7 +55,7 @@ def convert(
     group_size: int | None = None,
     mode: str = "affine",
     bpw: float | Sequence[float] | None = None,
-    size: int | str | Sequence[int | str] | None = None,
+    size: float | str | Sequence[float | str] | None = None,
     layer_bits: Mapping[str, int] | None = None,
     act_bits: int | None = None,
     quantize: bool = True,
@@ -70,6 +72,7 @@ def convert(
     trust_remote_code: bool = False,
     overwrite: bool = False,
     upload_repo: str | None = None,
+    private: bool = False,
     dry_run: bool = False,
     context: int | None = None,
     group: mx.distributed.Group | None = None,
@@ -84,7 +87,7 @@ def convert(
     a folder such as OUTPUT-3bit, all from one calibration, and it returns a list.
 
     Args:
-        model: A folder or a hub name.
+        model: A folder or a hub name. A PEFT adapter, alone or beside weights, is merged.
         output: The folder to make. It appears only when it is whole.
         bits: 2, 3, 4 (the default), 5, 6 or 8. Trellis codes can also have 7.
         group_size: Weights that share a scale: 32, 64 (the default) or 128.
@@ -112,8 +115,9 @@ def convert(
         revision: A branch, tag or commit on the hub.
         trust_remote_code: Allow the source's own tokenizer code to run.
         overwrite: Replace a model that is in `output`, once the new one is whole. Other
-            files in that folder stay.
+            files in that folder stay. With `upload_repo`, also replace another model there.
         upload_repo: A hub name under which to publish the result.
+        private: Make that repository private.
         dry_run: Solve and write nothing, and download no weights. Return estimates instead:
             `bytes`, `bits_per_weight`, `convert_memory_bytes`, `disk_bytes`, `seconds` and
             `run_memory_bytes`.
@@ -121,6 +125,8 @@ def convert(
         group: Ranks that share the work. Each makes this call, and rank 0 writes.
         progress: Called with a stage's name, its finished steps and its total steps.
     """
+    if private and upload_repo is None:
+        raise InputError("--private is for --upload-repo. Give that too, or neither.")
     began, ranks, sizes = time.perf_counter(), Ranks(group), outputs(bits, bpw, size)
     targets = [
         make_target(
@@ -162,36 +168,50 @@ def convert(
     elif context is not None:
         raise InputError("--context is for the estimates of --dry-run. A model keeps its own.")
     else:
-        repos = [None if upload_repo is None else upload_repo + each.suffix for each in sizes]
-        results = _run(request, repos, ranks, progress or silent, began)
+        repos = [upload_repo + each.suffix for each in sizes if upload_repo is not None]
+        results = _run(request, repos, private, ranks, progress or silent, began)
     return results if sizes[0].suffix else results[0]
 
 
 def _run(
-    request: Request, repos: list[str | None], ranks: Ranks, progress: Progress, began: float
+    request: Request,
+    repos: list[str],
+    private: bool,
+    ranks: Ranks,
+    progress: Progress,
+    began: float,
 ) -> list[Conversion]:
     with ExitStack() as stack:
         works = [
             stack.enter_context(workspace(folder, request.overwrite, request.inputs))
             for folder in (request.folders if ranks.rank == 0 else ())
         ]
-        repos = [check_upload(repo) if works and repo is not None else repo for repo in repos]
+        uploads = [
+            check_upload(repo, private=private, overwrite=request.overwrite)
+            for repo in repos
+            if works
+        ]
         jobs = open_jobs(request, Notes(silent=ranks.rank > 0), ranks, progress)
-        jobs = [replace(job, upload_repo=repo) for job, repo in zip(jobs, repos, strict=True)]
+        if uploads:
+            jobs = [
+                replace(job, upload_repo=to.repo) for job, to in zip(jobs, uploads, strict=True)
+            ]
         try:
             if isinstance(progress, Countdown):
                 progress.expect(schedule(jobs))
-            written = pipeline.run(jobs, works)
+            written = pipeline.run(jobs, works, uploads)
         except (RuntimeError, MemoryError) as error:
             if failure := kernels.explain_failure(error):
                 error.add_note(f"{failure} The same call goes on from here.")
             raise
-    seconds = time.perf_counter() - began
-    made = list(zip(written, request.folders, repos, strict=False))
-    results = ranks.from_first(
-        [asdict(model.verdict) | {"path": str(path), "seconds": seconds} for model, path, _ in made]
-    )
-    for model, path, repo in made:
-        if repo is not None:
-            upload(path, model.files, repo)
+        seconds = time.perf_counter() - began
+        made = list(zip(written, request.folders, strict=False))
+        results = ranks.from_first(
+            [
+                asdict(model.verdict) | {"path": str(path), "seconds": seconds}
+                for model, path in made
+            ]
+        )
+        for (model, path), destination in zip(made, uploads, strict=False):
+            upload(path, model.files, destination)
     return [Conversion(**fields | {"notes": tuple(fields["notes"])}) for fields in results]

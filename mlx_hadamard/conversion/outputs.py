@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from decimal import Decimal
-from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,9 +28,7 @@ class Output(NamedTuple):
         return given.with_name(given.name + self.suffix)
 
 
-def _bytes(size: int | str) -> int:
-    if isinstance(size, Integral):
-        size = f"{size}B"
+def _bytes(size: float | str) -> int:
     found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", str(size), re.IGNORECASE | re.ASCII)
     if not found or found[2].upper() not in _UNITS or not (count := Decimal(found[1])):
         raise InputError(f"--size must be like 12GB, 11.5GiB, 800MB or 750MiB, not {size!r}.")

@@ -19,10 +19,12 @@ from .reading import check_reading
 from .refine.selection import refine
 from .solve.stages import Solving, solve_stages
 from .write.card import write_card
+from .write.inventory import file_names
 from .write.model import patch_model, write_model
 from .write.side_files import copy_side_files
 from .write.stock import score_stock
 from .write.tokenizer import check_tokenizer
+from .write.upload import Destination, reserve
 from .write.verify import Verdict, verify
 from .write.workspace import Workspace
 
@@ -50,18 +52,19 @@ def _write(job: Job, journal: Journal, work: Workspace, corpus: Corpus) -> Writt
     folder = work.fresh_model_folder()
     write_model(job, journal, folder)
     copy_side_files(folder, job.original)
-    check_tokenizer(folder, job.original, job.notes)
+    check_tokenizer(folder, job.original)
     if job.refits and (patch := refine(job, folder, corpus, journal)):
         patch_model(job, journal, folder, patch)
     verdict = verify(job, folder, corpus.held_out)
     write_card(folder, job, corpus.calibration.size, verdict, score_stock(job, corpus.held_out))
-    files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-    return Written(folder, verdict, files)
+    return Written(folder, verdict, file_names(folder))
 
 
-def run(jobs: list[Job], works: list[Workspace]) -> list[Written]:
-    """Every rank measures and solves. Only rank 0 has workspaces, and writes."""
+def run(jobs: list[Job], works: list[Workspace], uploads: list[Destination]) -> list[Written]:
+    """Every rank measures and solves. Only rank 0 has workspaces and uploads, and writes."""
     journals, common = prepare(jobs, works), replace(jobs[0], notes=Notes(silent=not works))
+    for destination in uploads:  # the last check, since it is the one that leaves a trace
+        reserve(destination)
     if works:
         check_reading(common)
     corpus = recall_corpus(common, SharedJournal(journals))
@@ -72,7 +75,6 @@ def run(jobs: list[Job], works: list[Workspace]) -> list[Written]:
     for outputs in by_source.values():
         _solve(outputs, corpus)
     written = [_write(*output, corpus) for output in zip(jobs, journals, works, strict=False)]
-    # Only now: the same command could not go on if one of its outputs existed.
     for work, model in zip(works, written, strict=True):
         work.publish(model.folder)
     return written

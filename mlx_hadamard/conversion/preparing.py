@@ -3,7 +3,7 @@
 import itertools
 from pathlib import Path
 
-from ..checkpoint.files import side_files, weight_files
+from ..checkpoint.files import weight_files
 from ..errors import InputError, some
 from ..text.documents import text_files
 from .budget.choice import check_budget
@@ -18,24 +18,27 @@ from .resources import check_resources
 from .solve.stages import stage_entry
 from .solve.unrounded import unrounded_entry
 from .source.opening import refuse_non_finite
+from .write.side_files import side_files
 from .write.workspace import Workspace
 
 
 def _inputs(job: Job) -> list[Path]:
     """The files that decide the result. Others may come and go, as Finder's .DS_Store does."""
-    folder, text = job.original.checkpoint.folder, job.calibration.text
-    files = [folder / "config.json", *weight_files(folder), *side_files(folder), *image_files(job)]
-    if job.original.checkpoint.trust_remote_code:
-        files += folder.glob("[!.]*.py")
+    checkpoint, text = job.original.checkpoint, job.calibration.text
+    files = [checkpoint.folder / "config.json", *weight_files(checkpoint.folder), *image_files(job)]
+    files += side_files(job.original).values()
+    if checkpoint.adapter:
+        files += checkpoint.adapter.files
     if text and not isinstance(text, tuple):
         files += text_files(Path(text).expanduser())
     return files
 
 
 def _journal(job: Job, work: Workspace | None) -> Journal:
+    inputs = _inputs(job)
+    name = fingerprint((job.calibration, job.target), inputs)
     if work:
-        work.check(job.original.checkpoint.folder.iterdir())
-    name = fingerprint((job.calibration, job.target), _inputs(job))
+        work.check([*job.original.checkpoint.folder.iterdir(), *inputs], name)
     journal, layout = Journal(work.journal if work else None, name, job.ranks), job.source.layout
     for path in layout.shapes:
         if unrounded_entry(path) in journal.damaged:  # only solving its stage again makes it

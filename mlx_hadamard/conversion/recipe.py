@@ -23,6 +23,7 @@ DTYPES = {"float16": mx.float16, "bfloat16": mx.bfloat16, "float32": mx.float32}
 # Refitting has an unknown for each of a layer's columns, so part of what it finds is noise. With
 # this many tokens for each, that part is half, and so half of its correction is taken.
 TOKENS_PER_COLUMN = 24
+_MOST_TOKENS = 1 << 40
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,8 @@ def make_calibration(
         tokens = EFFORTS[effort if target.scheme else "fast"].tokens
     if tokens < 2:
         raise InputError(f"Calibration needs at least 2 tokens, not {tokens}.")
+    if tokens > _MOST_TOKENS:
+        raise InputError(f"--calibration-tokens is {tokens}, above the limit of {_MOST_TOKENS:,}.")
     refines = target.scheme is not None and EFFORTS[effort].refines
     return Calibration(
         text=text, tokens=tokens, effort=effort, seed=target.seed, refines=refines, images=images
@@ -119,10 +122,6 @@ def _check_budget(bpw: float | None, size: int | None, scheme: Scheme | None) ->
 
 
 def _check_layer_bits(layer_bits: Mapping[str, int], scheme: Scheme | None) -> None:
-    if not isinstance(layer_bits, Mapping) or not all(
-        isinstance(pattern, str) and isinstance(bits, int) for pattern, bits in layer_bits.items()
-    ):
-        raise InputError("layer_bits must map patterns to bits, as {'lm_head': 8} does.")
     if scheme is None:
         raise InputError("--layer-bits needs quantized weights. Leave out --no-quantize.")
     for pattern, bits in layer_bits.items():
@@ -164,10 +163,12 @@ def make_target(
             raise InputError("--act-bits needs quantized weights. Leave out --no-quantize.")
     if seed < 0:
         raise InputError(f"The seed must not be negative, as {seed} is.")
+    if seed >= 1 << 62:
+        raise InputError(f"The seed must be below 2**62, and {seed} is not.")
     return Target(
         scheme=scheme,
         bpw=bpw,
-        act_bits=act_bits and int(act_bits),
+        act_bits=act_bits,
         rotation=rotation,
         seed=seed,
         dtype=DTYPES.get(dtype or ""),

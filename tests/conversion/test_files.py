@@ -177,13 +177,17 @@ def test_a_weight_that_the_architecture_reads_itself_is_left_alone(source, tmp_p
 
 
 def test_a_tokenizers_own_code_runs_only_when_trusted(source, text, tmp_path, cli, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", tmp_path / "modules")
+    modules = str(tmp_path / "modules")  # which goes on `sys.path`
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", modules)
     folder, mark = edited(source(), tmp_path / "in"), tmp_path / "ran"
     (folder / "own.py").write_text(
         "from transformers import PreTrainedTokenizerFast\n"
+        "from .helper import NEEDED\n"
         f"open({str(mark)!r}, 'w').close()\n"
         "class Own(PreTrainedTokenizerFast): pass\n"
     )
+    for name in "helper.py", "tokenize_customers.py":
+        (folder / name).write_text("NEEDED = 1")
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     settings |= {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
@@ -192,3 +196,4 @@ def test_a_tokenizers_own_code_runs_only_when_trusted(source, text, tmp_path, cl
     assert not mark.exists()
     assert cli(*quick, tmp_path / "out", "--trust-remote-code")[0] == 0 and mark.exists()
     assert load(tmp_path / "out", trust_remote_code=True)[1].encode("a")
+    assert not (tmp_path / "out/tokenize_customers.py").exists()

@@ -84,6 +84,23 @@ def test_files_that_are_in_the_way_are_renamed(source, used):
     assert kept["model-a.safetensors.old"] == b"e" and "model-a.safetensors" not in kept
 
 
+@pytest.mark.parametrize("older", [False, True], ids=["this release's", "the first release's"])
+def test_files_that_were_edited_or_added_are_kept(source, used, tmp_path, older):
+    if older:
+        shutil.copytree(Path(__file__).parents[1] / "fixtures/format-3", used, dirs_exist_ok=True)
+    names = "chat_template.jinja", "config.json", "generation_config.json", "hadamard_model.py"
+    mine = {name: f"my {name}".encode() for name in (*names, "vocab.json")}
+    mine["adapter_config.json"] = b'{"peft_type": "LORA"}'
+    for name, data in mine.items():
+        (used / name).write_bytes(data)
+    with pytest.warns(UserWarning, match="chat_template.jinja.old"):
+        convert(source(), used, rotation="none", overwrite=True, **QUICK)
+    convert(source(), tmp_path / "fresh", rotation="none", **QUICK)
+    wanted = contents(tmp_path / "fresh") | OWN | {f"{k}.old": x for k, x in mine.items()}
+    assert contents(used).items() >= wanted.items() and (older or contents(used) == wanted)
+    assert not mine.keys() & contents(used).keys() - contents(tmp_path / "fresh").keys()
+
+
 @pytest.mark.parametrize("renames", [1, 2, 3])
 def test_a_death_while_publishing_loses_nothing(source, used, monkeypatch, renames):
     rename, done = os.rename, []

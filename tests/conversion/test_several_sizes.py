@@ -1,6 +1,7 @@
 """Several outputs from one calibration, and a calibration that is saved for later."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -88,6 +89,28 @@ def test_a_set_goes_on_after_a_stop_even_with_other_sizes(source, tmp_path, call
     for bits in 3, 4, 6:
         assert contents(tmp_path / f"m-{bits}bit") == contents(tmp_path / f"unbroken-{bits}bit")
     assert not list(tmp_path.glob(".*"))
+
+
+def test_a_set_goes_on_after_a_stop_between_its_renames(source, tmp_path, monkeypatch, calls):
+    def rename(path, target):
+        if target.name == "m-4bit":
+            raise KeyboardInterrupt
+        return real(path, target)
+
+    real = Path.rename
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "rename", rename)
+        convert(source(), tmp_path / "m", bits=[3, 4], **QUICK)
+    first = contents(tmp_path / "m-3bit") | {"notes.txt": b"mine"}
+    (tmp_path / "m-3bit/notes.txt").write_text("mine")
+    calls.clear()
+    with pytest.raises(InputError, match="m-3bit exists already"):
+        convert(source(), tmp_path / "m", bits=[3, 4], seed=1, **QUICK)
+    convert(source(), tmp_path / "m", bits=[3, 4], **QUICK)
+    assert contents(tmp_path / "m-3bit") == first and load(tmp_path / "m-4bit") and not calls
+    assert not list(tmp_path.glob(".*"))
+    with pytest.raises(InputError, match="m-3bit exists already"):
+        convert(source(), tmp_path / "m", bits=[3, 4], **QUICK)
 
 
 def test_the_command_prints_an_array(cli, source, tmp_path):

@@ -61,12 +61,24 @@ def test_named_templates_travel_and_replace_those_of_an_older_model(source, conv
     assert (output / TEMPLATE_FOLDER / "notes.txt").read_text() == "mine"
 
 
-def test_what_mlx_lm_picks_by_the_models_type_is_kept_or_reported(source, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "name", ["chat_template.jinja", TEMPLATE_FOLDER + "/a.jinja", "config.json"]
+)
+def test_a_file_that_is_not_unicode_is_refused_by_name(source, tmp_path, name):
+    folder = with_templates(edited(source(), tmp_path / "in"), a="a")
+    (folder / name).write_bytes('{"model_type": "Réponds"}'.encode("cp1252"))
+    for call in load, lambda folder: convert(folder, tmp_path / "out", progress=pytest.fail):
+        with pytest.raises(InputError, match=f"{name} is not Unicode text"):
+            call(folder)
+
+
+def test_what_mlx_lm_picks_by_the_models_type_is_kept(source, tmp_path, monkeypatch):
     defaults = {"tool_parser_type": "json_tools", "eos_token_ids": [7]}
     monkeypatch.setattr(mlx_lm.models.llama, "TOKENIZER_DEFAULTS", defaults, raising=False)
     folder = edited(source(), tmp_path / "in", config=lambda config: config.pop("eos_token_id"))
-    with pytest.warns(UserWarning, match=r"also stops at the tokens \[7\]"):
-        convert(folder, tmp_path / "out", **QUICK)
+    convert(folder, tmp_path / "out", **QUICK)
+    assert load(tmp_path / "out")[1].eos_token_ids == {1, 7}
+    assert mlx_lm.load(tmp_path / "out", trust_remote_code=True)[1].eos_token_ids == {1, 7}
     assert load(tmp_path / "out")[1].tool_call_start == "<tool_call>"
 
 

@@ -32,6 +32,13 @@ def _flagged_as_tied(config: Config) -> bool:
     return any(flags)
 
 
+def with_setting(config: Config, key: str, value: object) -> Config:
+    """At both levels of a wrapper, since runtimes read one or the other."""
+    if not config.get("text_config"):
+        return config | {key: value}
+    return config | {key: value, "text_config": config["text_config"] | {key: value}}
+
+
 def with_true_tie(config: Config, files: list[Path]) -> Config:
     """The config with a flag at each level that agrees with the tensors in `files`."""
     stored, tied = stored_tensors(files), _flagged_as_tied(base_config(config))
@@ -45,7 +52,4 @@ def with_true_tie(config: Config, files: list[Path]) -> Config:
         tied = True
     elif not tied:
         return config
-    inner = (
-        {"text_config": config["text_config"] | {FLAG: tied}} if config.get("text_config") else {}
-    )
-    return config | inner | {FLAG: tied}
+    return with_setting(config, FLAG, tied)

@@ -1,7 +1,6 @@
 """The model card: where the model came from, its recipe, and how close it stayed."""
 
 import re
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +14,13 @@ from ...text.documents import text_name
 from ...version import __version__
 from ..job import Job
 from ..recipe import Target
+from .inventory import CARD, sealed
 from .model_file import MODEL_FILE
+from .privacy import public_text, without_local_paths
 from .runtimes import runtimes
 from .stock import Stock
 from .verify import Verdict
 
-CARD = "README.md"
 _INHERITED = ("license", "license_name", "license_link", "language")
 _ADAPTERS = (
     "The weights are rotated, so an adapter that was trained on the source does not fit this "
@@ -39,17 +39,42 @@ def _inherited_metadata(folder: Path) -> dict[str, Any]:
         metadata = metadata_load(folder / CARD) or {}
     except Exception:  # no card, or one whose YAML is broken: there is nothing to carry over
         return {}
-    return {key: metadata[key] for key in _INHERITED if key in metadata}
+    return without_local_paths({key: metadata[key] for key in _INHERITED if key in metadata})
 
 
-def _checksum(text: bytes) -> bytes:
-    return b"\n<!-- mlx-hadamard %08x -->\n" % zlib.crc32(text)
+def _lineage(job: Job) -> dict[str, Any]:
+    """The licence, and the model on the hub that this one comes from."""
+    source, adapter = job.original, job.original.checkpoint.adapter
+    metadata = _inherited_metadata(source.checkpoint.folder)
+    if adapter:
+        metadata |= _inherited_metadata(adapter.folder)
+    if name := hub_name(source.name):
+        relation = "quantized" if job.target.scheme else None
+        metadata |= {"base_model": name, "base_model_relation": relation}
+    elif adapter and (name := hub_name(source.checkpoint.folder)):
+        metadata |= {"base_model": name, "base_model_relation": "finetune"}
+    return metadata
 
 
-def is_unedited(card: Path) -> bool:
-    """Whether `write_card` wrote this file, and nobody has changed it since."""
-    text = card.read_bytes()
-    return text.endswith(_checksum(text[: -len(_checksum(b""))]))
+def _origin(job: Job) -> dict[str, str]:
+    checkpoint = job.original.checkpoint
+    adapter, rows = checkpoint.adapter, {"Source": display_name(job.original.name)}
+    if revision := hub_revision(adapter.folder if adapter else checkpoint.folder):
+        rows["Source's revision"] = revision
+    if adapter:
+        kind = "DoRA" if adapter.settings.use_dora else "LoRA"
+        is_beside = adapter.folder == checkpoint.folder
+        base = "the weights beside it" if is_beside else display_name(checkpoint.folder)
+        rows["Adapter"] = f"PEFT {kind}, merged into {base}"
+    return rows
+
+
+def _public_notes(job: Job, folder: Path, notes: tuple[str, ...]) -> list[str]:
+    """A note may quote a library's error, and that a path."""
+    calibration, source = job.calibration, job.original
+    given = calibration.text, calibration.images, job.save_calibration, source.name
+    paths = [x for x in given if x is not None and not isinstance(x, tuple)]
+    return [public_text(note, [*paths, source.checkpoint.folder, folder]) for note in notes]
 
 
 def _closeness(result: Verdict, stock: Stock | None) -> list[str]:
@@ -88,24 +113,14 @@ def write_card(folder: Path, job: Job, tokens: int, result: Verdict, stock: Stoc
     source, target, text = job.original, job.target, job.calibration.text
     origin = "the model's own samples" if text is None else text_name(text)
     name = display_name(source.name)
-    metadata = _inherited_metadata(source.checkpoint.folder)
-    if hub_name(source.name):
-        metadata |= {
-            "base_model": name,
-            "base_model_relation": "quantized" if target.scheme else None,
-        }
     task = "image-text-to-text" if job.source.extras.towers else "text-generation"
     header = ModelCardData(
-        library_name="mlx", pipeline_tag=task, tags=["mlx", "mlx-hadamard"], **metadata
+        library_name="mlx", pipeline_tag=task, tags=["mlx", "mlx-hadamard"], **_lineage(job)
     )
-    revision, images = (
-        hub_revision(source.checkpoint.folder),
-        ", with images" * bool(job.calibration.images),
-    )
+    images = ", with images" if job.calibration.images else ""
     pinned = ", ".join(f"{pattern}={bits}" for pattern, bits in target.layer_bits)
     rows = {
-        "Source": name,
-        **({"Source's revision": revision} if revision else {}),
+        **_origin(job),
         "Weights": _packing(target),
         **({"Bits of single layers": pinned} if pinned else {}),
         **({"Kept unquantized": ", ".join(_kept(job))} if _kept(job) else {}),
@@ -124,10 +139,9 @@ def write_card(folder: Path, job: Job, tokens: int, result: Verdict, stock: Stoc
         *(f"| {label} | {_literal(value)} |" for label, value in rows.items()),
         "",
         *_closeness(result, stock),
-        *(f"{_literal(note)}\n" for note in result.notes),
+        *(f"{_literal(note)}\n" for note in _public_notes(job, folder, result.notes)),
         *([_ADAPTERS] if target.rotation == "fused" and not has_code else []),
         "## Run it\n",
         *runtimes(folder, job),
     ]
-    card = "\n".join(lines).encode()
-    (folder / CARD).write_bytes(card + _checksum(card))
+    (folder / CARD).write_bytes(sealed("\n".join(lines), folder))

@@ -4,24 +4,37 @@ import json
 from pathlib import Path
 
 import mlx_lm.utils
+from transformers.dynamic_module_utils import get_relative_import_files
 
-from ...checkpoint.config import read_json
-from ...checkpoint.files import PROCESSOR_FILES, copy_as_utf8, side_files
+from ...checkpoint.config import as_utf8, read_json
+from ...checkpoint.files import GENERATION_CONFIG, PROCESSOR_FILES, is_side_file
+from ...models.settings import Config
 from ..source.opening import Source
 from .config import write_json
+from .privacy import without_local_paths
+
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+# The other JSON files hold tokens, which may look like anything.
+_SETTINGS = (_TOKENIZER_CONFIG, GENERATION_CONFIG, *PROCESSOR_FILES)
 
 
-def _tokenizer_code(folder: Path) -> set[Path]:
-    path = folder / "tokenizer_config.json"
-    classes = json.dumps(read_json(path).get("auto_map") if path.exists() else None)
-    named = (file for file in folder.glob("*.py") if f'"{file.stem}.' in classes)
-    return {*named, *folder.glob("tokeniz*.py")}
+def _tokenizer_code(files: dict[str, Path]) -> set[str]:
+    """The modules that the tokenizer's config names, and those that they import."""
+    settings = read_json(files[_TOKENIZER_CONFIG]) if _TOKENIZER_CONFIG in files else {}
+    classes = json.dumps(settings.get("auto_map"))
+    named = {x for x in files if x.endswith(".py") and f'"{x.removesuffix("py")}' in classes}
+    return named | {Path(x).name for name in named for x in get_relative_import_files(files[name])}
 
 
-def _vocabulary_files(source: Source) -> list[Path]:
-    """What the tokenizer's class says that it reads, which may have any name."""
-    names = source.tokenizer.vocab_files_names.values()
-    return [x for x in source.checkpoint.folder.iterdir() if x.name in names and x.is_file()]
+def side_files(source: Source) -> dict[str, Path]:
+    """The tokenizer, chat templates, generation config and licence, and a tower's processor."""
+    files = source.checkpoint.files()
+    wanted = set(source.tokenizer.vocab_files_names.values())  # which may have any name
+    if source.checkpoint.trust_remote_code:
+        wanted |= _tokenizer_code(files)
+    if source.extras.towers:
+        wanted.update(PROCESSOR_FILES)
+    return {name: path for name, path in files.items() if name in wanted or is_side_file(name)}
 
 
 def _chosen_by_model_type(source: Source) -> dict[str, str]:
@@ -35,14 +48,24 @@ def _chosen_by_model_type(source: Source) -> dict[str, str]:
     return chosen
 
 
+def _stop_tokens(source: Source) -> dict[str, list[int]]:
+    """For a model that states none, mlx-lm may have some for its `model_type`."""
+    stops = source.tokenizer.eos_token_ids
+    stated = source.checkpoint.config.get("eos_token_id") is not None
+    if stated or stops <= {source.tokenizer.eos_token_id}:
+        return {}
+    return {"eos_token_id": sorted(stops)}
+
+
 def copy_side_files(folder: Path, source: Source) -> None:
-    """The tokenizer, chat templates, generation config and licence, and a tower's processor."""
-    origin = source.checkpoint.folder
-    code = _tokenizer_code(origin) if source.checkpoint.trust_remote_code else ()
-    processors = filter(Path.is_file, map(origin.joinpath, PROCESSOR_FILES))
-    wanted = {*side_files(origin), *_vocabulary_files(source), *code}
-    for path in wanted.union(processors if source.extras.towers else ()):
-        copy_as_utf8(path, folder / path.relative_to(origin))
-    path = folder / "tokenizer_config.json"
-    settings = read_json(path) if path.exists() else {}
-    write_json(path, settings | _chosen_by_model_type(source))
+    for name, path in side_files(source).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(as_utf8(path))
+    added: dict[str, Config] = {
+        _TOKENIZER_CONFIG: _chosen_by_model_type(source),
+        GENERATION_CONFIG: _stop_tokens(source),
+    }
+    for name in _SETTINGS:
+        stated = read_json(folder / name) if (folder / name).exists() else {}
+        if (settings := without_local_paths(stated) | added.get(name, {})) != stated:
+            write_json(folder / name, settings)

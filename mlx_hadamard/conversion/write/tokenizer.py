@@ -7,7 +7,6 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from ...checkpoint.loading import Checkpoint
 from ...errors import InputError, first_line
-from ..notes import Notes
 from ..source.opening import Source
 
 # Tokenizers differ most in how they cut spaces, digits, capitals, accents and other scripts.
@@ -36,6 +35,7 @@ def _behaviour(tokenizer: TokenizerWrapper) -> dict[str, Any]:
     return {
         "vocabulary": tokenizer.get_vocab(),
         "special tokens": (tokenizer.bos_token_id, tokenizer.eos_token_id),
+        "stop tokens": tokenizer.eos_token_ids,
         "tokens for a text": tokens,
         "text for those tokens": tokenizer.decode(tokens),
         "chat templates": tokenizer.chat_template,  # a dictionary, if some have names
@@ -51,7 +51,7 @@ def _differences(source: TokenizerWrapper, written: TokenizerWrapper) -> list[st
     return [name for name in differing if found[name] != later[name]]
 
 
-def check_tokenizer(folder: Path, source: Source, notes: Notes) -> None:
+def check_tokenizer(folder: Path, source: Source) -> None:
     checkpoint = Checkpoint.open(folder, trust_remote_code=source.checkpoint.trust_remote_code)
     cure = (
         "Nothing is published. Save the source's tokenizer again with transformers' "
@@ -64,9 +64,4 @@ def check_tokenizer(folder: Path, source: Source, notes: Notes) -> None:
     if differing := _differences(source.tokenizer, written):
         raise InputError(
             f"The written tokenizer differs from the source's in: {', '.join(differing)}. {cure}"
-        )
-    if lost := source.tokenizer.eos_token_ids - written.eos_token_ids:
-        notes.add(
-            f"The source also stops at the tokens {sorted(lost)}, and the result does not. "
-            "Add them to eos_token_id in its generation_config.json."
         )

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...checkpoint.files import WEIGHT_FILES
 from ...checkpoint.loading import PathLike
 from ...errors import InputError
 from .replacing import carry_over
@@ -39,6 +40,12 @@ def check_output(output: Path, overwrite: bool, inputs: Iterable[PathLike]) -> N
     _check(output, overwrite, filter(Path.exists, (Path(path).expanduser() for path in inputs)))
 
 
+def _stamp(model: Path) -> str:
+    """Tells these weights from any others, and survives the renaming of their folder."""
+    found = [(x.name, x.stat()) for x in sorted(model.glob(WEIGHT_FILES)) if x.is_file()]
+    return repr([(name, status.st_size, status.st_mtime_ns) for name, status in found])
+
+
 def _lock(folder: Path, output: Path) -> int:
     """A descriptor that holds `folder` for this process. The system lets go of it at any death."""
     while True:
@@ -57,14 +64,22 @@ def _lock(folder: Path, output: Path) -> int:
 
 @dataclass(frozen=True)
 class Workspace:
-    """A hidden folder beside the output. It outlives a run that is interrupted."""
+    """A hidden folder beside the output. It stays until every output is made and uploaded."""
 
     output: Path
     folder: Path
     overwrite: bool
 
-    def check(self, keep: Iterable[Path] = ()) -> None:
-        _check(self.output, self.overwrite, keep)
+    def check(self, keep: Iterable[PathLike] = (), job: str | None = None) -> None:
+        """An unfinished run may replace what it has put there itself. `job` is its fingerprint."""
+        same_job = job is None or (self.journal / job).exists()
+        placed = self._placed.read_text("utf-8").splitlines() if self._placed.exists() else []
+        is_own = same_job and _stamp(self.output) in placed
+        check_output(self.output, self.overwrite or is_own, keep)
+
+    @property
+    def _placed(self) -> Path:
+        return self.journal / "placed"
 
     @property
     def journal(self) -> Path:
@@ -81,11 +96,12 @@ class Workspace:
 
     def publish(self, model: Path) -> None:
         self.check()  # something else may have written there meanwhile
+        with self._placed.open("a", encoding="utf-8") as file:
+            print(_stamp(model), file=file)
         if self.output.exists():
             self.output.rename(self.replaced)
         model.rename(self.output)
         self.settle()
-        shutil.rmtree(self.folder)
 
     def settle(self) -> None:
         """Finish or undo a replacement, wherever it stopped, so that no file stays hidden."""
@@ -105,12 +121,18 @@ def workspace(output: Path, overwrite: bool, inputs: list[PathLike]) -> Iterator
     place = output.resolve()
     work = Workspace(place, place.parent / f".{place.name}.partial", overwrite)
     if not work.replaced.exists():  # otherwise an earlier run died while publishing
-        check_output(output, overwrite, inputs)
-    descriptor = _lock(work.folder, output)
+        work.check(inputs)
+    try:
+        descriptor = _lock(work.folder, output)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {output}: {error.strerror}. Choose another folder."
+        ) from None
     try:
         work.settle()
-        check_output(output, overwrite, inputs)
+        work.check(inputs)
         yield work
+        shutil.rmtree(work.folder)
     except BaseException:
         with contextlib.suppress(OSError):
             work.settle()

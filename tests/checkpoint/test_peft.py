@@ -1,0 +1,172 @@
+"""PEFT adapters, against what PEFT gave for them when `check_peft.py --record` ran."""
+
+import functools
+import json
+import shutil
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+import pytest
+
+import seeded
+from mlx_hadamard import InputError, convert, load
+from mlx_hadamard.checkpoint.loading import Checkpoint
+from mlx_hadamard.checkpoint.peft import algebra
+from seeded_adapters import RECORD, write_adapter, write_base
+from seeded_sources import TOKENS, log_probabilities
+from support.models import config_of, edited, stock
+
+CASES = json.loads(RECORD.read_text())
+QUICK = dict(effort="fast", calibration_tokens=16, quantize=False)
+QUERY = "model.layers.0.self_attn.q_proj"
+A, B = f"{QUERY}.lora_A.weight", f"{QUERY}.lora_B.weight"
+PAIR = {A: [1, 8, 128], B: [2, 128, 8]}
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return functools.cache(lambda name: write_base(name, tmp_path_factory.mktemp("base") / "tiny"))
+
+
+@pytest.fixture
+def adapter(base, tmp_path):
+    def write(name, beside=False):
+        case, folder = CASES[name], tmp_path / "tuned"
+        if beside:
+            shutil.copytree(base(case["base"]), folder)
+        named = "/home/someone/gone" if beside else base(case["base"])
+        return write_adapter(folder, named, case["settings"], case["layout"])
+
+    return write
+
+
+def assert_as_peft(model, name):
+    found = log_probabilities(model(mx.array(TOKENS)))
+    np.testing.assert_allclose(found, CASES[name]["expected"], atol=3e-4)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_an_adapter_is_merged_as_peft_runs_it(adapter, monkeypatch, name):
+    monkeypatch.setattr(algebra, "_VALUES_AT_ONCE", 9000)
+    assert_as_peft(Checkpoint.open(adapter(name)).model(), name)
+
+
+@pytest.mark.parametrize(
+    ("name", "beside", "rotation", "tied"),
+    [
+        ("rslora and patterns", True, "online", True),
+        ("resized, saved head", False, "fused", False),
+        ("saved embedding, kept tied", False, "none", True),
+    ],
+)
+def test_a_conversion_holds_the_adapter(adapter, tmp_path, name, beside, rotation, tied):
+    folder, output = adapter(name, beside), tmp_path / "out"
+    assert convert(folder, output, rotation=rotation, dry_run=True, **QUICK).bytes == pytest.approx(
+        convert(folder, output, rotation=rotation, **QUICK).bytes, rel=0.01
+    )
+    assert_as_peft(stock(output), name)
+    assert config_of(output)["tie_word_embeddings"] == tied and not list(output.glob("adapter*"))
+    card = (output / "README.md").read_text()
+    assert "PEFT LoRA, merged into" in card and str(tmp_path.parent) not in card
+
+
+def test_nothing_is_merged_until_it_is_used(source, tmp_path):
+    folder = write_adapter(tmp_path / "tuned", source(), {}, PAIR)
+    before = mx.get_active_memory()
+    tensors = Checkpoint.open(folder).tensors()
+    assert mx.get_active_memory() - before < tensors[f"{QUERY}.weight"].nbytes / 4
+
+
+def test_a_merged_matrix_keeps_the_bases_dtype(source, tmp_path):
+    folder = write_adapter(tmp_path / "tuned", source(dtype="bfloat16"), {}, PAIR)
+    assert {x.dtype for x in Checkpoint.open(folder).tensors().values()} == {mx.bfloat16}
+
+
+@pytest.mark.parametrize("whole", [True, False], ids=["a tokenizer", "a template"])
+def test_the_adapters_own_tokenizer_goes_first(source, tmp_path, whole):
+    old = edited(source(), tmp_path / "base")
+    (old / "added_tokens.json").write_text("{}")
+    folder = write_adapter(tmp_path / "tuned", old, {}, PAIR)
+    if whole:
+        seeded.write_tokenizer(folder)
+    (folder / "chat_template.jinja").write_text("tuned")
+    (folder / "generation_config.json").write_text('{"eos_token_id": [1, 3]}')
+    (folder / "config.json").write_text('{"model_type": "what a trainer left"}')
+    convert(folder, tmp_path / "out", **QUICK)
+    for tokenizer in load(folder)[1], load(tmp_path / "out")[1]:
+        assert (tokenizer.chat_template, tokenizer.eos_token_ids) == ("tuned", {1, 3})
+    assert (tmp_path / "out/added_tokens.json").exists() != whole
+
+
+def test_a_conversion_starts_afresh_if_the_adapter_has_changed(adapter, source, tmp_path):
+    def stop(stage, done, total):
+        if stage == "Scoring":
+            raise KeyboardInterrupt
+
+    folder = adapter("dora")
+    with pytest.raises(KeyboardInterrupt):
+        convert(folder, tmp_path / "out", progress=stop, **QUICK)
+    convert(adapter("orthogonal"), tmp_path / "out", **QUICK)
+    assert_as_peft(load(tmp_path / "out")[0], "orthogonal")
+
+
+def test_the_base_is_never_the_output(source, tmp_path):
+    old = edited(source(), tmp_path / "base")
+    with pytest.raises(InputError, match="is or holds"):
+        convert(write_adapter(tmp_path / "tuned", old, {}, PAIR), old, overwrite=True, **QUICK)
+
+
+@pytest.mark.parametrize(
+    ("said", "settings", "layout"),
+    [
+        ("peft_type 'IA3'", dict(peft_type="IA3"), PAIR),
+        ("task_type 'SEQ_CLS'", dict(task_type="SEQ_CLS"), PAIR),
+        ("init_lora_weights 'pissa'", dict(init_lora_weights="pissa"), PAIR),
+        ("layer_replication", dict(layer_replication=[[0, 2], [1, 2]]), PAIR),
+        ("alora_invocation_tokens", dict(alora_invocation_tokens=[5]), PAIR),
+        ("use_something_new", dict(use_something_new=True), PAIR),
+        ("lora_alpha cannot be '16'", dict(lora_alpha="16"), PAIR),
+        ("no regular expression", dict(rank_pattern={"(": 2}), PAIR),
+        ("neither a folder here", dict(base_model_name_or_path="/gone/for/good"), PAIR),
+        ("neither a folder here", dict(base_model_name_or_path=None), PAIR),
+        ("has shape", dict(r=4), PAIR),
+        ("has shape", {}, PAIR | {B: [2, 64, 8]}),
+        ("has shape", {}, {"model.norm.weight": [1, 64]}),
+        ("lacks lora_B", {}, {A: PAIR[A]}),
+        ("no lora_magnitude_vector", dict(use_dora=True), PAIR),
+        ("no use for", {}, PAIR | {f"{QUERY}.lora_magnitude_vector": [3, 128]}),
+        ("no use for", {}, PAIR | {f"{QUERY}.base_layer.lora_A.weight": PAIR[A]}),
+        ("q_proj.bias, which the base lacks", {}, PAIR | {f"{QUERY}.lora_B.bias": [3, 128]}),
+        ("score.weight, which the base lacks", {}, PAIR | {"score.weight": [3, 2, 128]}),
+        ("layers.7", {}, {name.replace("0", "7"): entry for name, entry in PAIR.items()}),
+        ("no tensors", {}, {}),
+    ],
+)
+def test_an_adapter_that_cannot_be_merged_is_refused(source, tmp_path, said, settings, layout):
+    with pytest.raises(InputError, match=said):
+        load(write_adapter(tmp_path / "tuned", source(), settings, layout))
+
+
+def test_a_pickled_adapter_beside_weights_is_refused_but_mlx_lms_is_left_alone(source, tmp_path):
+    folder = write_adapter(edited(source(), tmp_path / "in"), source(), {}, PAIR)
+    (folder / "adapter_model.safetensors").rename(folder / "adapter_model.bin")
+    with pytest.raises(InputError, match="adapter_model.bin are never opened"):
+        load(folder)
+    (folder / "adapter_model.bin").rename(folder / "adapters.safetensors")
+    (folder / "adapter_config.json").write_text('{"fine_tune_type": "lora"}')
+    assert Checkpoint.open(folder).adapter is None
+
+
+def test_a_base_that_is_not_the_original_is_refused(source, converted, tmp_path):
+    mlx_lm.convert(str(source()), str(tmp_path / "packed"), quantize=True)
+    tuned = write_adapter(edited(source(), tmp_path / "in"), source(), {}, PAIR | {A: [9, 8, 128]})
+    stacks = CASES["gpt_oss"]
+    for said, base, settings, layout in [
+        ("packed by MLX", tmp_path / "packed", {}, PAIR),
+        ("is rotated", converted(source(), quantize=False), {}, PAIR),
+        ("another adapter of its own", tuned, {}, PAIR),
+        ("has packed", source("gpt_oss"), stacks["settings"], stacks["layout"]),
+    ]:
+        with pytest.raises(InputError, match=said):
+            load(write_adapter(tmp_path / "tuned", base, settings, layout))
