@@ -10,6 +10,7 @@ from ..errors import InputError
 
 _UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
 _UNITS |= {"KIB": 2**10, "MIB": 2**20, "GIB": 2**30, "TIB": 2**40}
+_MOST_BYTES = 1 << 62  # above any model, so a larger size asks for the same
 
 
 class Output(NamedTuple):
@@ -32,7 +33,7 @@ def _bytes(size: float | str) -> int:
     found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", str(size), re.IGNORECASE | re.ASCII)
     if not found or found[2].upper() not in _UNITS or not (count := Decimal(found[1])):
         raise InputError(f"--size must be like 12GB, 11.5GiB, 800MB or 750MiB, not {size!r}.")
-    return max(int(count * _UNITS[found[2].upper()]), 1)
+    return int(min(max(count * _UNITS[found[2].upper()], 1), _MOST_BYTES))
 
 
 def _is_list(value: object) -> bool:

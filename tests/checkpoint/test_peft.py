@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 import seeded
-from mlx_hadamard import InputError, convert, load
+from mlx_hadamard import InputError, convert, kernels, load
 from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.checkpoint.peft import algebra
-from seeded_adapters import RECORD, write_adapter, write_base
+from seeded_adapters import RECORD, values, write_adapter, write_base
 from seeded_sources import TOKENS, log_probabilities
-from support.models import config_of, edited, stock
+from support.models import config_of, edited, stock, weights_of
 
 CASES = json.loads(RECORD.read_text())
 QUICK = dict(effort="fast", calibration_tokens=16, quantize=False)
@@ -78,9 +78,12 @@ def test_nothing_is_merged_until_it_is_used(source, tmp_path):
     assert mx.get_active_memory() - before < tensors[f"{QUERY}.weight"].nbytes / 4
 
 
-def test_a_merged_matrix_keeps_the_bases_dtype(source, tmp_path):
-    folder = write_adapter(tmp_path / "tuned", source(dtype="bfloat16"), {}, PAIR)
-    assert {x.dtype for x in Checkpoint.open(folder).tensors().values()} == {mx.bfloat16}
+@pytest.mark.skipif(not kernels.on_cpu(), reason="a GPU computes in bfloat16")
+def test_an_update_below_the_bases_precision_is_not_rounded_away(source, tmp_path):
+    old, name = source(dtype="bfloat16"), f"{QUERY}.weight"
+    folder = write_adapter(tmp_path / "tuned", old, {"lora_alpha": 0.08}, PAIR)
+    update = Checkpoint.open(folder).tensors()[name] - weights_of(old)[name]
+    np.testing.assert_allclose(update, 0.01 * values(B, *PAIR[B]) @ values(A, *PAIR[A]), atol=1e-6)
 
 
 @pytest.mark.parametrize("whole", [True, False], ids=["a tokenizer", "a template"])

@@ -31,10 +31,13 @@ def test_an_argument_of_the_wrong_type_is_named(source, tmp_path, function):
         ("--size must be", dict(size=float("inf"))),
         ("output cannot be", dict(output="a\0b")),
         ("output cannot be", dict(output="a" * 300)),
+        ("Cannot write", dict(output="a" * 250, dry_run=False)),
+        ("Cannot write", dict(output="\udcff", dry_run=False)),
         ("model cannot be", dict(model="~nobody-of-this-name/a")),
     ],
 )
-def test_an_odd_value_is_refused_in_words(source, tmp_path, said, settings):
+def test_an_odd_value_is_refused_in_words(source, tmp_path, monkeypatch, said, settings):
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match=said):
         convert(**{"model": source(), "output": tmp_path / "out"} | QUICK | settings)
 

@@ -14,7 +14,7 @@ from ...models.settings import Config, text_config
 from ...portable.model import CONFIG_KEY
 from ..files import ADAPTER_WEIGHTS, read_tensors
 from ..huggingface.ties import FLAG, head_and_embedding, with_setting
-from .algebra import plus_product, with_magnitudes
+from .algebra import merged_dtype, plus_product, with_magnitudes
 from .finding import Adapter
 from .names import StoredNames
 from .settings import MERGE_IT_YOURSELF
@@ -69,7 +69,7 @@ class _Merge:
         _check_shape(name, tensor.shape, (*rows, *old.shape[1:]))
         both = shared and self.still_tied and stored in (self.head, self.embedding)
         names = (self.head, self.embedding) if both else (stored,)
-        self.weights |= dict.fromkeys(names, tensor.astype(old.dtype))
+        self.weights |= dict.fromkeys(names, tensor.astype(merged_dtype(old)))
 
     def replace_all(self, tensors: Weights) -> None:
         originals: Weights = {}
@@ -94,10 +94,11 @@ class _Merge:
             raise InputError("it has trainable_token_indices and a copy of a tied head")
         for module, rows in rows_by_module.items():
             tokens = self.settings.trained_tokens(module)
-            table = mx.array(self._dense(f"{module}.weight")[1])  # a copy, which the next edits
+            table = self._dense(f"{module}.weight")[1]
             _check_shape(module + _TOKENS, rows.shape, (len(tokens), table.shape[-1]))
             if not tokens or max(tokens) >= len(table):
                 raise InputError("its trainable_token_indices do not fit the vocabulary")
+            table = mx.array(table.astype(merged_dtype(table)))  # a copy, since a head may share it
             table[mx.array(tokens)] = rows.astype(table.dtype)
             self.replace(f"{module}.weight", table, shared=shared)
 

@@ -120,14 +120,13 @@ class Workspace:
 def workspace(output: Path, overwrite: bool, inputs: list[PathLike]) -> Iterator[Workspace]:
     place = output.resolve()
     work = Workspace(place, place.parent / f".{place.name}.partial", overwrite)
-    if not work.replaced.exists():  # otherwise an earlier run died while publishing
-        work.check(inputs)
     try:
+        os.fspath(place).encode()  # MLX opens no file whose name is not Unicode
+        if not work.replaced.exists():  # otherwise an earlier run died while publishing
+            work.check(inputs)
         descriptor = _lock(work.folder, output)
-    except OSError as error:
-        raise InputError(
-            f"Cannot write {output}: {error.strerror}. Choose another folder."
-        ) from None
+    except (OSError, UnicodeEncodeError) as error:
+        raise InputError(f"Cannot write {output}. Choose another folder. ({error})") from None
     try:
         work.settle()
         work.check(inputs)
