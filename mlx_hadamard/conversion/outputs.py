@@ -33,7 +33,7 @@ def _bytes(size: float | str) -> int:
     found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", str(size), re.IGNORECASE | re.ASCII)
     if not found or found[2].upper() not in _UNITS or not (count := Decimal(found[1])):
         raise InputError(f"--size must be like 12GB, 11.5GiB, 800MB or 750MiB, not {size!r}.")
-    return int(min(max(count * _UNITS[found[2].upper()], 1), _MOST_BYTES))
+    return min(max(int(count * _UNITS[found[2].upper()]), 1), _MOST_BYTES)
 
 
 def _is_list(value: object) -> bool:

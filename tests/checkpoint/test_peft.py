@@ -71,6 +71,15 @@ def test_a_conversion_holds_the_adapter(adapter, tmp_path, name, beside, rotatio
     assert "PEFT LoRA, merged into" in card and str(tmp_path.parent) not in card
 
 
+def test_an_fp8_base_is_unpacked_first(source, tmp_path):
+    name = f"{QUERY}.weight"
+    codes = {name: mx.full((128, 128), 0x40, mx.uint8), f"{name}_scale_inv": mx.array(0.25)}
+    stated = {"quantization_config": {"quant_method": "fp8"}}
+    old = edited(source(), tmp_path / "base", lambda x: x.update(codes), lambda x: x.update(stated))
+    found = Checkpoint.open(write_adapter(tmp_path / "tuned", old, {}, PAIR)).tensors()[name]
+    np.testing.assert_allclose(found, 0.5 + values(B, *PAIR[B]) @ values(A, *PAIR[A]), atol=1e-6)
+
+
 def test_nothing_is_merged_until_it_is_used(source, tmp_path):
     folder = write_adapter(tmp_path / "tuned", source(), {}, PAIR)
     before = mx.get_active_memory()

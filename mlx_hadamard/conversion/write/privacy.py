@@ -16,6 +16,7 @@ _PATH = re.compile(rf"(?:^/|(?<![\w/.<~-])(?:{_ROOT}|/+(?<!://)(?=[^\s/]+/)))[\w
 _NAMES_A_PLACE = re.compile(r"(path|dir|directory|file|folder|root|checkpoint|ckpt)s?$", re.I)
 # What these hold is the model's own text, in which anything may look like a path.
 _HOLDS_TEXT = re.compile(r"(^|_)(tokens?|template|schema)$|^added_tokens_decoder$|^stop_strings$")
+_HUB_TOKEN = re.compile(r"hf_[A-Za-z0-9]{30,}")  # transformers has saved these among its keywords
 
 
 def _is_private(value: object, key: str) -> bool:
@@ -23,8 +24,10 @@ def _is_private(value: object, key: str) -> bool:
         return True
     if not isinstance(value, str):
         return False
+    if _HOLDS_TEXT.search(key):
+        return bool(_HUB_TOKEN.fullmatch(value))
     is_relative = _NAMES_A_PLACE.search(key) and re.search(r"[/\\]", value)
-    return bool(is_relative or _PATH.search(value))
+    return bool(is_relative or _PATH.search(value) or _HUB_TOKEN.search(value))
 
 
 def _public(value: Any, key: str) -> Any:
@@ -42,8 +45,7 @@ def without_local_paths(settings: Config) -> Config:
     return {
         key: _public(value, str(key))
         for key, value in settings.items()
-        if _HOLDS_TEXT.search(str(key))
-        or not (_is_private(value, str(key)) or _is_private(key, ""))
+        if not _is_private(value, str(key)) and not _is_private(key, "")
     }
 
 
