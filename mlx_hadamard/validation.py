@@ -66,6 +66,14 @@ def _checker(hint: Any) -> pydantic.TypeAdapter[Any]:
     return pydantic.TypeAdapter(hint, config=settings)
 
 
+def _wanted(hint: Any) -> str:
+    for option in typing.get_args(hint):
+        if typing.get_origin(option) is Mapping:
+            keys, values = map(inspect.formatannotation, typing.get_args(option))
+            return f"It must map {keys} to {values}, as a dictionary does."
+    return f"Its type is {inspect.formatannotation(hint).replace('collections.abc.', '')}."
+
+
 def _checked(name: str, value: Any, hint: Any) -> Any:
     value = _plain(value)
     if os.PathLike[str] in typing.get_args(hint) and isinstance(value, str | os.PathLike):
@@ -74,8 +82,7 @@ def _checked(name: str, value: Any, hint: Any) -> Any:
     try:
         _checker(hint).validate_python(value)
     except pydantic.ValidationError:
-        kind = inspect.formatannotation(hint).replace("collections.abc.", "")
-        raise InputError(f"{name} cannot be {reprlib.repr(value)}. Its type is {kind}.") from None
+        raise InputError(f"{name} cannot be {reprlib.repr(value)}. {_wanted(hint)}") from None
     return value
 
 

@@ -24,8 +24,11 @@ class _HotRows(Record):
     group_size: _Count
 
 
-class _Module(Record):
+class _Layer(Record):
     path: str
+
+
+class _Module(_Layer):
     block: int
     shares: str = ""
     centred: bool = False
@@ -39,8 +42,7 @@ class _Activations(Record):
     paths: list[str]
 
 
-class _Trellis(Record):
-    path: str
+class _Trellis(_Layer):
     rows: int
     group_size: int
     runs: list[_Run]
@@ -53,9 +55,9 @@ class _Hadamard(Record):
     source_model_type: str = ""
     written_by: str = ""
     rotation: Literal["online", "fused", "none"]
-    modules: list[_Module]
+    modules: list[_Layer]
     activations: list[_Activations] = []
-    trellis: list[_Trellis] = []
+    trellis: list[_Layer] = []
 
 
 class _Packing(Record):
@@ -73,6 +75,9 @@ def _check_hadamard(config: Config, path: Path) -> None:
             f"reader knows 1 to {FORMAT_VERSION}. Upgrade mlx-hadamard."
         )
     record = parsed(_Hadamard, config[CONFIG_KEY], where)
+    for key, kind in ("modules", _Module), ("trellis", _Trellis):
+        for entry in config[CONFIG_KEY].get(key, ()):
+            parsed(kind, entry, f"{where}.{key}[{entry['path']}]")
     if record.base_model_type == MODEL_TYPE:
         raise InputError(f"{where}.base_model_type cannot be {MODEL_TYPE!r}.")
     if config["model_type"] != MODEL_TYPE and (record.modules or record.activations):

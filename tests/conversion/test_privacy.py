@@ -48,7 +48,7 @@ def test_nothing_private_reaches_the_output(wrapper, tmp_path, monkeypatch):
     (folder / "README.md").write_text("---\nlicense: mit\nlicense_link: /home/SECRET/terms\n---\n")
     (folder / "generation_config.json").write_text("{}")
     private = {"_name_or_path": "SECRET", "run": {"output_dir": "runs/SECRET", "data": PATHS}}
-    private["use_auth_token"] = "hf_" + 6 * "SECRET"
+    private["token"] = "hf_" + 6 * "SECRET"
     for path in folder.glob("*config.json"):
         settings = json.loads(path.read_text()) | private
         for key in {"text_config", "vision_config"} & settings.keys():

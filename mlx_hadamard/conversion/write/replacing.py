@@ -8,14 +8,8 @@ from pathlib import Path
 from ...checkpoint.files import ADAPTER_CONFIG, TEMPLATE_FOLDER
 from ...checkpoint.peft.settings import has_adapter
 from ...errors import InputError
-from .inventory import (
-    CARD,
-    digest,
-    is_read_as_the_models,
-    is_unedited,
-    listed_digests,
-    names_weights,
-)
+from . import inventory
+from .inventory import CARD
 
 
 def _entries(folder: Path) -> Iterator[str]:
@@ -39,22 +33,26 @@ def carry_over(old: Path, new: Path) -> list[str]:
     A file gets `.old` added if the new model has one of its name, or would load it as its own.
     """
     card = (old / CARD).read_bytes() if (old / CARD).is_file() else b""
-    written = listed_digests(card)
+    written = inventory.listed_digests(card)
     reserved = {TEMPLATE_FOLDER, ADAPTER_CONFIG} if _would_be_merged(old) else {TEMPLATE_FOLDER}
 
     def is_outdated(name: str) -> bool:
         if not (old / name).is_file():
             return False
-        if names_weights(name) or (name == CARD and is_unedited(card)):
+        if inventory.names_weights(name) or (name == CARD and inventory.is_unedited(card)):
             return True
-        if name in written and written[name] == digest(old / name):
+        if name in written and written[name] == inventory.digest(old / name):
             return True
         return (new / name).is_file() and filecmp.cmp(old / name, new / name, shallow=False)
 
     renamed = []
     for name in [name for name in _entries(old) if not is_outdated(name)]:
         place = name
-        while place in reserved or is_read_as_the_models(place) or os.path.lexists(new / place):
+        while (
+            place in reserved
+            or inventory.is_read_as_the_models(place)
+            or os.path.lexists(new / place)
+        ):
             place += ".old"
         (new / place).parent.mkdir(exist_ok=True)
         (old / name).rename(new / place)
