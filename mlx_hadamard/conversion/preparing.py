@@ -18,7 +18,7 @@ from .resources import check_resources
 from .solve.stages import stage_entry
 from .solve.unrounded import unrounded_entry
 from .source.opening import refuse_non_finite
-from .write.side_files import side_files
+from .write.side_files import check_side_files, side_files
 from .write.workspace import Workspace
 
 
@@ -73,6 +73,7 @@ def prepare(jobs: list[Job], works: list[Workspace]) -> list[Journal]:
     """Only rank 0 has workspaces."""
     journals = list(itertools.starmap(_journal, itertools.zip_longest(jobs, works)))
     check_machine(jobs, works[0].output.parent if works else None, sum(j.size() for j in journals))
+    check_side_files(jobs[0].original)
     check_images(jobs[0])
     for job in jobs:
         check_target(job)

@@ -72,6 +72,13 @@ def test_a_file_that_is_not_unicode_is_refused_by_name(source, tmp_path, name):
             call(folder)
 
 
+def test_a_processors_config_is_read_before_the_work(wrapper, tmp_path):
+    folder = edited(wrapper("idefics3"), tmp_path / "in")
+    (folder / "processor_config.json").write_bytes('{"a": "é"}'.encode("cp1252"))
+    with pytest.raises(InputError, match="processor_config.json is not Unicode text"):
+        convert(folder, tmp_path / "out", progress=pytest.fail)
+
+
 def test_what_mlx_lm_picks_by_the_models_type_is_kept(source, tmp_path, monkeypatch):
     defaults = {"tool_parser_type": "json_tools", "eos_token_ids": [7]}
     monkeypatch.setattr(mlx_lm.models.llama, "TOKENIZER_DEFAULTS", defaults, raising=False)

@@ -57,6 +57,13 @@ def _stop_tokens(source: Source) -> dict[str, list[int]]:
     return {"eos_token_id": sorted(stops)}
 
 
+def check_side_files(source: Source) -> None:
+    """Refuse before the work a config that only copying would read, such as a processor's."""
+    for name, path in side_files(source).items():
+        if name in _SETTINGS:
+            read_json(path)
+
+
 def copy_side_files(folder: Path, source: Source) -> None:
     for name, path in side_files(source).items():
         (folder / name).parent.mkdir(exist_ok=True)
