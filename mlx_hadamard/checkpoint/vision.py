@@ -64,6 +64,12 @@ def load_with_tower(checkpoint: Checkpoint) -> tuple[nn.Module, Any]:
             f"{checkpoint.folder} has no vision tower. Give a vision model, "
             "or a conversion of one that was made without --text-only."
         )
+    if checkpoint.adapter:
+        raise InputError(
+            f"mlx-vlm would run images without the adapter in {checkpoint.adapter.folder}. "
+            "Convert the model first, which merges it, and give the result. "
+            "To calibrate on images, merge it with PEFT's merge_and_unload."
+        )
     utils, trust = mlx_vlm("utils"), {"trust_remote_code": checkpoint.trust_remote_code}
     try:
         model = _model(checkpoint)

@@ -13,6 +13,7 @@ import seeded
 from mlx_hadamard import InputError, convert, kernels, load
 from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.checkpoint.peft import algebra
+from mlx_hadamard.checkpoint.vision import load_with_tower
 from seeded_adapters import RECORD, values, write_adapter, write_base
 from seeded_sources import TOKENS, log_probabilities
 from support.models import config_of, edited, stock, weights_of
@@ -121,6 +122,25 @@ def test_a_conversion_starts_afresh_if_the_adapter_has_changed(adapter, source, 
         convert(folder, tmp_path / "out", progress=stop, **QUICK)
     convert(adapter("orthogonal"), tmp_path / "out", **QUICK)
     assert_as_peft(load(tmp_path / "out")[0], "orthogonal")
+
+
+def test_a_conversion_keeps_the_bases_dtype(source, tmp_path):
+    folder = write_adapter(tmp_path / "tuned", source(dtype="bfloat16"), {}, PAIR)
+    convert(folder, tmp_path / "out", rotation="none", **QUICK)
+    assert {x.dtype for x in weights_of(tmp_path / "out").values()} == {mx.bfloat16}
+
+
+def test_a_tower_is_merged_too_and_never_runs_without_its_adapter(wrapper, tmp_path):
+    old, layer = wrapper("idefics3"), "vision_model.encoder.layers.0.mlp.fc1"
+    weight = weights_of(old)[f"model.{layer}.weight"]
+    a, b = [1, 8, weight.shape[1]], [2, weight.shape[0], 8]
+    layout = {f"model.{layer}.lora_A.weight": a, f"model.{layer}.lora_B.weight": b}
+    folder = write_adapter(tmp_path / "tuned", old, {}, layout)
+    convert(folder, tmp_path / "out", rotation="fused", **QUICK)
+    update = weights_of(tmp_path / "out")[f"{layer}.weight"] - weight
+    np.testing.assert_allclose(update, values(B, *b) @ values(A, *a), atol=1e-6)
+    with pytest.raises(InputError, match="without the adapter"):
+        load_with_tower(Checkpoint.open(folder))
 
 
 def test_the_base_is_never_the_output(source, tmp_path):

@@ -8,9 +8,8 @@ from ...checkpoint.hollow import shapes_only
 from ...errors import InputError
 from ...models.settings import context_limit
 from ...quant.codecs.registry import asked_scheme, codec_name
-from ...text.documents import read_documents
 from ..budget.choice import budget_bytes, reach
-from ..calibrate.corpus import is_dataset
+from ..calibrate.corpus import check_text
 from ..calibrate.sampling import cache_bytes
 from ..extras.images import image_files
 from ..job import Job
@@ -148,9 +147,8 @@ def estimate(request: Request, context: int | None) -> list[Estimate]:
             jobs = open_jobs(replace(request, model=folder), Notes(silent=True))
         except InputError as error:
             raise InputError(str(error).replace(str(folder), str(request.model))) from None
-        first, text = jobs[0], request.calibration.text
-        if text is not None and not is_dataset(text):
-            read_documents(text, first.original.tokenizer)
+        first = jobs[0]
+        check_text(first)
         image_files(first)
         for job in jobs:
             check_target(job)

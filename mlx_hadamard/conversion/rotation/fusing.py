@@ -139,6 +139,11 @@ class _Fused(Checkpoint):
     q: mx.array | None = None
     kept_gain: mx.array | None = None
 
+    def tensors(self) -> Weights:
+        """The original's, with its adapter merged. The towers come from these."""
+        assert self.original is not None
+        return self.original.tensors()
+
     def plain_model(self) -> nn.Module:
         assert self.original is not None and self.q is not None
         weights, model = (

@@ -64,15 +64,16 @@ def open_source(
     plain = checkpoint.plain_model()
     check_settings(checkpoint.config)
     stored, from_fp8 = read_weights(checkpoint.folder), bool(checkpoint.fp8_names())
-    dtype = fp8.dense_dtype(stored) if from_fp8 else main_dtype(plain)
+    widened = from_fp8 or checkpoint.adapter is not None
+    dtype = fp8.dense_dtype(stored) if widened else main_dtype(plain)
     weights = dense_weights(plain, dtype)
     if from_fp8 or any(map(scheme_of, plain.modules())):
         notes.add("The source is quantized already, so its error adds to this conversion's.")
     extras = find_extras(checkpoint, weights, notes, text_only=text_only)
     parameters = parameter_count(plain)
     wider = {name: tensor for name, tensor in weights.items() if tensor.itemsize > dtype.size}
-    # On a CPU, FP8 unpacks to float32, which is no reason to store it so.
-    precise = frozenset(name for name, x in wider.items() if not from_fp8 or x.ndim < 2)
+    # On a CPU, FP8 and merged matrices come as float32, which is no reason to store them so.
+    precise = frozenset(name for name, x in wider.items() if not widened or x.ndim < 2)
     return Source(
         name=str(model),
         checkpoint=checkpoint,
