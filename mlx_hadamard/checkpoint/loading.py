@@ -15,6 +15,7 @@ from ..kernels import mpsgraph
 from ..kvcache.installing import CacheBits, pack_caches
 from ..models.acceleration import accelerate
 from ..models.settings import Config, base_config
+from ..portable.adapters import guarded
 from ..portable.model import CONFIG_KEY, MODEL_TYPE
 from ..portable.unwrapping import FLAT_WRAPPERS, unwrapped_config, unwrapped_weights
 from ..validation import checks_arguments
@@ -23,6 +24,7 @@ from .config import read_config, with_stop_tokens
 from .files import folder_files, locate, read_weights, readable_by_transformers, weight_files
 from .headers import stored_tensors
 from .huggingface import fp8
+from .huggingface.classes import default_config
 from .huggingface.settings import for_mlx_lm
 from .huggingface.ties import FLAG, with_true_tie
 from .peft.finding import Adapter, find_adapter, joined_files, locate_base
@@ -129,18 +131,22 @@ class Checkpoint:
         return mlx_lm.utils.load_model(self.folder, lazy=True, trust_remote_code=True)[0]
 
     def model(self) -> nn.Module:
-        model = accelerate(self.plain_model(), self.config, gelu=self.gelu)
+        model = guarded(self.plain_model(), self.config, self.folder, InputError)
+        accelerate(model, self.config, gelu=self.gelu)
         mx.eval(model.parameters())
         if self.cache_bits is not None:
             pack_caches(model, self.cache_bits)
         return model
 
-    def tokenizer(self) -> TokenizerWrapper:
+    def tokenizer(self, as_type: str | None = None) -> TokenizerWrapper:
+        """With `as_type`, the one that transformers would pick if the config named that type."""
         settings: dict[str, object] = {"trust_remote_code": self.trust_remote_code}
         # transformers warns about types that it lacks, and may pick the tokenizer by the type.
         renamed = "source_model_type" in (self.config.get(CONFIG_KEY) or {})
         if renamed or (self.wrapper or self.config)["model_type"] not in CONFIG_MAPPING:
             settings["config"] = PreTrainedConfig()
+        if as_type in CONFIG_MAPPING:
+            settings["config"] = default_config(as_type)
         try:
             with readable_by_transformers(self.folder, self.files()) as folder:
                 stops = self.config.get("eos_token_id")

@@ -56,6 +56,7 @@ class _Hadamard(Record):
     written_by: str = ""
     rotation: Literal["online", "fused", "none"]
     modules: list[_Layer]
+    folded: list[str] = []
     activations: list[_Activations] = []
     trellis: list[_Layer] = []
 

@@ -19,7 +19,9 @@ from .source.packed import kept_experts
 @dataclass(frozen=True, kw_only=True)
 class Job:
     original: Source
-    source: Source  # the original, or for `--rotation fused` that with its residual stream rotated
+    # The original, or for a portable output that restated for stock mlx-lm, and with its residual
+    # stream rotated.
+    source: Source
     calibration: Calibration
     target: Target
     notes: Notes

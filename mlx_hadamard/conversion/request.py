@@ -16,6 +16,7 @@ from .notes import Notes
 from .outline import extra_bytes
 from .recipe import Calibration, Target
 from .rotation.fusing import fuse_residual
+from .source.for_stock import for_stock
 from .source.opening import Source, open_source
 
 _HEAD = "lm_head"
@@ -58,7 +59,7 @@ def _with_head_named(job: Job) -> Job:
 
 
 def _fused(job: Job) -> Source:
-    source, target, head = job.original, job.target, _head(job.original)
+    source, target, head = job.source, job.target, _head(job.original)
     if head and target.pinned(head) and not source.mxfp4_experts:
         # Fusing moves a tied embedding, by a share of the error that its own rounding will have.
         tied = isinstance(dict(source.checkpoint.plain_model().named_modules())[head], EMBEDDINGS)
@@ -75,7 +76,9 @@ def fitted(job: Job, others: Iterable[Job] = ()) -> Job:
     """`job` with its target's source and budget. If one of the `others` has an equal source, it
     gets that very one, which says that they can share their measurements."""
     job = _with_head_named(job)
-    source = _fused(job) if job.target.rotation == "fused" else job.original
+    if job.target.rotation != "online" and not job.target.act_bits:  # it will have no model file
+        job = replace(job, source=for_stock(job.original, job.dtype, job.notes))
+    source = _fused(job) if job.target.rotation == "fused" else job.source
     job = replace(job, source=next((x.source for x in others if _alike(x.source, source)), source))
     if size := job.target.size:
         bpw = 8 * max(size - extra_bytes(job), 1) / job.source.parameters

@@ -27,8 +27,7 @@ def adapter_folder(path: str | os.PathLike[str]) -> Path:
 def apply_adapter(model: nn.Module, folder: Path) -> None:
     try:
         stored = set(map(str, mx.load(str(folder / _WEIGHTS))))
-        if hasattr(model, "check_adapter"):  # before mlx-lm, which would only name a tensor
-            model.check_adapter(folder / _WEIGHTS, list(stored))
+        model.check_adapter(folder / _WEIGHTS, list(stored))  # mlx-lm would only name a tensor
         load_adapters(model, folder)
     except InputError:
         raise

@@ -13,7 +13,6 @@ from typing import NamedTuple
 import mlx.nn as nn
 
 from . import attention, feed_forward, heads, recurrent, routers
-from .heads import ALWAYS_TIED
 from .long_rope import correct_long_rope
 from .rope import ROPE_TYPES, correct_rope, rope_of_layer, ropes_of
 from .stock import (
@@ -39,7 +38,7 @@ _USUAL_ROPE = (
 )
 # In their order, each with the types of language model that may need it.
 _CORRECTIONS: dict[Correction, Collection[str]] = {
-    heads.correct_head: (*ALWAYS_TIED, "gemma3"),
+    heads.correct_head: (*heads.ALWAYS_TIED, "gemma3"),
     heads.correct_tied_scale: ("minicpm3",),
     heads.correct_embedding_scale: ("gemma3",),
     heads.correct_batch_positions: ("gpt_bigcode",),

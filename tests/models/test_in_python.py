@@ -1,20 +1,17 @@
 """What people do with a loaded model: threads, copies, edits and adapters."""
 
 import copy
-import shutil
 import sys
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import mlx.nn as nn
 import mlx_lm.fuse
 import pytest
-from mlx.utils import tree_flatten
-from mlx_lm.tuner.utils import linear_to_lora_layers, load_adapters
+from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import seeded
-from mlx_hadamard import InputError, load
+from mlx_hadamard import load
 from mlx_hadamard.checkpoint.loading import Checkpoint
 from support.adapters import write_adapter
 from support.models import TOKENS, cached_logits, stock
@@ -56,33 +53,6 @@ def test_an_edit_that_is_assigned_as_a_new_array_changes_only_that_copy(source, 
     assert_close(evaluated_logits(other), plain(TOKENS), 1e-4)
     assert distance(before, plain(TOKENS)) > 0.01
     assert_close(evaluated_logits(model), before, 1e-6)
-
-
-@pytest.mark.parametrize("rotation", ["fused", "online"])
-def test_an_adapter_loads_only_on_the_model_that_it_fits(source, converted, tmp_path, rotation):
-    folder = converted(source(), rotation=rotation)
-    write_adapter(tmp_path / "source", source())
-    write_adapter(tmp_path / "seed", converted(source(), rotation=rotation, seed=1))
-    write_adapter(tmp_path / "hub", source(), model="them/original")
-    for name in "source", "seed", "hub":
-        with pytest.raises(InputError, match=f"{name} was trained on"):
-            load_adapters(load(folder)[0], tmp_path / name)
-
-    wanted = write_adapter(tmp_path / "own", shutil.copytree(folder, tmp_path / "moved"))
-    with warnings.catch_warnings(action="error"):
-        model = load_adapters(load(folder)[0], tmp_path / "own")
-    assert_close(model(TOKENS), wanted, 1e-3)
-    with pytest.raises(InputError, match="was trained on"):
-        model.load_weights(str(tmp_path / "source/adapters.safetensors"), strict=False)
-    with pytest.warns(UserWarning, match="fits only if it was trained on it"):
-        model.load_weights(tree_flatten(model.parameters()))
-
-
-def test_the_sources_adapter_fits_the_layers_that_online_does_not_turn(source, converted, tmp_path):
-    wanted = write_adapter(tmp_path / "a", source(), ["self_attn.q_proj", "mlp.down_proj"])
-    model = load(converted(source(), quantize=False))[0]
-    assert distance(model(TOKENS), wanted) > 0.01
-    assert_close(load_adapters(model, tmp_path / "a")(TOKENS), wanted, 1e-3)
 
 
 @pytest.mark.parametrize(

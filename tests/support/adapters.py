@@ -1,17 +1,19 @@
 import json
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
+from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from mlx_hadamard.checkpoint.loading import Checkpoint
+from mlx_hadamard.portable.adapters import guarded
 from support.models import TOKENS
 from support.oracle import normal
 
 
 def write_adapter(folder, trained_on, keys=None, **recorded):
     """What `mlx_lm.lora` saves. Returns the logits of `trained_on` with the adapter."""
-    model = Checkpoint.open(trained_on).plain_model().freeze()
+    checkpoint = Checkpoint.open(trained_on)
+    model = guarded(checkpoint.plain_model(), checkpoint.config, trained_on).freeze()
     settings = {"rank": 4, "scale": 2.0, "dropout": 0.0, "keys": keys}
     linear_to_lora_layers(model, 1, settings)
     shapes = {name: x.shape for name, x in tree_flatten(model.trainable_parameters())}
@@ -20,4 +22,4 @@ def write_adapter(folder, trained_on, keys=None, **recorded):
     mx.save_safetensors(str(folder / "adapters.safetensors"), weights)
     config = {"model": str(trained_on), "num_layers": 1, "lora_parameters": settings} | recorded
     (folder / "adapter_config.json").write_text(json.dumps(config))
-    return model.load_weights(list(weights.items()), strict=False)(TOKENS)
+    return model.update(tree_unflatten(list(weights.items())))(TOKENS)

@@ -5,7 +5,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from ...models.settings import Config, base_config, text_config
-from ...portable.corrections import ALWAYS_TIED, language_kind
+from ...portable.heads import ALWAYS_TIED
+from ...portable.stock import language_kind
 from ..headers import same_tensor, stored_tensors
 from .classes import default_config, language_class
 

@@ -13,6 +13,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ... import kernels
+from ...checkpoint.config import read_json
 from ...checkpoint.huggingface.settings import for_mlx_lm
 from ...checkpoint.loading import Checkpoint
 from ...errors import InputError, some
@@ -33,7 +34,9 @@ _WITHOUT_SCALES = {
     "scale_attn_weights": True,
     "scale_attn_by_inverse_layer_idx": False,
 }
-_MAGNITUDE_TOLERANCE = 2e-5
+_MAGNITUDE_TOLERANCE = 2e-4  # a twentieth of the step of bfloat16, in which it is applied
+# Tokenizers of one vocabulary differ in where they cut spaces, digits, capitals and marks.
+_SAMPLE = " It's  1234567.5 km;\r\n\n\tHTTPServer.get_all(x) / 'WE'LL' café हिन्दी ที่นี่ 日本語  "
 
 
 def _set_rope(settings: Config, rope: Config) -> None:
@@ -137,12 +140,22 @@ def _refuse(runtime: str, keys: set[str], also: str = "") -> InputError:
     )
 
 
+def _check_tokenizer(source: Source) -> None:
+    """The output's type may not be the source's, and transformers may pick a tokenizer by it."""
+    checkpoint, kind = source.checkpoint, source.checkpoint.config["model_type"]
+    if source.extras.towers or read_json(checkpoint.folder / "config.json")["model_type"] == kind:
+        return
+    if checkpoint.tokenizer(kind).encode(_SAMPLE) != source.tokenizer.encode(_SAMPLE):
+        raise _refuse("mlx-lm", {"tokenizer_class"})
+
+
 def for_stock(source: Source, dtype: mx.Dtype, notes: Notes) -> Source:
     """`dtype` is the output's."""
     checkpoint, towers = source.checkpoint, bool(source.extras.towers)
     old = checkpoint.config
     if towers and old["model_type"] in ALWAYS_TIED_IN_MLX_VLM and not old["tie_word_embeddings"]:
         raise _refuse("mlx-vlm", {"tie_word_embeddings"}, ", with mlx-lm")
+    _check_tokenizer(source)
     if not (keys := corrected(old).keys - _NOT_SETTINGS):
         return source
     new = _restated(old)

@@ -7,7 +7,6 @@ from typing import Any
 
 import mlx.core as mx
 from mlx_lm.utils import _encode_tagged_floats
-from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
 from ...checkpoint.config import read_json
 from ...checkpoint.files import INDEX
@@ -38,16 +37,6 @@ def _restated(settings: Config, dtype: mx.Dtype) -> Config:
     kept = {key: value for key, value in settings.items() if key not in _STALE_KEYS}
     inner = {key: _restated(kept[key], dtype) for key in _SUBCONFIGS if kept.get(key)}
     return kept | inner | {key: name for key in ("dtype", "torch_dtype") if key in kept}
-
-
-def _note_other_tokenizer(job: Job, stated_type: str) -> None:
-    kind = job.source.checkpoint.config["model_type"]
-    used = type(job.source.tokenizer._tokenizer).__name__
-    if kind != stated_type and TOKENIZER_MAPPING_NAMES.get(kind) != used:
-        job.notes.add(
-            f"mlx-lm knows {stated_type} only as {kind}. For that type, other runtimes may pick "
-            f"another tokenizer than {used}, and cut a text differently."
-        )
 
 
 def write_config(
@@ -87,8 +76,6 @@ def write_config(
         ]
     if manifest or inputs:
         config |= {"model_type": MODEL_TYPE, "model_file": MODEL_FILE}
-    elif wrapper is None:
-        _note_other_tokenizer(job, stated_type)
     if wrapper is not None:
         config = wrapped(config, _restated(wrapper, dtype))
     if job.source.extras.wrapper:
