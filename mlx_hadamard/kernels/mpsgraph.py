@@ -23,6 +23,7 @@ import mlx.nn as nn
 
 from ..errors import InputError
 from .cpu.buffers import Pins, address
+from .reference import FUNCTIONS
 from .selfcheck import Results, noise, trusted
 from .tracing import transforming
 
@@ -154,4 +155,4 @@ def gelu(x: mx.array) -> mx.array:
     fits = x.size and x.dtype in _DATA_TYPES and not transforming()
     if fits and trusted("MPSGraph GELU", ("mpsgraph", x.dtype), trial):
         return unchecked_gelu(x)
-    return nn.gelu_approx(x.astype(mx.float32)).astype(x.dtype)
+    return FUNCTIONS["gelu_tanh"](x.astype(mx.float32)).astype(x.dtype)

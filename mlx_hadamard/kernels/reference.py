@@ -1,6 +1,5 @@
 """Every operation in plain MLX. These define what the tuned kernels must compute."""
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -28,13 +27,23 @@ from .operands import (
     Rotation,
     Scheme,
 )
+from .tracing import shapeless
 from .viterbi import trellis_sweep as trellis_sweep
 
-FUNCTIONS = {"silu": nn.silu, "gelu": nn.gelu, "gelu_tanh": nn.gelu_approx}
 _WIDENED_WHOLE, _WIDENED_AT_ONCE = 1 << 25, 1 << 20  # weights
 
 
-@functools.partial(mx.compile, shapeless=True)
+@shapeless
+def _gelu_tanh(x: mx.array) -> mx.array:
+    """MLX's own is long enough to meet the fault that `shapeless` avoids."""
+    t = mx.clip(x, -10, 10)  # beyond this tanh is ±1, and the cube could overflow
+    return 0.5 * x * (1 + mx.tanh(math.sqrt(2 / math.pi) * (t + 0.044715 * t**3)))
+
+
+FUNCTIONS = {"silu": nn.silu, "gelu": nn.gelu, "gelu_tanh": _gelu_tanh}
+
+
+@shapeless
 def _gate(gate: mx.array, up: mx.array, function: str) -> mx.array:
     return FUNCTIONS[function](gate.astype(mx.float32)) * up
 

@@ -90,6 +90,16 @@ def transforming() -> bool:
     return _detector()() and not _inference.get()
 
 
+def shapeless(function: Callable[..., mx.array]) -> Callable[..., mx.array]:
+    """`mx.compile(function, shapeless=True)`, but only outside transformations.
+
+    First called inside one, on arrays that it does not trace, MLX compiles their shapes in and
+    keeps that for every later call. So `function` must call nothing long that is compiled so.
+    """
+    compiled = mx.compile(function, shapeless=True)
+    return lambda *args: (function if _detector()() else compiled)(*args)
+
+
 def derived(y: mx.array | None, inputs: tuple[mx.array, ...], backward: Callable[..., Any]) -> Any:
     """`y`, which a kernel made of `inputs`. `backward` turns its gradient into theirs."""
     if y is None:
