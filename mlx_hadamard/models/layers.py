@@ -53,6 +53,8 @@ class _Remembering(nn.Module):
         arrays, edits, operands = self.__dict__.get("_remembered", ((), None, None))
         same = len(arrays) == len(self) and all(map(operator.is_, arrays, self.values()))
         if not same or edits.happened():
+            if edits is not None:
+                edits.lay_out()
             operands = matrix_of(self), rotation_of(self), _hot_matrix_of(self)
             self.__dict__["_remembered"] = tuple(self.values()), Edits(self.values()), operands
         return operands

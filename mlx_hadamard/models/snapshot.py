@@ -57,6 +57,12 @@ class Edits:
     def happened(self) -> bool:
         return [*map(_value, self._words)] != self._pointers
 
+    def lay_out(self) -> None:
+        """Make the edited arrays contiguous. `x[:] = 0` leaves a broadcast, which CUDA refuses."""
+        for x, word, pointer in zip(self._arrays, self._words, self._pointers or (), strict=False):
+            if word.value != pointer:
+                x[...] = mx.contiguous(x)
+
 
 class Snapshot:
     """Tells whether any module or array below `root` has been replaced, as LoRA and training do,

@@ -12,6 +12,7 @@ _quantized_matmul = mx.quantized_matmul
 
 
 def quantized_matmul(x, weight, scales, biases, transpose, *packing, **named):
+    scales = mx.contiguous(scales)  # it refuses a broadcast
     if transpose and scales.shape[-1] > 1:  # the rest raises an error, or is wrong on Hopper
         return _quantized_matmul(x, weight, scales, biases, True, *packing, **named)
     dense = mx.dequantize(weight, scales, biases, *packing, **named)
