@@ -4,16 +4,11 @@ import pytest
 
 from mlx_hadamard import convert, kernels, load
 from mlx_hadamard.conversion.refine import distill, selection
-from support.models import cached_logits, mean_kl, stock, weights_of
+from support.models import PROSE, cached_logits, mean_kl, stock, weights_of
 from support.oracle import assert_close
 
 SETTINGS = dict(bits=3, calibration_tokens=1024)
 RANDOM = mx.array(np.random.default_rng(0).integers(4, 260, (4, 250)))
-PROSE = (  # it shares no word with the calibration text
-    "When spring came, their oldest boat was hauled ashore for mending. Nobody had expected its "
-    "timbers to last another winter, yet only three needed replacing, and those were near her "
-    "stern, where rain collects under coiled ropes every autumn."
-)
 
 
 def error(folder, original, tokens=None):

@@ -16,6 +16,7 @@ from mlx_hadamard.conversion.calibrate import sensitivity
 from mlx_hadamard.models.fast_path import FastDecoderLayer
 from mlx_hadamard.models.layers import TunedLinear
 from support.models import (
+    PROSE,
     TEXT,
     TOKENS,
     cached_logits,
@@ -98,12 +99,12 @@ def test_fast_takes_no_gradient(source, text, tmp_path, monkeypatch):
     assert convert(source(), tmp_path / "out", bpw=4.5, **settings).kl < 0.02
 
 
-def test_best_is_closer_than_default(source, converted):
+def test_best_is_closer_than_default_on_unseen_prose(source, converted):
     folder = source(dtype="bfloat16")
     outputs = (converted(folder, mode="trellis", bits=2, effort=e) for e in ("default", "best"))
     original, tokenizer = load(folder)
-    alike = mx.array([tokenizer.encode(" ".join(TEXT.split(" ")[::-1]))[:250]])
-    default, best = (mean_kl(original, load(each)[0], alike) for each in outputs)
+    unseen = mx.array([tokenizer.encode(PROSE)])
+    default, best = (mean_kl(original, load(each)[0], unseen) for each in outputs)
     assert best < 0.9 * default
 
 
@@ -195,6 +196,7 @@ def test_the_loaded_model_takes_the_memory_of_its_files(source, converted):
         source(hidden_size=256, intermediate_size=1024, num_hidden_layers=1), mode="trellis", bits=2
     )
     gc.collect()
+    mx.synchronize()  # or a GPU would still hold what earlier work used
     before = mx.get_active_memory()
     model = Checkpoint.open(folder).model()
     mx.eval(cached_logits(model, TOKENS[:1], 22))

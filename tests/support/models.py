@@ -12,6 +12,11 @@ from support.oracle import kl
 
 _SENTENCE = "the a café river quietly 7 über measures, stone. Light falls on\nwide fields {x} of"
 TEXT = " ".join(np.random.default_rng(0).choice(_SENTENCE.split(" "), 600)) + "\n"
+PROSE = (  # it shares no word with TEXT
+    "When spring came, their oldest boat was hauled ashore for mending. Nobody had expected its "
+    "timbers to last another winter, yet only three needed replacing, and those were near her "
+    "stern, where rain collects under coiled ropes every autumn."
+)
 OLD_ROPE = dict(rope_parameters=None, rope_theta=500.0)  # the only form that mlx-lm reads
 TOKENS = mx.array([[4 + byte for byte in TEXT.encode()[:24]], list(range(230, 254))])
 
