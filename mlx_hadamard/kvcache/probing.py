@@ -48,7 +48,8 @@ class Probe(KVCache):
         self, q: mx.array, k: mx.array, v: mx.array, scale: float, mask: Mask, softcap: float
     ) -> mx.array:
         self._found.append(_magnification(q, k, scale, knows_queries=True))
-        return kernels.attention(q, *super().update_and_fetch(k, v), scale, mask, softcap)
+        k, v = super().update_and_fetch(k, v)
+        return kernels.attention(q, k, v, scale, mask, softcap)
 
     def overhear(self, q: mx.array, k: mx.array, scale: float, mask: Mask) -> None:
         """A call of MLX's attention counts if it reads these keys, or is the first after them."""
