@@ -183,7 +183,8 @@ def correct_rope(model: nn.Module, config: Config) -> set[str]:
         for module in layer.modules():
             if layout := _layout(module.get("rope"), kind, settings):
                 exact = ExactRope(*layout, rope, context or 1)
-                if not exact.agrees_with(module.rope):
+                agrees = exact.agrees_with(module.rope)
+                if not agrees or exact.kind == "dynamic":  # mlx-lm's takes one offset for all rows
                     module.rope = exact
-                    keys.add("rope_parameters")
+                    keys.add("batches" if agrees else "rope_parameters")
     return keys

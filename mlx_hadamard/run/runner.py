@@ -8,6 +8,7 @@ import mlx.nn as nn
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from .. import kernels
 from ..kvcache.cache import RotatedKVCache
 from ..kvcache.installing import leaves
 from .decoding import Batch, Cache, Decoder, Text, compute
@@ -32,7 +33,18 @@ class Runner:
         self.packed = any(isinstance(layer, RotatedKVCache) for layer in layers)
         self.plain = _plain(layers) and (not draft or _plain(make_prompt_cache(draft.model)))
         self.run_length = _PACKED_RUN if self.packed else _RUN
-        self.batches = all(hasattr(layer, "merge") for layer in layers)
+
+    @cached_property
+    def batches(self) -> bool:
+        """Some caches cannot be merged, and some architectures take one position for all rows."""
+        tokens = mx.zeros((2, 1), mx.int32)
+        try:
+            with kernels.reference_only():  # lazily
+                self.model(tokens[:1], cache=(cache := make_prompt_cache(self.model)))
+                self.model(tokens, cache=[layer.merge([layer, layer]) for layer in cache])
+        except (AttributeError, TypeError, ValueError):
+            return False
+        return True
 
     @cached_property
     def vocabulary_size(self) -> int:

@@ -8,24 +8,26 @@ import seeded
 import ways
 from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.portable.recurrent import READS_PADDING
+from mlx_hadamard.run.runner import Runner
 from support.models import TOKENS
 from support.oracle import assert_close
 from sweep_architectures import small_config
 
 _CHANGES = {
     "falcon_mamba": dict(model_type="falcon_mamba"),
+    "llama": dict(rope_parameters=dict(rope_type="dynamic", rope_theta=500.0, factor=2.0)),
     "granitemoehybrid": dict(layer_types=["mamba", "attention"] * 2),
 }
 
 
 def plain_model(folder, kind):
-    config = small_config(kind.removeprefix("falcon_") if kind == "falcon_mamba" else kind)
+    config = small_config("mamba" if kind == "falcon_mamba" else kind)
     return Checkpoint.open(
         seeded.write_model(folder, config | _CHANGES.get(kind, {}))
     ).plain_model()
 
 
-@pytest.mark.parametrize("kind", [*READS_PADDING, "gemma2", "gpt_bigcode", "plamo3"])
+@pytest.mark.parametrize("kind", [*READS_PADDING, "gemma2", "gpt_bigcode", "llama", "plamo3"])
 def test_one_pass_cached_decoding_and_a_batch_agree(tmp_path, kind):
     model = plain_model(tmp_path / "tiny", kind)
     errors = ways.errors(model, TOKENS[:1], model(TOKENS[:1]))
@@ -41,3 +43,11 @@ def test_a_state_skips_padding_on_the_left_too(tmp_path):
     found = model(TOKENS[:, 8:9], cache=cache)
     assert_close(found[1], model(TOKENS[1:, 5:9])[0, -1:], 1e-4)
     assert_close(found[0], model(TOKENS[:1, :9])[0, -1:], 1e-4)
+
+
+def test_a_model_that_fails_in_a_batch_is_not_given_one(source, tmp_path):
+    tokenizer = Checkpoint.open(source()).tokenizer()
+    model = plain_model(tmp_path / "tiny", "gpt_bigcode")
+    assert Runner(model, tokenizer, None, None).batches
+    model.transformer.__class__ = type(model.transformer).__bases__[-1]  # mlx-lm's own again
+    assert not Runner(model, tokenizer, None, None).batches
