@@ -47,6 +47,7 @@ from sweep_cases import LENGTH, VOCABULARY, Config, moved_settings, small_settin
 
 TOKENS = np.random.default_rng(0).integers(4, VOCABULARY, (1, LENGTH))
 MOST_ERROR = 1e-4  # of the logits, relative to their size
+MOST_PORTABLE_ERROR = 1e-3  # stock mlx-lm may have GELU for its tanh form, or the reverse
 MOST_PARAMETERS = 5_000_000
 RESULTS = ("matches", "refused", "WARNS", "UNNAMED", "WRONG")
 # Types that this package reads as another one.
@@ -178,7 +179,8 @@ def judge(name: str, folder: Path, converted: bool) -> Row:
             return {"result": "WRONG", "said": f"{type(crash).__name__}: {first_line(crash)}"}
     said = " ".join(str(each.message) for each in caught if each.category is UserWarning)
     not_portable = errors.pop("not portable", [])
-    right = all(error < MOST_ERROR for error in errors.values())
+    most = dict.fromkeys(errors, MOST_ERROR) | {"portable": MOST_PORTABLE_ERROR}
+    right = all(error < most[way] for way, error in errors.items())
     result = "WARNS" if said else "matches" if right else "WRONG"
     return {"result": result, "errors": errors, "not portable": not_portable, "said": said}
 

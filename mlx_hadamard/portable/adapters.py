@@ -83,9 +83,8 @@ class _ChecksAdapters(nn.Module):
         if isinstance(file_or_weights, str | os.PathLike):
             file, names = Path(file_or_weights), list(map(str, mx.load(str(file_or_weights))))
         else:  # mlx-lm's `load_adapters` passes on only the tensors. Their folder is its argument.
-            calls = (
-                x for x, _ in traceback.walk_stack(None) if x.f_code.co_name == "load_adapters"
-            )
+            frames = (frame for frame, _ in traceback.walk_stack(None))
+            calls = (frame for frame in frames if frame.f_code.co_name == "load_adapters")
             folder = next((call.f_locals.get("adapter_path") for call in calls), None)
             file = folder and Path(folder, "adapters.safetensors")
             names = [name for name, _ in file_or_weights]

@@ -172,8 +172,7 @@ class _RotatedAdapter(nn.Module):
             self.lora_a = rotate(trained, inverse, base.block)
         else:  # (width, rank)
             self.lora_a = rotate(trained.T, inverse, base.block).T
-        fused = super().fuse(dequantize)
-        self.lora_a = trained
+        fused, self.lora_a = super().fuse(dequantize), trained
         return dressed(fused, base)
 
 
@@ -181,17 +180,12 @@ def _is_unpacked(new: nn.Module, old: nn.Module) -> bool:
     """Whether `new` holds just the weights of the packed layer `old`."""
     if "scales" not in old or "scales" in new or "weight" not in new:
         return False
-    packed = old.weight, old.scales, old.get("biases")
-    return bool(
-        mx.array_equal(new.weight, mx.dequantize(*packed, old.group_size, old.bits, old.mode))
-    )
+    packed = old.weight, old.scales, old.get("biases"), old.group_size, old.bits, old.mode
+    return bool(mx.array_equal(new.weight, mx.dequantize(*packed)))
 
 
 class _KeepsTransforms(nn.Module):
-    """Mixin for a model and its decoder layers, whose layers mlx-lm's tools swap for others.
-
-    Those tools take a layer's stored weights for its real ones, and know of no transform.
-    """
+    """Mixin for a model and its decoder layers. mlx-lm's tools swap layers, and know of no T."""
 
     def update_modules(self, modules: dict[str, Any], *args: Any, **kwargs: Any) -> nn.Module:
         current = dict(self.named_modules())

@@ -62,7 +62,7 @@ def listed_layer(modules: dict[str, nn.Module], path: str) -> nn.Module:
 
 def attach_rounding(model: nn.Module, config: Config) -> None:
     modules = dict(model.named_modules())
-    for record in config[CONFIG_KEY]["activations"]:
+    for record in config[CONFIG_KEY].get("activations", ()):
         scheme = record["bits"], record["group_size"], record["mode"]
         for path in record["paths"]:
             width = listed_layer(modules, path).weight.shape[-1]

@@ -12,11 +12,8 @@ def scaled(x: mx.array, multiplier: mx.array) -> mx.array:
 
 
 def rotate(x: mx.array, multiplier: mx.array, block: int, transposed: bool = False) -> mx.array:
-    """`(x * multiplier) @ H`, or `(x @ H) * multiplier` if transposed, computed in float32.
-
-    H is block diagonal, with orthonormal Sylvester blocks. `block` must be a power of two that
-    divides the width: MLX corrupts memory at some other sizes instead of raising.
-    """
+    """`(x * multiplier) @ H`, or `(x @ H) * multiplier`. H has orthonormal Sylvester blocks."""
+    # `block` must be a power of two that divides the width, or MLX may corrupt memory.
     if block == 1 or x.size == 0:
         return scaled(x, multiplier).astype(x.dtype)
     y = x.astype(mx.float32) if transposed else scaled(x, multiplier)

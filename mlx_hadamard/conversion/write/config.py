@@ -81,6 +81,7 @@ def write_config(
     if job.source.extras.wrapper:
         config = job.source.extras.wrapper.respelled(config)
     if manifest or inputs:
-        (folder / MODEL_FILE).write_text(model_file_source(config), encoding="utf-8")
+        code = model_file_source(config, float32=dtype == mx.float32)
+        (folder / MODEL_FILE).write_text(code, encoding="utf-8")
     write_json(folder / INDEX, index)
     write_json(folder / "config.json", without_local_paths(config))

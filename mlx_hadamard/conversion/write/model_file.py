@@ -13,8 +13,9 @@ from ... import portable
 from ...models.settings import Config
 from ...portable.assembly import layer_steps
 from ...portable.corrections import corrected
+from ...portable.cuda import split_products_on_cuda
 from ...portable.layers import keep_transforms
-from ...portable.model import CONFIG_KEY, architecture_config
+from ...portable.model import CONFIG_KEY, Step, architecture_config
 from ...portable.unwrapping import FLAT_WRAPPERS, unwrapped_config
 
 MODEL_FILE = "hadamard_model.py"
@@ -129,8 +130,8 @@ def _listed(steps: Iterable[Any], *more: str) -> str:
     return f"[{', '.join([*(step.__name__ for step in steps), *more])}]"
 
 
-def _for_mlx_vlm(config: Config) -> list[str]:
-    steps = _listed(layer_steps(config), "hide_layers")
+def _for_mlx_vlm(config: Config, own: list[Step]) -> list[str]:
+    steps = _listed(own, "hide_layers")
     if "trellis" not in config[CONFIG_KEY]:
         return [f"return assembled(args.config, vision_model, {steps})"]
     return [
@@ -140,11 +141,11 @@ def _for_mlx_vlm(config: Config) -> list[str]:
     ]
 
 
-def _for_mlx_lm(config: Config) -> list[str]:
+def _for_mlx_lm(config: Config, own: list[Step]) -> list[str]:
     flat = architecture_config(config)["model_type"] in FLAT_WRAPPERS
     lines = [f"config = {'unwrapped_config(args.config)' if flat else 'args.config'}"]
     found = corrected(architecture_config(unwrapped_config(config) if flat else config))
-    steps, build = [*found.corrections, keep_transforms, *layer_steps(config)], found.build.__name__
+    steps, build = [*found.corrections, keep_transforms, *own], found.build.__name__
     if "trellis" in config[CONFIG_KEY]:
         lines += [
             f"steps = {_listed(steps, 'unpack_when_loaded')}",
@@ -157,13 +158,22 @@ def _for_mlx_lm(config: Config) -> list[str]:
     return [*lines, f"return guarded({model}, config, Path(__file__).parent)"]
 
 
-def model_file_source(config: Config) -> str:
-    """`config` is the checkpoint's, as it is written."""
-    has_tower, body = bool(config.get("vision_config")), _for_mlx_lm(config)
+def _has_wide_groups(config: Config) -> bool:
+    usual = config.get("quantization") or {}
+    schemes = (x for x in (usual, *usual.values()) if isinstance(x, dict))
+    return any(scheme.get("group_size", 0) > 64 for scheme in schemes)
+
+
+def model_file_source(config: Config, float32: bool = False) -> str:
+    """`config` is the checkpoint's, as it is written, and its weights may be in `float32`."""
+    own = layer_steps(config)
+    if float32 and _has_wide_groups(config):
+        own.append(split_products_on_cuda)
+    has_tower, body = bool(config.get("vision_config")), _for_mlx_lm(config, own)
     if has_tower:
         body[:0] = [
             "if isinstance(args, ModelConfig):",
-            *(f"    {x}" for x in _for_mlx_vlm(config)),
+            *(f"    {x}" for x in _for_mlx_vlm(config, own)),
         ]
     entry = "\n    ".join(["def Model(args: ModelArgs) -> nn.Module:", *body]) + "\n"
     return _with_needs(entry if has_tower else f"{_NO_TOWER}\n{entry}", has_tower)
