@@ -60,7 +60,7 @@ class Job:
 
     @property
     def takes_gradients(self) -> bool:
-        """Whether the source's sensitivity is measured, which needs the whole model in memory."""
+        """Whether the source's sensitivity is measured."""
         if self.target.scheme and codec_of(self.target.scheme).weighs_rows:
             return self.calibration.effort != "fast"
         return bool(self.target.bpw)

@@ -10,6 +10,7 @@ from ..models.settings import context_limit
 from ..quant import feedback
 from .calibrate import sampling
 from .calibrate.layerwise import windows_at_once
+from .calibrate.statistics import SAMPLE_TOKENS
 from .job import Job
 from .reading import TEXT
 from .recipe import EFFORTS
@@ -93,16 +94,22 @@ def _solving_layers(sizes: Sizes, tokens: int) -> float:
     return max([start, *(_solving(sizes, stage, tokens) for stage in layers)])
 
 
-def _backward_pass(sizes: Sizes, window: int) -> float:
-    layout = sizes.job.source.layout
-    inside = [path for path in layout.shapes if layout.stage_of(path)]
-    return window * (2 * sizes.computed * sizes.values(inside) + 4 * 4 * layout.vocabulary)
+def _backward_pass(sizes: Sizes, paths: list[str], window: int) -> float:
+    """What it keeps of these layers, for one window."""
+    return window * 2 * sizes.computed * sizes.values(paths)
+
+
+def _through_logits(sizes: Sizes, window: int) -> float:
+    return window * 4 * 4 * sizes.job.source.layout.vocabulary
 
 
 def _measuring(sizes: Sizes) -> float:
     """The gradients. A budget's trial pass is no larger than the solving that follows it."""
-    gradients = _backward_pass(sizes, min(sizes.window, _GRADIENT_WINDOW))
-    return max(_making_sampler(sizes), sampling.sampler_bytes(sizes.job.source) + gradients)
+    layout, window = sizes.job.source.layout, min(sizes.window, _GRADIENT_WINDOW)
+    stream = 3 * min(sizes.job.calibration.tokens, SAMPLE_TOKENS) * layout.width * sizes.computed
+    layers = map(sizes.paths, layout.decoder_layers)
+    inside = [_held(sizes, paths) + 4 * _backward_pass(sizes, paths, window) for paths in layers]
+    return stream + max(_held(sizes, sizes.paths("")) + _through_logits(sizes, window), *inside)
 
 
 def _verifying(sizes: Sizes) -> float:
@@ -133,7 +140,9 @@ def _refining(sizes: Sizes) -> float:
     models = sizes.packed * (source.parameters + sizes.weights(list(refitted)))
     original = sampling.sampler_bytes(source) if sampling.held_whole(source) else 0
     # Each trained value has an offset, a gradient, Adam's two moments, and its moved copy.
-    training = 5 * trained_size(sizes.job) + _backward_pass(sizes, sizes.window)
+    inside = [path for path in source.layout.shapes if source.layout.stage_of(path)]
+    training = 5 * trained_size(sizes.job) + _through_logits(sizes, sizes.window)
+    training += _backward_pass(sizes, inside, sizes.window)
     training *= sizes.job.calibration.refines
     return max(refitting, models + max(original + training, _verifying(sizes)))
 

@@ -40,7 +40,7 @@ def _solve(outputs: list[tuple[Job, Journal]], corpus: Corpus) -> None:
     """These have one source. What the first measures of it, the others find in the journal."""
     shared, plans = SharedJournal([journal for _, journal in outputs]), []
     for job, journal in outputs:
-        sensitivity, allotted = recall_sensitivity(job, corpus.calibration, shared), {}
+        sensitivity, allotted = recall_sensitivity(job, corpus.calibration, shared, journal), {}
         if job.target.bpw:
             costs = recall_costs(job, corpus.calibration, sensitivity, shared)
             allotted = choose_allotments(costs, job)

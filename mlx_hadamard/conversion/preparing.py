@@ -63,10 +63,8 @@ def check_target(job: Job) -> None:
 def check_machine(jobs: list[Job], folder: Path | None, kept: int) -> None:
     """`folder` is where this rank writes, if it does. `kept` bytes are written there already."""
     check_resources(jobs, folder, kept)
-    for job in jobs:
-        if job.calibration.text is None or job.takes_gradients:
-            also = f", and {job.without_gradients}" * job.takes_gradients
-            check_sampler(job.original, f"Give --calibration FILE{also}")
+    if jobs[0].calibration.text is None:
+        check_sampler(jobs[0].original)
 
 
 def prepare(jobs: list[Job], works: list[Workspace]) -> list[Journal]:

@@ -10,6 +10,7 @@ from mlx.utils import tree_flatten
 
 from .. import kernels
 from ..portable.layers import TRANSFORM_TENSORS
+from .delta_rule import chunk_delta_rules
 from .fast_path import install_fast_path
 from .layers import remember_operands, tune_layers
 from .settings import Config, base_config
@@ -47,6 +48,7 @@ def accelerate(
 ) -> nn.Module:
     """Put a plain model on the kernels."""
     tune_layers(model, kernels.compute_dtype(main_dtype(model)))
+    chunk_delta_rules(model)
     install_fast_path(model, base_config(config), merged, gelu)
     if merged:
         remember_operands(model)

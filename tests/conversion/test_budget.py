@@ -5,13 +5,11 @@ from mlx_lm.utils import dequantize_model
 
 from measuring import in_float32
 from mlx_hadamard import InputError, convert, kernels, load
-from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.conversion.budget import costs
-from mlx_hadamard.conversion.calibrate.sensitivity import Sensitivity, measure_sensitivity
-from mlx_hadamard.progress import silent
+from mlx_hadamard.conversion.calibrate.sensitivity import Sensitivity
 from mlx_hadamard.quant.codecs.protocol import Use
 from support.models import TOKENS, cached_logits, config_of, edited, mean_kl, stock, weights_of
-from support.oracle import assert_close, kl, normal, wide
+from support.oracle import assert_close, normal, wide
 
 HOT_ROWS = "model.embed_tokens.hot_rows"
 
@@ -98,22 +96,6 @@ def test_damaged_hot_rows_are_refused(hot, tmp_path, damage):
     folder = edited(hot[1], tmp_path / "in", lambda w: w.update({HOT_ROWS: damage(w[HOT_ROWS])}))
     with pytest.raises(InputError, match=HOT_ROWS):
         load(folder)
-
-
-def test_sensitivity_predicts_the_kl_of_added_noise(source):
-    path, windows = (
-        "model.layers.0.mlp.down_proj",
-        np.random.default_rng(0).integers(4, 260, (8, 128)),
-    )
-    found = measure_sensitivity(Checkpoint.open(source()).plain_model(), [path], windows, 0, silent)
-    model = Checkpoint.open(source()).plain_model()
-    exact, layer = model(mx.array(windows)), model.layers[0].mlp.down_proj
-    layer.bias = 0.01 * mx.random.normal((8, 128, 128), key=mx.random.key(0))
-    layer.__class__ = type(
-        "Noisy", (type(layer),), {"__call__": lambda s, x: x @ s.weight.T + s.bias}
-    )
-    measured = kl(exact, model(mx.array(windows))).mean()
-    assert found.outputs[path].mean() * 128 * 0.01**2 / 2 == pytest.approx(measured, rel=0.15)
 
 
 @pytest.mark.parametrize(

@@ -199,7 +199,7 @@ def test_sinks_get_gradients_where_metal_has_none(mac, source, quick, tmp_path, 
 @pytest.mark.filterwarnings("ignore:.*did not help")
 @pytest.mark.parametrize(
     ("module", "name", "settings"),
-    [(sensitivity, "measure_sensitivity", {"bpw": 6}), (selection, "distill", {"effort": "best"})],
+    [(sensitivity, "backward_pass", {"bpw": 6}), (selection, "distill", {"effort": "best"})],
 )
 def test_a_missing_gradient_is_a_note_and_a_lack_of_memory_is_not(
     source, quick, tmp_path, monkeypatch, module, name, settings

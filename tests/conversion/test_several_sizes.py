@@ -37,7 +37,7 @@ def calls(monkeypatch):
         monkeypatch.setattr(module, name, watched)
 
     watch(corpus, "sample")
-    watch(sensitivity, "measure_sensitivity")
+    watch(sensitivity, "backward_pass")
     watch(costs, "measure_costs")
     watch(stages, "visit_stages")
     watch(stages, "rotate_stage", lambda stage, _, job: (stage.path, job.target.scheme.bits))
@@ -48,7 +48,7 @@ def calls(monkeypatch):
 def test_each_size_is_what_its_own_run_writes_and_all_is_measured_once(source, tmp_path, calls):
     results = convert(source(), tmp_path / "set", bits=[3], bpw=[6.5, 8], **QUICK)
     measured = [name for name in calls if isinstance(name, str)]
-    assert measured == ["sample", "measure_sensitivity", "measure_costs", "visit_stages"]
+    assert measured == ["sample", "backward_pass", "measure_costs", "visit_stages"]
     own = {"3bit": dict(bits=3), "6.5bpw": dict(bpw=6.5), "8bpw": dict(bpw=8)}
     for result, (suffix, settings) in zip(results, own.items(), strict=True):
         alone = convert(source(), tmp_path / suffix, **QUICK | settings)

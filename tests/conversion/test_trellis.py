@@ -94,7 +94,7 @@ def test_bits_go_to_the_layers_and_the_tokens_that_matter(source, converted, tmp
 
 
 def test_fast_takes_no_gradient(source, text, tmp_path, monkeypatch):
-    monkeypatch.setattr(sensitivity, "measure_sensitivity", None)
+    monkeypatch.setattr(sensitivity, "backward_pass", None)
     settings = dict(mode="trellis", effort="fast", calibration=text, calibration_tokens=256)
     assert convert(source(), tmp_path / "out", bpw=4.5, **settings).kl < 0.02
 

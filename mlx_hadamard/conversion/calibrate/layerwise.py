@@ -207,7 +207,7 @@ def visit_stages(
         if openings and path == layout.stages[0] and calls_left == layout.decoder_layers:
             args = _opened(args[0], [openings.get(index) for index in indices]), *args[1:]
         read_weights_of(pending.modules[path])
-        result = Slicer(layout, len(own)).run(call, step, args, kwargs)
+        result = Slicer(layout, len(own)).run(path, call, step, args, kwargs)
         calls_left[path] -= 1  # a looped model runs each decoder layer several times
         if not calls_left[path]:
             finish(path)

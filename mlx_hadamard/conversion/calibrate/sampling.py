@@ -36,18 +36,18 @@ def sampler_bytes(source: Source) -> int:
     return int(source.parameters * (source.dtype.size if held_whole(source) else 4.5 / 8))
 
 
-def check_sampler(source: Source, cure: str) -> None:
+def check_sampler(source: Source) -> None:
     """Refuse at once if the model that would sample does not fit."""
     whole, free = held_whole(source), free_memory()
     needed = sampler_bytes(source)
     if needed > 0.9 * free:
         raise InputError(
             f"{'The' if whole else 'A 4-bit copy of the'} model takes {needed / 1e9:.1f} GB, "
-            f"and {free / 1e9:.1f} GB are free. {cure}."
+            f"and {free / 1e9:.1f} GB are free. Give --calibration FILE."
         )
 
 
-def sampler(source: Source, *, merged: bool = True) -> nn.Module:
+def sampler(source: Source) -> nn.Module:
     """The source, or if that is large a copy with plain 4-bit rounding, made a layer at a time."""
     model = source.checkpoint.plain_model()
     layers = dict(model.named_modules())
@@ -59,7 +59,7 @@ def sampler(source: Source, *, merged: bool = True) -> nn.Module:
             mx.eval(packed.parameters())
             model.update_modules(tree_unflatten([(path, packed)]))
     read_weights_of(model)
-    return accelerate(model, source.checkpoint.config, merged=merged)
+    return accelerate(model, source.checkpoint.config)
 
 
 def _fresh_cache(model: nn.Module, length: int) -> list[object]:

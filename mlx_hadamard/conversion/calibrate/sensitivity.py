@@ -11,7 +11,10 @@ gradient at the values, and by far the smallest input.
 The Fisher information as a measure of rounding's cost is from "BRECQ" (Li et al., 2021).
 """
 
+import math
 from collections import defaultdict
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -22,16 +25,15 @@ import numpy as np
 
 from ... import kernels
 from ...errors import first_line
-from ...models.hooks import Hook, borrowed, hooked
+from ...models.hooks import Hook, hooked
 from ...models.layers import EMBEDDINGS, EXPERTS, matrix_of
-from ...progress import Progress
 from ..job import Job
 from ..journal import Journal
 from ..resources import recycling_activations
-from .sampling import sampler
+from .backward import Scalar, backward_pass
 from .statistics import SAMPLE_TOKENS
 
-_ENTRY, _WINDOW = "sensitivity", 256
+_ENTRY, _STAGE, _WINDOW = "sensitivity", "Measuring sensitivity", 256
 _CAPPED_TOKENS = 3  # of a window
 
 
@@ -65,98 +67,87 @@ def _row_shares(layer: nn.Module) -> mx.array:
     return shares
 
 
-@dataclass
-class _Taps:
-    """Notes the gradient as it passes each output. `zero` ties them all to `mx.grad`'s argument."""
+class Taps:
+    """Notes the gradient as it passes the output of each of the layers at `paths`."""
 
-    zero: mx.array = field(default_factory=lambda: mx.array(0.0))
-    seen: dict[tuple[str, bool], list[mx.array]] = field(default_factory=lambda: defaultdict(list))
-    # In NumPy: an array that is computed inside `mx.grad` keeps its whole graph alive.
-    channels: dict[str, np.ndarray] = field(default_factory=dict)
+    def __init__(self, paths: Collection[str], shape: tuple[int, ...], seed: int) -> None:
+        self._paths, self._shape = paths, shape  # of the windows
+        self._uniform = np.random.default_rng(seed).random(shape, np.float32)
+        self._zero = mx.array(0.0)  # ties every tap to an argument of `mx.grad`
+        self._window = 0
+        # In NumPy: an array that is computed inside `mx.grad` keeps its whole graph alive.
+        self._prices: dict[tuple[str, bool], np.ndarray] = defaultdict(lambda: np.zeros(shape))
+        self._channels: dict[str, np.ndarray] = {}
+        self._predicted = np.zeros(1)
 
-    def tap(
-        self, key: tuple[str, bool], shares: mx.array, call: Hook, *args: Any, **kwargs: Any
-    ) -> mx.array:
+    def _note(self, key: tuple[str, bool], shares: mx.array, routed: bool, dy: mx.array) -> None:
+        squares, length = mx.square(dy.astype(mx.float32)).reshape(-1, dy.shape[-1]), self._shape[1]
+        by_token = squares @ shares
+        # A few tokens have gradients so large that they alone would rank the channels.
+        most = mx.sort(by_token)[-1 - len(by_token) * _CAPPED_TOKENS // _WINDOW]
+        sums = mx.minimum(1, most / (by_token + 1e-30)) @ squares
+        mx.eval(by_token, sums)
+        prices = np.array(by_token, np.float64)
+        in_order = len(prices) == length and not routed
+        self._prices[key][self._window] += prices if in_order else prices.sum() / length
+        if not key[1]:
+            self._channels[key[0]] = self._channels.get(key[0], 0) + np.array(sums)
+
+    def _tap(self, note: Callable[[mx.array], None], call: Hook, *args: Any, **kw: Any) -> mx.array:
         def backward(_inputs: Any, dy: mx.array, _y: Any) -> tuple[mx.array, mx.array]:
-            squares = mx.square(dy.astype(mx.float32)).reshape(-1, dy.shape[-1])
-            self.seen[key].append(by_token := squares @ shares)
-            # A few tokens have gradients so large that they alone would rank the channels.
-            most = mx.sort(by_token)[-1 - len(by_token) * _CAPPED_TOKENS // _WINDOW]
-            sums = mx.minimum(1, most / (by_token + 1e-30)) @ squares
-            mx.eval(self.seen[key][-1], sums)
-            if not key[1]:
-                self.channels[key[0]] = self.channels.get(key[0], 0) + np.array(sums)
+            note(dy)
             return dy, mx.array(0.0)
 
         identity: Any = mx.custom_function(lambda y, _zero: y)
         identity.vjp(backward)
-        return identity(call(*args, **kwargs), self.zero)
+        return identity(call(*args, **kw), self._zero)
 
+    def watching(self, modules: dict[str, nn.Module]) -> AbstractContextManager[None]:
+        calls, lookups = [], []
+        for path in filter(modules.__contains__, self._paths):
+            layer = modules[path]
+            note = partial(
+                self._note, (path, False), _row_shares(layer), isinstance(layer, EXPERTS)
+            )
+            calls.append((layer, partial(self._tap, note)))
+            if isinstance(layer, EMBEDDINGS):
+                width = matrix_of(layer).shape[1]
+                note = partial(self._note, (path, True), mx.full(width, 1 / width), False)
+                lookups.append((layer, partial(self._tap, note)))
+        return hooked(calls, lookups)
 
-def measure_sensitivity(
-    model: nn.Module, paths: list[str], windows: np.ndarray, seed: int, progress: Progress
-) -> Sensitivity:
-    """If MLX cannot differentiate `model`, it raises an error that `lacks_gradient` knows."""
-    taps, modules = _Taps(), dict(model.named_modules())
-    calls, lookups = [], []
-    for path in paths:
-        layer = modules[path]
-        calls.append((layer, partial(taps.tap, (path, False), _row_shares(layer))))
-        if isinstance(layer, EMBEDDINGS):
-            width = matrix_of(layer).shape[1]
-            lookups.append((layer, partial(taps.tap, (path, True), mx.full(width, 1 / width))))
-    with borrowed(model), hooked(calls, lookups):
-        # Some of mlx-lm's kernels have no gradient, and are left out in training.
-        return _through_windows(model.train(), taps, windows, seed, progress)
-
-
-def _through_windows(
-    model: nn.Module, taps: _Taps, windows: np.ndarray, seed: int, progress: Progress
-) -> Sensitivity:
-    modules, rng, length = (
-        dict(model.named_modules()),
-        np.random.default_rng(seed),
-        windows.shape[1],
-    )
-
-    predicted: list[np.ndarray] = []
-
-    def log_likelihood(zero: mx.array, tokens: mx.array, uniform: mx.array) -> mx.array:
-        taps.zero = zero
-        logits = model(tokens)[0].astype(mx.float32)
-        drawn = kernels.sample(mx.stop_gradient(logits), uniform)
+    def loss(self, logits: mx.array, window: int) -> mx.array:
+        logits = logits[0].astype(mx.float32)
+        drawn = kernels.sample(mx.stop_gradient(logits), mx.array(self._uniform[window]))
         mx.eval(mean := mx.softmax(mx.stop_gradient(logits)[::4], axis=-1).mean(axis=0))
-        predicted.append(np.array(mean))
+        self._predicted = self._predicted + np.array(mean)
         return kernels.cross_entropy(logits, mx.stop_gradient(drawn)).sum()
 
-    found: dict[tuple[str, bool], np.ndarray] = defaultdict(lambda: np.zeros(windows.shape))
-    for done, window in enumerate(windows):
-        progress("Measuring sensitivity", done, len(windows))
-        uniform = mx.array(rng.random(length, np.float32))
+    def gradients(self, function: Scalar, inputs: list[mx.array], window: int) -> list[mx.array]:
+        def tied(arguments: list[mx.array]) -> mx.array:
+            self._zero, self._window = arguments[0], window
+            return function(arguments[1:])
+
         with kernels.differentiating():
-            mx.grad(log_likelihood)(mx.array(0.0), mx.array(window[None]), uniform)
-        while taps.seen:
-            key, calls = taps.seen.popitem()
-            by_token = len(calls) == 1 and len(calls[0]) == length
-            by_token &= not isinstance(modules[key[0]], EXPERTS)
-            squares = np.array(mx.concatenate(calls), np.float64)
-            found[key][done] = squares if by_token else squares.sum() / length
-    progress("Measuring sensitivity", len(windows), len(windows))
-    return Sensitivity(
-        outputs={path: x.ravel() for (path, lookup), x in found.items() if not lookup},
-        lookups={path: x.ravel() for (path, lookup), x in found.items() if lookup},
-        channels={path: x / windows.size for path, x in taps.channels.items()},
-        predictions={"": np.mean(predicted, axis=0)},
-    )
+            return mx.grad(tied)([mx.array(0.0), *inputs])[1:]
+
+    def sensitivity(self) -> Sensitivity:
+        prices, tokens = self._prices.items(), math.prod(self._shape)
+        return Sensitivity(
+            outputs={path: x.ravel() for (path, lookup), x in prices if not lookup},
+            lookups={path: x.ravel() for (path, lookup), x in prices if lookup},
+            channels={path: x / tokens for path, x in self._channels.items()},
+            predictions={"": self._predicted / self._shape[0]},
+        )
 
 
-def _measure_into(journal: Journal, job: Job, windows: np.ndarray) -> None:
-    model, paths = sampler(job.source, merged=False), list(job.source.layout.shapes)
-    found, problem = Sensitivity(), None
+def _measure_into(journal: Journal, job: Job, windows: np.ndarray, own: Journal) -> None:
+    found, problem, few = Sensitivity(), None, short_windows(windows)
+    taps = Taps(job.source.layout.shapes, few.shape, job.calibration.seed)
     try:
         with recycling_activations():
-            few = short_windows(windows)
-            found = measure_sensitivity(model, paths, few, job.calibration.seed, job.progress)
+            backward_pass(job.source, few, taps, own, partial(job.progress, _STAGE))
+        found = taps.sensitivity()
     except (ValueError, RuntimeError) as error:
         if not kernels.lacks_gradient(error):
             raise
@@ -167,13 +158,18 @@ def _measure_into(journal: Journal, job: Job, windows: np.ndarray) -> None:
     journal.save(_ENTRY, facts, {"values": mx.array(values)})
 
 
-def recall_sensitivity(job: Job, windows: np.ndarray, journal: Journal) -> Sensitivity:
-    """Rank 0 measures it, unless an earlier run has, and hands it to the others."""
+def recall_sensitivity(
+    job: Job, windows: np.ndarray, journal: Journal, own: Journal
+) -> Sensitivity:
+    """Rank 0 measures it, unless an earlier run has, and hands it to the others.
+
+    `journal` may be that of several outputs. The activations wait in the job's `own`.
+    """
     found, first = Sensitivity(), job.ranks.rank == 0
     if not job.takes_gradients:
         return found
     if first and journal.read(_ENTRY) is None:
-        _measure_into(journal, job, windows)
+        _measure_into(journal, job, windows, own)
     facts, at = journal.broadcast(_ENTRY), 1
     values = np.array(job.ranks.joined(journal.tensors(_ENTRY)["values"] if first else mx.zeros(0)))
     if facts["problem"]:

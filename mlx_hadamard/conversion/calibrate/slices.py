@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_map
+from mlx.utils import tree_map, tree_map_with_path
 
 from ...models.hooks import Hook
 from ..source.survey import Survey
@@ -22,11 +22,14 @@ class Slicer:
         is_stream = x.ndim == 4 and x.shape[-1] == self.layout.width
         return self.layout.batch_axis if is_stream else 0
 
-    def cut(self, tree: Any, span: slice) -> Any:
+    def is_by_window(self, x: Any) -> bool:
+        return (axis := self.axis(x)) is not None and x.shape[axis] == self.windows
+
+    def cut(self, tree: Any, start: int, count: int = 1) -> Any:
         def part(x: Any) -> Any:
-            if (axis := self.axis(x)) is None or x.shape[axis] != self.windows:
+            if not self.is_by_window(x):
                 return x
-            return x[:, span] if axis else x[span]
+            return x[:, start : start + count] if self.axis(x) else x[start : start + count]
 
         return tree_map(part, tree)
 
@@ -38,11 +41,15 @@ class Slicer:
         mx.eval(result := tree_map(whole, *trees))
         return result
 
-    def run(self, call: Hook, step: int, args: Any, kwargs: Any) -> Any:
-        """`call(*args, **kwargs)`, on `step` of the windows at a time."""
-        parts = []
+    def run(self, path: str, call: Hook, step: int, args: Any, kwargs: Any) -> Any:
+        """`call(*args, **kwargs)`, the layer at `path`, on `step` of the windows at a time.
+
+        None takes the place of any array that nothing reads, which the model might keep to its end.
+        """
+        parts, unread = [], self.layout.unread_results[path]
         for start in range(0, self.windows, step):
-            own_args, own_kwargs = self.cut((args, kwargs), slice(start, start + step))
-            parts.append(call(*own_args, **own_kwargs))
+            own_args, own_kwargs = self.cut((args, kwargs), start, step)
+            result = call(*own_args, **own_kwargs)
+            parts.append(tree_map_with_path(lambda at, x: None if at in unread else x, result))
             mx.eval(parts[-1])
         return self.joined(parts)

@@ -154,8 +154,8 @@ def _solving(clock: _Clock, jobs: list[Job]) -> list[Expected]:
     """For the outputs of one source."""
     stages, tokens = [], jobs[0].calibration.tokens
     if any(job.takes_gradients for job in jobs):
-        backward = 3 * clock.predicting(min(SAMPLE_TOKENS, tokens))
-        stages.append(Expected("Measuring sensitivity", [clock.making_sampler() + backward]))
+        passes = 4 * clock.predicting(min(SAMPLE_TOKENS, tokens))  # each layer runs again
+        stages.append(Expected("Measuring sensitivity", [2 * clock.loading() + passes]))
     if budgeted := next((job for job in jobs if job.target.bpw), None):
         stages.append(
             Expected("Measuring errors", [clock.trying(s, budgeted) for s in clock.paths])

@@ -12,6 +12,7 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.utils import tree_flatten, tree_map
 
 from ...models.hooks import Hook, borrowed, hooked
 from ...models.layers import EMBEDDINGS, LINEARS, ROTATABLE, matrix_of
@@ -25,6 +26,8 @@ class Survey:
     read_directly: set[str]  # layers whose weight the architecture also uses without calling them
     norm_readers: dict[str, list[str]]  # of each plain RMS norm that only linear layers read
     chained: bool  # each decoder layer runs once, and only the next one reads what it gives
+    # By decoder layer, the places in its result that nothing reads, such as Gemma 4's keys.
+    unread_results: dict[str, set[str]]
     width: int
     batch_axis: int  # of the stream. Gemma 3n has several streams, along the first axis.
     vocabulary: int
@@ -64,6 +67,7 @@ class _Watcher:
         self.normed: dict[str, list[mx.array]] = defaultdict(list)
         self.decoder_layers: Counter[str] = Counter()
         self.links: list[tuple[Any, Any]] = []  # what each decoder layer took and gave
+        self.results: dict[str, list[tuple[str, mx.array]]] = defaultdict(list)  # each by its place
 
     def linear(self, path: str, call: Hook, x: mx.array, *args: Any, **kwargs: Any) -> Any:
         self.inputs[path].append(x)
@@ -99,8 +103,19 @@ class _Watcher:
         x = args[0] if args and isinstance(args[0], mx.array) else None
         # Inside the layer it is another array, so any second use of x lies outside.
         result = call(*args, **kwargs) if x is None else call(-x, *args[1:], **kwargs)
+        result = tree_map(lambda y: -y if isinstance(y, mx.array) else y, result)  # likewise
         self.links.append((x, result))
+        self.results[path] += [x for x in tree_flatten(result) if isinstance(x[1], mx.array)]
         return result
+
+    def unread_results(self, logits: mx.array) -> dict[str, set[str]]:
+        results = [(path, *result) for path, each in self.results.items() for result in each]
+        uses = _uses(logits, [y for *_, y in results])
+        read = {(path, place) for (path, place, _), n in zip(results, uses, strict=True) if n}
+        return {
+            path: {place for place, _ in each if place and (path, place) not in read}
+            for path, each in self.results.items()
+        }
 
     def chained(self, logits: mx.array) -> bool:
         results = [result for _, result in self.links]
@@ -150,6 +165,7 @@ def survey(model: nn.Module) -> Survey:
         read_directly=read_directly,
         norm_readers=norm_readers,
         chained=watcher.chained(logits),
+        unread_results=watcher.unread_results(logits),
         width=stream[-1],
         batch_axis=int(stream[0] > 1),
         vocabulary=logits.shape[-1],
