@@ -69,6 +69,7 @@ def _convert(parser: Parser) -> None:
     add("--save-calibration", metavar="FILE", help="keep the text, for --calibration")
     add("--seed", type=int, default=0, metavar="N", help="for the signs and the calibration text")
     add("--dtype", choices=recipe.DTYPES, help="of all that is not packed (default: the source's)")
+    add("--memory-limit", metavar="SIZE", help="convert as if the device had only this much")
     add("--revision", help="a branch, tag or commit on the hub")
     add("--overwrite", action="store_true",
         help="replace the model in DIR and in --upload-repo, and keep other files")  # fmt: skip

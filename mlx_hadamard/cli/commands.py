@@ -57,7 +57,7 @@ def convert(args: Namespace) -> None:
             **_named(args, "bpw", "act_bits", "text_only", "trust_remote_code", "upload_repo"),
             **_named(args, "size", "calibration_images", "save_calibration", "dry_run", "context"),
             layer_bits=layer_bits,
-            private=args.private,
+            **_named(args, "private", "memory_limit"),
             group=ranks.group,
         )
     if ranks.rank > 0:

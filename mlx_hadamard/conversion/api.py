@@ -22,7 +22,7 @@ from .forecast.estimate import estimate
 from .forecast.schedule import schedule
 from .memory import RECYCLED_BYTES
 from .notes import Notes
-from .outputs import outputs
+from .outputs import in_bytes, outputs
 from .recipe import make_calibration, make_target
 from .request import Request, open_jobs
 from .write.upload import check_upload, upload
@@ -45,7 +45,6 @@ class Conversion:
     notes: tuple[str, ...]
 
 
-@kernels.recycling_buffers(RECYCLED_BYTES)
 @checks_arguments
 def convert(
     model: PathLike,
@@ -73,6 +72,7 @@ def convert(
     overwrite: bool = False,
     upload_repo: str | None = None,
     private: bool = False,
+    memory_limit: float | str | None = None,
     dry_run: bool = False,
     context: int | None = None,
     group: mx.distributed.Group | None = None,
@@ -118,6 +118,7 @@ def convert(
             files in that folder stay. With `upload_repo`, also replace another model there.
         upload_repo: A hub name under which to publish the result.
         private: Make that repository private.
+        memory_limit: Plan and run as if the device had only this much: bytes, or such as "11GB".
         dry_run: Solve and write nothing, and download no weights. Return estimates instead:
             `bytes`, `bits_per_weight`, `convert_memory_bytes`, `disk_bytes`, `seconds` and
             `run_memory_bytes`.
@@ -163,13 +164,15 @@ def convert(
     )
     if request.save_calibration and ranks.rank == 0:
         check_destination(request.save_calibration, request.folders)
-    if dry_run:
-        results: list[Any] = estimate(request, context)
-    elif context is not None:
+    if context is not None and not dry_run:
         raise InputError("--context is for the estimates of --dry-run. A model keeps its own.")
-    else:
-        repos = [upload_repo + each.suffix for each in sizes if upload_repo is not None]
-        results = _run(request, repos, private, ranks, progress or silent, began)
+    limit = None if memory_limit is None else in_bytes(memory_limit, "--memory-limit")
+    repos = [upload_repo + each.suffix for each in sizes if upload_repo is not None]
+    with kernels.holding_memory(limit), kernels.recycling_buffers(RECYCLED_BYTES):
+        if dry_run:
+            results: list[Any] = estimate(request, context)
+        else:
+            results = _run(request, repos, private, ranks, progress or silent, began)
     return results if sizes[0].suffix else results[0]
 
 

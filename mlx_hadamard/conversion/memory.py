@@ -72,8 +72,7 @@ def _solving(sizes: Sizes, stage: str, tokens: int) -> float:
     for first in (group[0] for group in layout.groups if group[0] in paths):
         width, routed = sizes.shape(first)[-1], sizes.experts_per_token.get(first)
         statistics += tokens * routed * width * sizes.computed if routed else 4 * width**2
-    tallest = max((math.prod(sizes.shape(path)[-2:]) for path in paths), default=0)
-    rows = 4 * min(feedback.rows_at_once(widest) * widest, tallest)
+    rows = 4 * min(feedback.rows_at_once(widest) * widest, sizes.largest(paths))
     results = sizes.packed * sizes.weights(paths)
     joining = sizes.packed * sizes.largest(paths)  # a matrix's slices are joined by a copy
     solving = max(4 * hessian, hessian + results + max(6 * rows, joining))

@@ -29,10 +29,10 @@ class Output(NamedTuple):
         return given.with_name(given.name + self.suffix)
 
 
-def _bytes(size: float | str) -> int:
+def in_bytes(size: float | str, flag: str = "--size") -> int:
     found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", str(size), re.IGNORECASE | re.ASCII)
     if not found or found[2].upper() not in _UNITS or not (count := Decimal(found[1])):
-        raise InputError(f"--size must be like 12GB, 11.5GiB, 800MB or 750MiB, not {size!r}.")
+        raise InputError(f"{flag} must be like 12GB, 11.5GiB, 800MB or 750MiB, not {size!r}.")
     return min(max(int(count * _UNITS[found[2].upper()]), 1), _MOST_BYTES)
 
 
@@ -43,14 +43,14 @@ def _is_list(value: object) -> bool:
 def outputs(bits: Any, bpw: Any, size: Any) -> list[Output]:
     """Each argument is None, a value or a list. Without any list, the one output has no suffix."""
     if not any(map(_is_list, (bits, bpw, size))):
-        return [Output("", bits, bpw, None if size is None else _bytes(size))]
+        return [Output("", bits, bpw, None if size is None else in_bytes(size))]
 
     def each(value: Any) -> Sequence[Any]:
         return value if _is_list(value) else [] if value is None else [value]
 
     named = [Output(f"-{n}bit", bits=n) for n in each(bits)]
     named += [Output(f"-{float(x):g}bpw", bpw=x) for x in each(bpw)]
-    named += [Output(f"-{''.join(str(x).split())}", size=_bytes(x)) for x in each(size)]
+    named += [Output(f"-{''.join(str(x).split())}", size=in_bytes(x)) for x in each(size)]
     if not named:
         raise InputError("The list of sizes is empty.")
     suffixes = [output.suffix.lower() for output in named]

@@ -5,6 +5,8 @@ import math
 import shutil
 from pathlib import Path
 
+import mlx.core as mx
+
 from .. import kernels
 from ..errors import InputError
 from ..kernels import free_memory
@@ -52,9 +54,11 @@ def _check_memory(job: Job) -> None:
     cures = [_cure(job, step) for step in too_large]
     what = f"--effort {job.calibration.effort}" if too_large == ["refining"] else "This"
     advice = ". ".join(dict.fromkeys(filter(None, cures))) + ", or use" if all(cures) else "Use"
+    limited = kernels.memory_limit() < max(steps.values()) + mx.get_active_memory()
+    larger = "higher --memory-limit" if limited else "larger machine"
     raise InputError(
         f"{what} needs about {max(steps.values()) / 1e9:.1f} GB of memory, and {free / 1e9:.1f} GB "
-        f"are free{' for the GPU' * kernels.on_metal()}. {advice} a larger machine."
+        f"are free{' for the GPU' * kernels.on_metal()}. {advice} a {larger}."
     )
 
 

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import re
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 import mlx.core as mx
@@ -15,6 +17,8 @@ _DISPATCH_OPERATIONS = 1 << 38  # about a tenth of a second on the smallest Appl
 _FAILURE = re.compile(r"\[(metal\b|METAL\]|malloc\]|Event::)|cu(da|blas|dnn|[A-Z])\w*.* failed")
 _NO_MEMORY = re.compile(r"malloc|memory|alloc_failed", re.IGNORECASE)
 _STOPPED = re.compile(r"timeout|interactivity", re.IGNORECASE)
+
+_limit: ContextVar[int] = ContextVar("memory limit", default=1 << 62)
 
 
 def on_cpu() -> bool:
@@ -32,8 +36,28 @@ def on_metal() -> bool:
 def gpu_memory() -> int | None:
     """What a GPU can hold, whatever is in use now. A Mac's gets only a part of the memory."""
     if on_metal():
-        return int(mx.device_info()[_WORKING_SET])
-    return int(mx.device_info()["total_memory"]) if on_cuda() else None
+        return min(int(mx.device_info()[_WORKING_SET]), _limit.get())
+    return min(int(mx.device_info()["total_memory"]), _limit.get()) if on_cuda() else None
+
+
+def memory_limit() -> int:
+    """That of `holding_memory`. Without one, more than any machine has."""
+    return _limit.get()
+
+
+@contextlib.contextmanager
+def holding_memory(limit: int | None) -> Iterator[None]:
+    """Keep a Mac from paging arrays out, and act as if the device had only `limit` bytes."""
+    with contextlib.ExitStack() as stack:
+        if on_metal() and mx.metal.is_available():
+            stack.callback(mx.set_wired_limit, mx.set_wired_limit(gpu_memory() or 0))
+            stack.callback(mx.synchronize)  # the limit must not change under running work
+        if limit is not None:
+            stack.callback(_limit.reset, _limit.set(limit))
+        if limit is not None and (total := gpu_memory()):
+            # Beyond this MLX waits for the work that it has queued, whose buffers are then free.
+            stack.callback(mx.set_memory_limit, mx.set_memory_limit(total // 2))
+        yield
 
 
 def largest_buffer() -> int | None:
@@ -47,19 +71,31 @@ def _container_room() -> int:
     return int((folder / "memory.max").read_text()) - int(held[1] if held else 0)
 
 
-def free_memory() -> int:
-    """Bytes that the default device could still give."""
-    if on_cuda():
-        return int(mx.device_info()["free_memory"]) + mx.get_cache_memory()
-    if (total := gpu_memory()) is not None:
-        return max(total - mx.get_active_memory(), 0)
+def _host_room() -> int:
+    """With the page cache that can be reclaimed."""
     rooms = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    fields = "MemAvailable|SwapFree" if on_cpu() else "MemAvailable"
     with contextlib.suppress(OSError):
-        free = re.findall(r"(?:MemAvailable|SwapFree): +(\d+)", Path("/proc/meminfo").read_text())
+        free = re.findall(rf"(?:{fields}): +(\d+)", Path("/proc/meminfo").read_text())
         rooms = [1024 * sum(map(int, free))] if free else rooms
     with contextlib.suppress(OSError, ValueError):  # no container, or one without a limit
         rooms.append(_container_room())
     return min(rooms)
+
+
+def _cuda_room() -> int:
+    """A GPU that shares the host's memory reports all of it, and counts the page cache as used."""
+    info, host = mx.device_info(), os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    shared = abs(int(info["total_memory"]) - host) < 1 << 20
+    return (_host_room() if shared else int(info["free_memory"])) + mx.get_cache_memory()
+
+
+def free_memory() -> int:
+    """Bytes that the default device could still give."""
+    rooms = [(gpu_memory() or _limit.get()) - mx.get_active_memory()]
+    if not on_metal():
+        rooms.append(_cuda_room() if on_cuda() else _host_room())
+    return max(min(rooms), 0)
 
 
 def rows_per_dispatch(wanted: int, weights: int) -> int:

@@ -28,6 +28,7 @@ from .operands import (
     Scheme,
 )
 from .tracing import shapeless
+from .viterbi import first_columns
 from .viterbi import trellis_sweep as trellis_sweep
 
 _WIDENED_WHOLE, _WIDENED_AT_ONCE = 1 << 25, 1 << 20  # weights
@@ -349,14 +350,18 @@ def sweep(
     Column k rounds the target `weight[k] + carried[k] + Σ_{j<k} feedback[j, k] * error[j]`, where
     an error is a weight less its rounded value. That costs `pivots[k] * (target - rounded)²`.
     Returns the levels, the errors, and for each row the first of its cheapest candidates.
+
+    The rows may be those of several matrices of one height, one below the other. Then `feedback`
+    and `pivots` have those of each, likewise.
     """
+    first = first_columns(weight, feedback)[:, None]
     target = (weight + carried)[:, None]  # (rows, candidates, columns)
     levels, cost = [], mx.zeros_like(scales)
     for k in range(weight.shape[1]):
         levels.append(nearest_level(target[..., k], scales, biases, scheme))
         value = levels[k] * scales + biases
-        cost = cost + pivots[k] * mx.square(target[..., k] - value)
-        target = target + (weight[:, k, None] - value)[..., None] * feedback[k]
+        cost = cost + pivots[first + k] * mx.square(target[..., k] - value)
+        target = target + (weight[:, k, None] - value)[..., None] * feedback[first + k]
     rows, best = mx.arange(len(weight)), cost.argmin(axis=1).astype(mx.int32)
     chosen = mx.stack(levels, axis=-1)[rows, best]
     return chosen, weight - (chosen * scales[rows, best, None] + biases[rows, best, None]), best

@@ -36,15 +36,16 @@ def noise(
 
 
 def exact_sweep(
-    rows: int, columns: int, candidates: int
+    rows: int, columns: int, candidates: int, matrices: int = 1
 ) -> tuple[mx.array, mx.array, mx.array, mx.array, mx.array, mx.array]:
     """Arrays for `sweep`. Small multiples of powers of two add up exactly, so no rounding and no
     choice can go either way."""
     weight, index = mx.round(noise((rows, columns)) * 4) / 4, mx.arange(columns)
-    feedback = (mx.eye(columns, k=1) - mx.eye(columns, k=5)) * (index % 2)
+    shifts = mx.eye(columns, k=1) - mx.eye(columns, k=5)
+    feedback = mx.concatenate([shifts * ((index + n + 1) % 2 == 0) for n in range(matrices)])
     scales = mx.array([0.5, 0.25, 1.0])[mx.arange(rows * candidates).reshape(rows, -1) % 3]
     biases = mx.round(noise((rows, candidates), seed=2) * 4 - 4) / 4
-    return weight, weight[::-1] / 2, feedback, 1.0 + index % 3, scales, biases
+    return weight, weight[::-1] / 2, feedback, 1.0 + mx.arange(len(feedback)) % 3, scales, biases
 
 
 def noisy_tokens(precise: mx.array, bits: int, group_size: int, seed: int) -> CachedTokens:
@@ -114,8 +115,11 @@ def noisy_trellis(like: Matrix, experts: tuple[int, ...] = ()) -> Matrix:
     )
 
 
-def exact_trellis_sweep(bands: int, columns: int) -> tuple[mx.array, mx.array, mx.array, mx.array]:
+def exact_trellis_sweep(
+    bands: int, columns: int, matrices: int = 1
+) -> tuple[mx.array, mx.array, mx.array, mx.array]:
     """Arrays for `trellis_sweep`. Like the codes' values they are multiples of 1/512, so the costs
     of the good paths add up exactly."""
     weight = mx.round(noise((bands * BAND, columns)) * 512) / 512
-    return weight, mx.round(weight[::-1] * 64) / 512, -mx.eye(columns, k=1), mx.ones(bands)
+    feedback = mx.concatenate([mx.eye(columns, k=1) * (n % 2 * 2 - 1) for n in range(matrices)])
+    return weight, mx.round(weight[::-1] * 64) / 512, feedback, mx.ones(bands)

@@ -62,6 +62,12 @@ def _as_words(windows: mx.array, words: int) -> mx.array:
     return mx.unflatten(stream, 1, (words, 32)).sum(axis=-1)
 
 
+def first_columns(weight: mx.array, feedback: mx.array) -> mx.array:
+    """For each row, where its own matrix starts in `feedback`."""
+    rows, columns = weight.shape
+    return mx.arange(rows) // (rows * columns // len(feedback)) * columns
+
+
 def trellis_sweep(
     weight: mx.array,
     carried: mx.array,
@@ -76,12 +82,12 @@ def trellis_sweep(
     Returns the rings, (words * bands, columns), and the weights less their rounded values.
     """
     targets, scales = weight + carried, scales[:, None]
-    rings, errors = [], []
+    rings, errors, first = [], [], first_columns(weight, feedback)
     for k in range(weight.shape[1]):
         scaled = mx.where(scales == 0, 0, targets[:, k].reshape(-1, BAND) / scales)
         windows = _closest_rings(scaled, words, window)
         rings.append(_as_words(windows, words).flatten())
         errors.append(weight[:, k] - (codebook()[windows] * scales).flatten())
-        targets = targets + errors[-1][:, None] * feedback[k]
+        targets = targets + errors[-1][:, None] * feedback[first + k]
         mx.eval(rings[-1], targets)
     return mx.stack(rings, axis=1), mx.stack(errors, axis=1)

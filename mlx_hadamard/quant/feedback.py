@@ -14,7 +14,9 @@ comes, by what it costs with all the feedback that it gets. That part is the cod
 From "GPTQ" (Frantar et al., 2022). The LDL form is from "QuIP" (Chee et al., 2023).
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -114,60 +116,88 @@ def for_noisy_inputs(weight: mx.array, noise: mx.array, factor: Factor) -> mx.ar
     return weight - divided(weight * noise, factor)
 
 
+class Factors(NamedTuple):
+    """Those of several matrices, along a first axis."""
+
+    order: mx.array
+    feedback: mx.array
+    pivots: mx.array
+
+
+def side_by_side(factors: Sequence[Factor | None]) -> Factors | None:
+    """A matrix without a factor feeds no error forward."""
+    width = next((len(factor.order) for factor in factors if factor), None)
+    if width is None:
+        return None
+    plain = Factor(mx.arange(width, dtype=mx.uint32), mx.eye(width), mx.ones(width), 1.0)
+    arrays = ([getattr(x or plain, name) for x in factors] for name in Factors._fields)
+    return Factors(*map(mx.stack, arrays))
+
+
 @dataclass(frozen=True)
 class _Rounding:
-    weight: mx.array  # with its columns in the factor's order
-    factor: Factor | None
+    weight: mx.array  # (matrices, rows, columns), with the columns in each factor's order
+    factors: Factors | None
     scheme: Scheme
     dtype: mx.Dtype
     codes: list[mx.array] = field(default_factory=list)  # of each group that is done
     ranges: list[Tensors] = field(default_factory=list)
 
     def _one_group(self, start: int, carried: mx.array) -> mx.array:
-        factor, size = self.factor, self.scheme.group_size
+        factors, size, count = self.factors, self.scheme.group_size, len(carried)
         span = slice(start, start + size)
+        feedback = factors.feedback[:, span, span] if factors else mx.tile(mx.eye(size), (count, 1))
         columns = Columns(
-            weight=self.weight[:, span],
-            carried=carried,
-            feedback=factor.feedback[span, span] if factor else mx.eye(size),
-            pivots=factor.pivots[span] if factor else mx.ones(size),
+            weight=self.weight[..., span].reshape(-1, size),
+            carried=carried.reshape(-1, size),
+            feedback=feedback.reshape(-1, size),
+            pivots=factors.pivots[:, span].flatten() if factors else mx.ones(count * size),
         )
         rounded = codec_of(self.scheme).round(columns, self.dtype)
         self.codes.append(rounded.codes)
         self.ranges.append(rounded.ranges)
         mx.async_eval(rounded.codes, rounded.ranges)  # or every group's candidates would be held
-        return rounded.errors
+        return rounded.errors.reshape(carried.shape)
 
     def columns(self, start: int, carried: mx.array) -> mx.array:
         """Round as many columns as `carried` has, halving them down to groups. Gives the errors."""
-        count, size = carried.shape[1], self.scheme.group_size
+        count, size = carried.shape[-1], self.scheme.group_size
         if count == size:
             return self._one_group(start, carried)
         half = count // size // 2 * size
-        early, later = self.columns(start, carried[:, :half]), carried[:, half:]
-        if self.factor:
+        early, later = self.columns(start, carried[..., :half]), carried[..., half:]
+        if self.factors:
             middle = start + half
-            later += early @ self.factor.feedback[start:middle, middle : start + count]
-        return mx.concatenate([early, self.columns(start + half, later)], axis=1)
+            later += early @ self.factors.feedback[:, start:middle, middle : start + count]
+        return mx.concatenate([early, self.columns(start + half, later)], axis=-1)
+
+
+def _reordered(x: mx.array, order: mx.array) -> mx.array:
+    """The columns of each matrix in its own `order`. The matrices lie one below the other."""
+    stacked = x.reshape(len(order), -1, x.shape[-1])
+    return mx.take_along_axis(stacked, order[:, None], axis=2).reshape(x.shape)
 
 
 def _quantize_rows(
-    weight: mx.array, factor: Factor | None, scheme: Scheme, dtype: mx.Dtype
-) -> Matrix:
-    weight, size = weight.astype(mx.float32), scheme.group_size
-    done = _Rounding(weight[:, factor.order] if factor else weight, factor, scheme, dtype)
+    pieces: list[tuple[mx.array, Scheme]], factors: Factors | None, dtype: mx.Dtype
+) -> list[Matrix]:
+    """The same rows of each matrix."""
+    weight, scheme = mx.stack([rows for rows, _ in pieces]).astype(mx.float32), pieces[0][1]
+    pieces.clear()  # so that they are freed once they are in order
+    weight = _reordered(weight, factors.order) if factors else weight
+    done, size = _Rounding(weight, factors, scheme, dtype), scheme.group_size
     done.columns(0, mx.zeros_like(weight))
     codes = mx.concatenate(done.codes, axis=1)
     ranges = {k: mx.concatenate([group[k] for group in done.ranges], 1) for k in done.ranges[0]}
-    if factor is not None:
-        back = mx.argsort(factor.order)
-        codes, ranges = codes[:, back], {k: x[:, back[::size] // size] for k, x in ranges.items()}
-    matrix = codec_of(scheme).pack(codes, ranges, dtype)
-    mx.eval(matrix.tensors)
-    return matrix
+    if factors:
+        codes = _reordered(codes, back := mx.argsort(factors.order, axis=1))
+        ranges = {k: _reordered(x, back[:, ::size] // size) for k, x in ranges.items()}
+    whole = codec_of(scheme).pack(codes, ranges, dtype)
+    mx.eval(parts := {name: mx.split(x, len(weight)) for name, x in whole.tensors.items()})
+    return [whole.with_tensors({k: x[at] for k, x in parts.items()}) for at in range(len(weight))]
 
 
-def _joined(pieces: list[Matrix]) -> Matrix:
+def _joined(pieces: Sequence[Matrix]) -> Matrix:
     if len(pieces) > 1:
         mx.clear_cache()  # the copy is a tall matrix's peak, and no kept buffer is of its size
     joined = stack(pieces)
@@ -177,33 +207,48 @@ def _joined(pieces: list[Matrix]) -> Matrix:
 
 
 def rows_at_once(width: int) -> int:
-    times = 16 if kernels.on_cuda() else 4 if kernels.on_metal() else 1
+    gigabytes = (kernels.gpu_memory() or 0) >> 30
+    times = 16 if kernels.on_cuda() and gigabytes >= 20 else 4 if gigabytes >= 4 else 1
     return kernels.rows_per_dispatch(max(times * _SLICE // width, 1), max(width // 2, 1) ** 2)
 
 
-def quantize(
-    weight: Tensor,
-    factor: Factor | None,
+def matrices_at_once(rows: int, width: int) -> int:
+    """So many take the memory of one slice, with their factors. Rows are copied six times."""
+    return max(6 * rows_at_once(width) // (6 * rows + 2 * width), 1)
+
+
+def quantize_each(
+    weights: Sequence[Tensor],
+    factors: Factors | None,
     scheme: Scheme,
     dtype: mx.Dtype,
     *,
     use: Use | None = None,
     ranks: Ranks = ONE_RANK,
-) -> Matrix:
-    """Pack `weight` by `scheme`. The `ranks` share its rows.
+) -> list[Matrix]:
+    """Pack matrices of one shape by `scheme`, side by side. The `ranks` share their rows.
 
-    The factor must be for the scheme's group size. Without one, no error is fed forward.
+    The factors must be for the scheme's group size.
     """
-    arranged = codec_of(scheme).arranged(weight, use or Use(weight.shape))
-    unit, width = arranged.unit, weight.shape[1]
+    arranged = [codec_of(scheme).arranged(x, use or Use(x.shape)) for x in weights]
+    unit, width = arranged[0].unit, weights[0].shape[1]
     step = max(rows_at_once(width) // unit, 1) * unit
 
-    def solved(run: range) -> Matrix:
+    def solved(run: range) -> Iterator[Matrix]:
         sharing = ranks if len(run) // unit >= ranks.size else ONE_RANK
         share = sharing.share(len(run) // unit)
         own = run[share.start * unit : share.stop * unit]
-        pieces = (arranged.piece(own[at : at + step]) for at in range(0, len(own), step))
-        joined = _joined([_quantize_rows(rows, factor, its, dtype) for rows, its in pieces])
-        return joined.with_tensors({k: sharing.joined(x) for k, x in joined.tensors.items()})
+        spans = (own[at : at + step] for at in range(0, len(own), step))
+        slices = (_quantize_rows([x.piece(at) for x in arranged], factors, dtype) for at in spans)
+        for joined in [_joined(pieces) for pieces in zip(*slices, strict=True)]:
+            yield joined.with_tensors({k: sharing.joined(x) for k, x in joined.tensors.items()})
 
-    return arranged.finish(_joined(list(map(solved, arranged.runs))))
+    runs = zip(*map(solved, arranged[0].runs), strict=True)
+    return [each.finish(_joined(its)) for each, its in zip(arranged, runs, strict=True)]
+
+
+def quantize(
+    weight: Tensor, factor: Factor | None, scheme: Scheme, dtype: mx.Dtype, **how: Any
+) -> Matrix:
+    """`quantize_each` for one matrix."""
+    return quantize_each([weight], side_by_side([factor]), scheme, dtype, **how)[0]

@@ -48,7 +48,7 @@ def test_gram(backend, width):
     [(Scheme(3, 64), 64), (Scheme(2, 128), 70), (Scheme(4, 32, "mxfp4"), 11)],
 )
 def test_sweep(backend, scheme, candidates):
-    weight, carried, *rest = selfcheck.exact_sweep(9, scheme.group_size, candidates)
+    weight, carried, *rest = selfcheck.exact_sweep(9, scheme.group_size, candidates, 3)
     arrays = weight, carried + 2.0**-5, *rest  # no value lies halfway between levels
     weight, carried, feedback, pivots, scales, biases = map(wide, arrays)
     halves = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -56,11 +56,11 @@ def test_sweep(backend, scheme, candidates):
 
     def attempt(row, index):
         values = levels * scales[row, index] + biases[row, index]
-        cost, chosen, errors = 0, [], []
+        cost, chosen, errors, own = 0, [], [], np.split(feedback, 3)[row // 3]
         for k in range(scheme.group_size):
-            target = weight[row, k] + carried[row, k] + feedback[:k, k] @ errors
+            target = weight[row, k] + carried[row, k] + own[:k, k] @ errors
             nearest = np.abs(values - target).argmin()
-            cost += pivots[k] * (target - values[nearest]) ** 2
+            cost += np.split(pivots, 3)[row // 3][k] * (target - values[nearest]) ** 2
             chosen.append(levels[nearest])
             errors.append(weight[row, k] - values[nearest])
         return cost, index, chosen, errors

@@ -83,12 +83,13 @@ def least_error(targets, words, window, seam):
 
 @pytest.mark.parametrize(("words", "window"), [(2, 8), (5, 9), (9, 11)])
 def test_the_search_finds_the_best_ring_through_its_seam(backend, words, window):
-    weight, carried, feedback, scales = selfcheck.exact_trellis_sweep(2, 2)
+    weight, carried, feedback, scales = selfcheck.exact_trellis_sweep(2, 2, 2)
     rings, errors = backend.trellis_sweep(weight, carried, feedback, 2 * scales, words, window)
     windows = oracle.ring_windows(np.array(rings).reshape(2, words, 2), words, window)
     values = 2 * oracle.window_values(windows).reshape(128, 2)
     np.testing.assert_array_equal(errors, wide(weight) - values)
-    targets = wide(weight) + wide(carried) + wide(errors) @ wide(feedback)
+    fed = wide(errors).reshape(2, 64, 2) @ wide(feedback).reshape(2, 2, 2)  # a matrix a band
+    targets = wide(weight) + wide(carried) + fed.reshape(128, 2)
     for band, k in itertools.product(range(2), range(2)):
         rows, seam = slice(64 * band, 64 * band + 64), windows[band, -1, k] >> (words + 1) // 2
         wanted = 4 * least_error(targets[rows, k] / 2, words, window, seam)

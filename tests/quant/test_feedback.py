@@ -5,8 +5,9 @@ import pytest
 from mlx_hadamard.kernels import Scheme, dequantize
 from mlx_hadamard.quant import feedback
 from mlx_hadamard.quant.codecs.packing import pack_bits
+from mlx_hadamard.quant.codecs.protocol import Use
 from mlx_hadamard.quant.codecs.registry import codec_of
-from mlx_hadamard.quant.feedback import factorize, quantize
+from mlx_hadamard.quant.feedback import factorize, quantize, quantize_each, side_by_side
 from support import oracle
 from support.oracle import distance, normal, wide
 
@@ -98,6 +99,18 @@ def test_slices_of_a_tall_matrix_give_the_same_codes(monkeypatch):
     whole = solved(weight, x, Scheme(4, 64))
     monkeypatch.setattr(feedback, "_SLICE", 128 * 32)
     assert (solved(weight, x, Scheme(4, 64)) == whole).mean() > 0.99
+
+
+@pytest.mark.parametrize("asked", [Scheme(3, 64), SCHEMES[-2], Scheme(3, 32, "trellis")], ids=str)
+def test_matrices_side_by_side_get_the_codes_that_each_gets_alone(asked):
+    use, size = Use((100, 128), effort="fast"), asked.group_size
+    scheme, weights = codec_of(asked).fitted(use), list(normal(3, 100, 128))
+    first, last = (x.T @ x for x in (correlated(300, 128), correlated(200, 128)[:, ::-1]))
+    factors = [factorize(first, size), None, factorize(last, size)]
+    together = quantize_each(weights, side_by_side(factors), scheme, mx.float16, use=use)
+    for weight, factor, found in zip(weights, factors, together, strict=True):
+        alone = quantize(weight, factor, scheme, mx.float16, use=use)
+        assert (dequantize(found, mx.float32) == dequantize(alone, mx.float32)).mean() > 0.9
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)

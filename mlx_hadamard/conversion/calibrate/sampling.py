@@ -27,7 +27,7 @@ def held_whole(source: Source) -> bool:
 
     It must not depend on what is free just now, or a second run could sample other text.
     """
-    room = total // 2 if (total := kernels.gpu_memory()) else _ALWAYS_HELD_BYTES
+    room = (kernels.gpu_memory() or min(2 * _ALWAYS_HELD_BYTES, kernels.memory_limit())) // 2
     return source.parameters * source.dtype.size <= room
 
 
@@ -88,6 +88,7 @@ def rows_at_once(source: Source, per_row: int) -> int:
         room = 2 << 30
     else:  # each step reads all the weights, however few rows there are
         room = max(size // 20, min(_FEWEST_ROWS * per_row, 1 << 30))
+    room = min(room, (kernels.memory_limit() - sampler_bytes(source)) // 3)
     return int(np.clip(room // max(per_row, 1), 1, _MOST_ROWS))
 
 

@@ -99,7 +99,8 @@ class _Clock:
                 job.target.pinned(path) or scheme, job.calibration.effort, job.dtype
             )
             rows = math.ceil(rows / job.ranks.size)
-            calls = math.ceil(rows / feedback.rows_at_once(width))
+            together = min(feedback.matrices_at_once(rows, width), math.prod(stack))
+            calls = math.ceil(rows / feedback.rows_at_once(width)) / together
             column = (
                 calls * rate.each_call + rows * rate.each_value + self.multiplying(rows * width / 2)
             )

@@ -10,8 +10,16 @@ from ...errors import InputError
 from ...kernels import Matrix, Scheme
 from ...models.layers import EMBEDDINGS, EXPERTS
 from ...portable.layers import TRANSFORM_TENSORS
-from ...quant.feedback import DAMPING, Factor, factorize, for_noisy_inputs, quantize
-from ...rotate.rows import Tensor, as_array, rows_of
+from ...quant.feedback import (
+    DAMPING,
+    Factor,
+    factorize,
+    for_noisy_inputs,
+    matrices_at_once,
+    quantize_each,
+    side_by_side,
+)
+from ...rotate.rows import Rows, Tensor, as_array, rows_of
 from ..calibrate.layerwise import Stage
 from ..job import Job
 from ..notes import Notes
@@ -39,42 +47,59 @@ def _input_noise(group: Group, scheme: Scheme | None) -> mx.array | None:
     return mx.square(kernels.transform(x, scheme=scheme) - x).mean(axis=0)
 
 
+def _factors(
+    hessian: mx.array | None, noise: mx.array | None, sizes: set[int], damping: float
+) -> dict[int, Factor | None]:
+    """By the size of the groups."""
+    if hessian is None:
+        return dict.fromkeys(sizes)
+    hessian = hessian if noise is None else hessian + mx.diag(noise)
+    return {size: factorize(hessian, size, damping) for size in sizes}
+
+
+def _aim(matrix: Rows, noise: mx.array | None, factor: Factor | None) -> Rows:
+    if noise is None or factor is None:
+        return matrix
+    return rows_of(for_noisy_inputs(matrix[:], noise, factor))
+
+
 def quantize_group(stage: Stage, group: Group, plan: Plan, job: Job, notes: Notes) -> Weights:
     """The packed tensors of the group's layers. Each expert gets its own Hessian."""
-    weights = {path: stage.weights[f"{path}.weight"] for path in group.paths}
+    weights = {path: rows_of(stage.weights[f"{path}.weight"]) for path in group.paths}
     first, schemes = stage.modules[group.paths[0]], plan.schemes
     noise = _input_noise(group, plan.inputs.get(group.paths[0]))
     count = weights[group.paths[0]].shape[0] if isinstance(first, EXPERTS) else 1
     damping = _TIED_DAMPING if isinstance(first, EMBEDDINGS) else DAMPING
+    sizes = {schemes[path].group_size for path in group.paths}
+    step = min(matrices_at_once(len(x) // count, x.shape[-1]) for x in weights.values())
     parts: dict[str, list[Matrix]] = {path: [] for path in group.paths}
     tensors: Weights = {}
-    for expert in range(count):
-        matrices = {path: rows_of(x).matrix(expert, count) for path, x in weights.items()}
-        factors: dict[int, Factor] = {}
-        if (hessian := _hessian(group, expert, notes)) is not None:
-            hessian = hessian if noise is None else hessian + mx.diag(noise)
-            sizes = {schemes[path].group_size for path in group.paths}
-            factors = {size: f for size in sizes if (f := factorize(hessian, size, damping))}
-        del hessian
-        for path, matrix in matrices.items():
-            factor = factors.get(schemes[path].group_size)
-            if factor and noise is not None:
-                matrix = rows_of(for_noisy_inputs(matrix[:], noise, factor))
-            parts[path].append(
-                quantize(
-                    matrix, factor, schemes[path], job.dtype, use=plan.uses[path], ranks=job.ranks
-                )
+
+    def solve(experts: range) -> None:
+        found = [_factors(_hessian(group, x, notes), noise, sizes, damping) for x in experts]
+        for path, weight in weights.items():
+            scheme, use = schemes[path], plan.uses[path]
+            factors = [each[scheme.group_size] for each in found]
+            matrices = [
+                _aim(weight.matrix(expert, count), noise, factor)
+                for expert, factor in zip(experts, factors, strict=True)
+            ]
+            parts[path] += quantize_each(
+                matrices, side_by_side(factors), scheme, job.dtype, use=use, ranks=job.ranks
             )
             if rows := plan.hot.get(path):
                 extra = hot_tensors(
-                    matrix,
+                    matrices[0],
                     parts[path][0],
-                    factor,
+                    factors[0],
                     token_counts=stage.token_counts,
                     count=rows,
                     dtype=job.dtype,
                 )
-                tensors |= {f"{path}.{name}": x for name, x in extra.items()}
+                tensors.update({f"{path}.{name}": x for name, x in extra.items()})
+
+    for start in range(0, count, step):
+        solve(range(count)[start : start + step])
     for path in group.paths:
         for name in parts[path][0].tensors:
             stacked = mx.stack([part.tensors[name] for part in parts[path]])

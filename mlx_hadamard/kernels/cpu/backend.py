@@ -280,6 +280,7 @@ def sweep(
             choices_out,
             *weight.shape,
             scales.shape[1],
+            len(feedback) // weight.shape[1],
             structs.level_set(scheme),
         ),
     )
@@ -310,6 +311,7 @@ def trellis_sweep(
         columns=columns,
         words=words,
         window=window,
+        matrix_bands=len(scales) * columns // len(feedback),
     )
     native().mh_trellis_sweep(ctypes.byref(job), len(scales))
     return rings, errors

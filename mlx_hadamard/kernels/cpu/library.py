@@ -26,7 +26,7 @@ _SIGNATURES = {
     "mh_divergence": "ppppii",
     "mh_sample": "pppii",
     "mh_gram": "ppii",
-    "mh_sweep": "pppppppppiiip",
+    "mh_sweep": "pppppppppiiiip",
     "mh_trellis_sweep": "pi",
     "mh_look_up": "pppi",
     "mh_unpack": "pp",

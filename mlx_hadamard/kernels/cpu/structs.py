@@ -60,7 +60,7 @@ _Trellis = _struct("trellis", (c_void_p, "bands output_scales order"), (c_bool, 
 TrellisJob = _struct(
     "trellis_job",
     (c_void_p, "weight carried feedback scales values rings errors"),
-    (c_int64, "columns words window"),
+    (c_int64, "columns words window matrix_bands"),
 )
 _Heads = _struct(
     "heads",

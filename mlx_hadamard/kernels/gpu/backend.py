@@ -142,7 +142,7 @@ def sweep(*arguments: Any) -> Results | None:
     *arrays, scheme = arguments
 
     def trial() -> tuple[Any, Results]:
-        small = exact_sweep(5, arrays[0].shape[1], arrays[-1].shape[1])
+        small = exact_sweep(6, arrays[0].shape[1], arrays[-1].shape[1], 2)
         return launches.sweep(small, scheme), reference.sweep(*small, scheme)
 
     assert isinstance(scheme, Scheme)
@@ -154,7 +154,7 @@ def trellis_sweep(*arguments: Any) -> Results | None:
     *arrays, words, window = arguments
 
     def trial() -> tuple[Any, Results]:
-        small = exact_trellis_sweep(2, 2)
+        small = exact_trellis_sweep(2, 2, 2)
         return trellis.sweep(small, words, window), reference.trellis_sweep(*small, words, window)
 
     result = run(trellis.sweep(tuple(arrays), words, window), trial)

@@ -45,7 +45,8 @@ class Columns:
     """One group of a matrix's columns, whose turn to be rounded has come.
 
     Column k aims at `weight[k] + carried[k] + Σ_{j<k} feedback[j, k] * error[j]`, and a miss costs
-    its square times `pivots[k]`.
+    its square times `pivots[k]`. Several matrices of one height may lie one below the other, in
+    each of the arrays.
     """
 
     weight: mx.array  # (rows, group size)

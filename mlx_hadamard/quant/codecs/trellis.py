@@ -201,7 +201,7 @@ class Trellis:
     def round(self, columns: Columns, dtype: mx.Dtype) -> Rounded:
         (run,) = self._layout.runs
         gain = float(np.interp(run.words / 2, list(_GAINS), list(_GAINS.values()))) / _CODEBOOK_RMS
-        targets = (columns.weight + columns.carried).reshape(run.bands, -1)
+        targets = (columns.weight + columns.carried).reshape(-1, BAND * self._layout.group_size)
         spread = mx.sqrt(mx.square(targets).mean(axis=1))
         scales = (gain * spread).astype(dtype).astype(mx.float32)
         rings, errors = kernels.trellis_sweep(

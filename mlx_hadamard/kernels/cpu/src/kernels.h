@@ -151,5 +151,5 @@ typedef struct {
   const float *weight, *carried, *feedback, *scales, *values;
   uint32_t *rings;
   float *errors;
-  i64 columns, words, window;
+  i64 columns, words, window, matrix_bands;
 } trellis_job;

@@ -15,7 +15,7 @@ typedef struct {
   const float *weight, *carried, *feedback, *pivots, *scales, *biases;
   float *levels, *errors;
   int32_t *choices;
-  i64 rows, columns, candidates;
+  i64 rows, columns, candidates, matrices;
   level_set set;
 } sweep_job;
 
@@ -24,7 +24,8 @@ typedef struct {
 
 INLINE void sweep_row(const sweep_job *j, i64 row, const int lanes, const bool minifloat) {
   const level_set levels = j->set;
-  const i64 columns = j->columns;
+  const i64 columns = j->columns, matrix = row / (j->rows / j->matrices);
+  const float *feedback = j->feedback + matrix * columns * columns;
   const float *w = j->weight + row * columns, *carried = j->carried + row * columns;
   float(*error)[LANES] = (void *)scratch(TASK_SLOT, 2 * columns * LANES);
   float(*level)[LANES] = error + columns;
@@ -40,11 +41,11 @@ INLINE void sweep_row(const sweep_job *j, i64 row, const int lanes, const bool m
       f32x8 fed[LANES / 8];
       for (int i = 0; i < lanes / 8; i++) fed[i] = (f32x8){0} + (w[k] + carried[k]);
       for (i64 earlier = 0; earlier < k; earlier++) {
-        float share = j->feedback[earlier * columns + k];
+        float share = feedback[earlier * columns + k];
 #pragma GCC unroll 8
         for (int i = 0; i < lanes / 8; i++) fed[i] += share * ((f32x8 *)error[earlier])[i];
       }
-      float target[LANES], pivot = j->pivots[k], weight = w[k];
+      float target[LANES], pivot = j->pivots[matrix * columns + k], weight = w[k];
 #pragma GCC unroll 8
       for (int i = 0; i < lanes / 8; i++) ((f32x8 *)target)[i] = fed[i];
 #pragma omp simd
@@ -78,8 +79,8 @@ static void sweep_rows(const void *job, i64 index) {
 EXPORT void mh_sweep(const float *weight, const float *carried, const float *feedback,
                      const float *pivots, const float *scales, const float *biases, float *levels,
                      float *errors, int32_t *choices, i64 rows, i64 columns, i64 candidates,
-                     const level_set *g) {
+                     i64 matrices, const level_set *g) {
   sweep_job j = {weight, carried, feedback, pivots,  scales,     biases, levels,
-                 errors, choices, rows,     columns, candidates, *g};
+                 errors, choices, rows,     columns, candidates, matrices, *g};
   parallel(ceil_div(rows, ROWS_A_TASK), sweep_rows, &j);
 }

@@ -87,12 +87,13 @@ static void search_band(const void *job, i64 index) {
   memcpy(values, j->values, sizeof(float) << j->window);  // to where vectors are aligned
   const search s = {values, j->words, j->window, values + (1 << j->window), states};
   const float *weight = j->weight + index * BAND * n, *carried = j->carried + index * BAND * n;
+  const float *feedback = j->feedback + index / j->matrix_bands * n * n;
   float *errors = j->errors + index * BAND * n, scale = j->scales[index], targets[BAND];
   uint32_t *rings = j->rings + index * j->words * n, windows[BAND];
   for (i64 k = 0; k < n; k++) {
     for (int row = 0; row < BAND; row++) {
       float target = weight[row * n + k] + carried[row * n + k];
-      for (i64 i = 0; i < k; i++) target += j->feedback[i * n + k] * errors[row * n + i];
+      for (i64 i = 0; i < k; i++) target += feedback[i * n + k] * errors[row * n + i];
       targets[row] = scale == 0 ? 0 : target / scale;
     }
     closest_ring(&s, targets, windows);

@@ -1,6 +1,7 @@
 // The solver's inner loop. A thread group takes a row of W, and each thread one candidate range.
 const int candidates = scales_shape[1];
 const i64 row = group * COLUMNS, candidate = group * candidates + (t < candidates ? t : 0);
+const int first = group / (weight_shape[0] / (feedback_shape[0] / COLUMNS)) * COLUMNS;
 const float scale = scales[candidate], bias = biases[candidate];
 const float inverse = scale == 0.0f ? 0.0f : 1.0f / scale;
 
@@ -21,10 +22,10 @@ for (int k = 0; k < COLUMNS; k++) {
   const float level = ROUND(place < 0.0f ? 0.0f : place < LARGEST ? place : LARGEST);
 #endif
   const float value = level * scale + bias, error = weight[row + k] - value;
-  cost += pivots[k] * (held[k] - value) * (held[k] - value);
+  cost += pivots[first + k] * (held[k] - value) * (held[k] - value);
   held[k] = level;
   UNROLL for (int later = k + 1; later < COLUMNS; later++)
-    held[later] += feedback[k * COLUMNS + later] * error;
+    held[later] += feedback[first * COLUMNS + k * COLUMNS + later] * error;
 }
 
 SHARED float costs[THREADS];

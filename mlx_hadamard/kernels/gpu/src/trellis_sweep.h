@@ -18,11 +18,12 @@ SHARED float costs[2][STATES], targets[BAND];
 SHARED unsigned windows[BAND], seam;
 for (int band = group; band < scales_shape[0]; band += MOST_GROUPS) {
   const float scale = scales[band];
+  const int first = band / (scales_shape[0] / (feedback_shape[0] / columns)) * columns;
   const i64 own = ((i64)band * BAND + t % BAND) * columns;
   for (int k = 0; k < columns; k++) {
     if (t < BAND) {
       float target = weight[own + k] + carried[own + k];
-      for (int i = 0; i < k; i++) target += feedback[i * columns + k] * errors[own + i];
+      for (int i = 0; i < k; i++) target += feedback[(first + i) * columns + k] * errors[own + i];
       targets[t] = scale == 0.0f ? 0.0f : target / scale;
     }
     for (int closed = 0; closed < 2; closed++) {  // first with the seam in the middle
