@@ -1,14 +1,18 @@
-"""The peak memory of each step of a conversion beside its estimate, and that of scoring.
+"""The peak memory and the time of each step of a conversion beside their estimates.
 
-The models are seeded, and have few decoder layers, since the peak does not follow the depth.
+The models are seeded. Few decoder layers are enough, since only sampling's peak follows the depth.
 On a CPU, which must run Linux, it counts the resident size. On a GPU it counts MLX's arrays.
 """
 
 import argparse
+import itertools
 import json
 import re
+import statistics
 import tempfile
+import time
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -21,13 +25,15 @@ import numpy as np
 
 import seeded
 import shapes
-from measuring import Row, report
-from mlx_hadamard import convert, kernels, perplexity
+from measuring import Row, decode_rate, report
+from mlx_hadamard import convert, kernels, load, perplexity
 from mlx_hadamard.checkpoint.files import weight_bytes
 from mlx_hadamard.conversion import pipeline
+from mlx_hadamard.conversion.forecast.schedule import schedule
 from mlx_hadamard.conversion.memory import memory_by_step
 from mlx_hadamard.conversion.rotation.stage import rotate_stage
 from mlx_hadamard.conversion.solve import stages
+from mlx_hadamard.progress import Expected
 
 _ONE_LAYER = shapes.LLAMA_3_8B | dict(num_hidden_layers=1, head_dim=64, num_attention_heads=8)
 SHAPES = {
@@ -41,6 +47,7 @@ SHAPES = {
     ),
     "dense": _ONE_LAYER | dict(vocab_size=2048, hidden_size=2560, intermediate_size=10240),
 }  # fmt: skip
+_SHAPES = SHAPES | shapes.MODELS
 _WIDTHS = ("hidden_size", "intermediate_size", "moe_intermediate_size")
 _STEPS = {
     "prepare": "reading",
@@ -78,31 +85,43 @@ class Meter:
         return peak - self._base
 
 
+def _as_published(weights: shapes.Weights, kind: str) -> shapes.Weights:
+    """Experts are published one by one, or as stacks with gate and up joined."""
+    for name in [name for name in weights if ".switch_" in name and name.endswith(".weight")]:
+        if kind == "qwen3_moe":
+            each = enumerate(weights.pop(name))
+            weights |= {name.replace("switch_mlp", f"experts.{i}"): x for i, x in each}
+        elif name.endswith("down_proj.weight"):
+            own = name.removesuffix("down_proj.weight")
+            experts = re.sub(r"(experts\.)?switch_\w+", "experts", own)
+            gate, up, down = (weights.pop(f"{own}{x}_proj.weight") for x in ("gate", "up", "down"))
+            weights[f"{experts}gate_up_proj"] = mx.concatenate([gate, up], axis=1)
+            weights[f"{experts}down_proj"] = down
+    return weights
+
+
 def _write(folder: Path, config: shapes.Config) -> None:
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
     seeded.write_tokenizer(folder)
-    weights, rng = {}, np.random.default_rng(0)
-    for name, tensor in shapes.dense_weights(config).items():
-        if tensor.ndim > 1:  # on a CPU, MLX's own random numbers take minutes
+    weights, rng = shapes.dense_weights(config), np.random.default_rng(0)
+    for name, tensor in weights.items():
+        if tensor.ndim > 1 and kernels.on_cpu():  # where MLX's own random numbers take minutes
             noise = mx.array(rng.integers(-128, 128, tensor.shape, np.int8))
-            tensor = noise.astype(tensor.dtype) * (tensor.shape[-1] ** -0.5 / 128)
-        mx.eval(tensor)
-        if ".switch_mlp." in name:  # as they are published
-            weights |= {name.replace("switch_mlp", f"experts.{i}"): x for i, x in enumerate(tensor)}
-        else:
-            weights[name] = tensor
+            weights[name] = noise.astype(tensor.dtype) * (tensor.shape[-1] ** -0.5 / 128)
+        mx.eval(weights[name])
+    weights = _as_published(weights, config["model_type"])
     mx.save_safetensors(str(folder / "model.safetensors"), weights)
 
 
 def _converting(source: Path, output: Path, settings: dict[str, Any]) -> list[Row]:
     warnings.simplefilter("ignore")  # a seeded model looks damaged
-    meter, peaks, jobs = Meter(), {}, []
+    meter, peaks, estimates, expected = Meter(), {}, {}, []
+    reports: list[tuple[str, float]] = []
 
     def measured(step: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def run(job: Any, *args: Any, **kwargs: Any) -> Any:
-            jobs.append(job)
-            result = function(job, *args, **kwargs)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
             peaks[step] = max(peaks.get(step, 0), meter.take())
             return result
 
@@ -113,23 +132,46 @@ def _converting(source: Path, output: Path, settings: dict[str, Any]) -> list[Ro
             peaks["decoder layers"] = meter.take()
         return rotate_stage(stage, *args)
 
+    def running(jobs: list[Any], *args: Any, run: Any = pipeline.run) -> Any:
+        estimates.update(memory_by_step(jobs[0]))
+        expected.extend(schedule(jobs))
+        kernels.return_memory()
+        meter.take()
+        reports.append(("", time.perf_counter()))
+        return run(jobs, *args)
+
+    def progress(stage: str, *_: int) -> None:
+        reports.append((stage, time.perf_counter()))
+
     steps = {name: measured(step, getattr(pipeline, name)) for name, step in _STEPS.items()}
     with (
-        mock.patch.multiple(pipeline, **steps),
+        mock.patch.multiple(pipeline, run=running, **steps),
         mock.patch.object(stages, "rotate_stage", rotating),
     ):
-        convert(source, output, **settings)
-    estimates = memory_by_step(jobs[0])
+        convert(source, output, progress=progress, **settings)
+    progress("")
     peaks["all"], estimates["all"] = max(peaks.values()), max(estimates.values())
-    return [
-        {
-            "step": step,
-            "peak_mb": round(peaks[step] / 1e6),
-            "estimate_mb": round(estimate / 1e6),
-            "ratio": peaks[step] / estimate,
-        }
-        for step, estimate in estimates.items()
+    rows = [
+        {"step": step, "peak_mb": round(peak / 1e6)}
+        | ({"estimate_mb": round(x / 1e6), "ratio": peak / x} if (x := estimates.get(step)) else {})
+        for step, peak in peaks.items()
+        if step in estimates or step == "trying schemes"
     ]
+    rate = decode_rate(load(output)[0], mx.arange(4, 12), 4)
+    return [*rows, *_times(reports, expected), {"step": "generating", "tokens_per_second": rate}]
+
+
+def _times(reports: list[tuple[str, float]], expected: list[Expected]) -> Iterator[Row]:
+    """The time until a report counts for its stage."""
+    took = defaultdict(list)
+    for (_, began), (stage, ended) in itertools.pairwise(reports):
+        took[stage].append(ended - began)
+    for stage, forecast in expected:
+        yield {"step": stage, "seconds": sum(took[stage]), "forecast": sum(forecast)}
+    if layers := took["Solving blocks"][1:-1]:
+        yield {"step": "Solving a decoder layer", "seconds": statistics.median(layers)}
+    whole = sum(sum(stage.seconds) for stage in expected)
+    yield {"step": "All", "seconds": reports[-1][1] - reports[0][1], "forecast": whole}
 
 
 def _scoring(source: Path, text: Path, model: Path) -> list[Row]:
@@ -146,7 +188,8 @@ def _in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _rows(name: str, scratch: Path, args: argparse.Namespace) -> list[Row]:
-    config = {k: v // args.narrower if k in _WIDTHS else v for k, v in SHAPES[name].items()}
+    config = {k: v // args.narrower if k in _WIDTHS else v for k, v in _SHAPES[name].items()}
+    config = shapes.shortened(config, args.layers) if args.layers else config
     source, output, text = scratch / "source", scratch / "output", scratch / "text.txt"
     text.write_bytes(bytes(np.random.default_rng(0).integers(32, 127, 1 << 17).tolist()))
     _in_new_process(_write, source, config)
@@ -158,7 +201,8 @@ def _rows(name: str, scratch: Path, args: argparse.Namespace) -> list[Row]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--only", nargs="+", choices=_SHAPES, default=list(SHAPES))
+    parser.add_argument("--layers", type=int, help="decoder layers. By default, the shape's own")
     parser.add_argument("--narrower", type=int, default=1, help="divide the widths by this")
     parser.add_argument("--settings", default="{}", help="keywords of `convert`, as JSON")
     parser.add_argument("--sample", action="store_true", help="let the model sample its text")

@@ -51,6 +51,10 @@ QWEN3_5_9B = dict(
     rope_parameters=dict(rope_type="default", rope_theta=1e7, partial_rotary_factor=0.25),
     tie_word_embeddings=False,
 )  # fmt: skip
+QWEN3_5_27B = QWEN3_5_9B | dict(
+    hidden_size=5120, intermediate_size=17408, num_hidden_layers=64, num_attention_heads=24,
+    linear_num_value_heads=48,
+)  # fmt: skip
 QWEN3_5_35B_A3B = QWEN3_5_9B | dict(
     model_type="qwen3_5_moe", hidden_size=2048, num_hidden_layers=40, num_key_value_heads=2,
     num_experts=256, num_experts_per_tok=8, moe_intermediate_size=512,
@@ -62,6 +66,13 @@ GEMMA_4_E4B = dict(
     vocab_size=262144, num_kv_shared_layers=18, hidden_size_per_layer_input=256,
     sliding_window=512, sliding_window_pattern=6, use_double_wide_mlp=False,
     tie_word_embeddings=True,
+)  # fmt: skip
+GEMMA_4_26B_A4B = GEMMA_4_E4B | dict(
+    hidden_size=2816, intermediate_size=2112, num_hidden_layers=30, num_attention_heads=16,
+    num_key_value_heads=8, num_global_key_value_heads=2, attention_k_eq_v=True,
+    num_kv_shared_layers=0, hidden_size_per_layer_input=0, sliding_window=1024,
+    enable_moe_block=True, num_experts=128, top_k_experts=8, moe_intermediate_size=704,
+    layer_types=(["sliding_attention"] * 5 + ["full_attention"]) * 5,
 )  # fmt: skip
 GPT_OSS_20B = dict(
     model_type="gpt_oss", hidden_size=2880, intermediate_size=2880, num_hidden_layers=24,
@@ -83,8 +94,10 @@ MODELS = {
     "Ministral-3-8B": MINISTRAL_3_8B,
     "Qwen3-30B-A3B": QWEN3_30B_A3B,
     "Qwen3.5-9B": QWEN3_5_9B,
+    "Qwen3.5-27B": QWEN3_5_27B,
     "Qwen3.5-35B-A3B": QWEN3_5_35B_A3B,
     "Gemma-4-E4B": GEMMA_4_E4B,
+    "Gemma-4-26B-A4B": GEMMA_4_26B_A4B,
     "gpt-oss-20b": GPT_OSS_20B,
 }
 _SHARES = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
@@ -95,7 +108,9 @@ _UNROUNDED = ("gate", "router", "shared_expert_gate", "conv1d")
 def shortened(config: Config, layers: int) -> Config:
     """With fewer decoder layers. Gemma 4 keeps sharing keys if there are enough."""
     shared = {"num_kv_shared_layers": max(layers - 6, 0), "vocab_size_per_layer_input": 32768}
-    return config | {"num_hidden_layers": layers} | (shared if "global_head_dim" in config else {})
+    kinds = {key: x[-layers:] for key, x in config.items() if key == "layer_types"}
+    shares = config.get("num_kv_shared_layers")
+    return config | kinds | {"num_hidden_layers": layers} | (shared if shares else {})
 
 
 def _matrices(weights: Weights) -> list[str]:

@@ -75,7 +75,8 @@ def _solving(sizes: Sizes, stage: str, tokens: int) -> float:
     rows = 4 * min(feedback.rows_at_once(widest) * widest, sizes.largest(paths))
     results = sizes.packed * sizes.weights(paths)
     joining = sizes.packed * sizes.largest(paths)  # a matrix's slices are joined by a copy
-    solving = max(4 * hessian, hessian + results + max(6 * rows, joining))
+    factoring = (6 if sizes.job.target.bpw else 4) * hessian  # a budget's trials keep two more
+    solving = max(factoring, hessian + results + max(6 * rows, joining))
     weights = (4 if sizes.job.target.rotation == "fused" else sizes.stored) * sizes.weights(paths)
     if not stage:
         return max(_held(sizes, paths), weights + statistics + solving)
@@ -103,7 +104,7 @@ def _through_logits(sizes: Sizes, window: int) -> float:
 
 
 def _measuring(sizes: Sizes) -> float:
-    """The gradients. A budget's trial pass is no larger than the solving that follows it."""
+    """The gradients. A budget's trial pass counts with the solving that follows it."""
     layout, window = sizes.job.source.layout, min(sizes.window, _GRADIENT_WINDOW)
     stream = 3 * min(sizes.job.calibration.tokens, SAMPLE_TOKENS) * layout.width * sizes.computed
     layers = map(sizes.paths, layout.decoder_layers)

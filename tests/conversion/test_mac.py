@@ -132,6 +132,16 @@ def evaluated(monkeypatch):
     return graphs
 
 
+def test_a_conversion_wires_its_memory_and_lets_go_of_it(mac, monkeypatch):
+    limits = [0]
+    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
+    monkeypatch.setattr(mx, "set_wired_limit", lambda size: limits.append(size) or limits[-2])
+    with kernels.holding_memory(3 * GIB):
+        assert limits[-1] == mac["max_recommended_working_set_size"]
+        assert kernels.gpu_memory() == 3 * GIB
+    assert limits[-1] == 0 and kernels.gpu_memory() > 10 * GIB
+
+
 def test_the_gpu_never_waits_for_a_factorization(evaluated):
     factor = feedback.factorize(kernels.gram(normal(512, 256)), 64)
     mx.eval(feedback.divided(normal(4, 256), factor))

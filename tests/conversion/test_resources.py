@@ -11,6 +11,7 @@ from mlx_hadamard.conversion import resources
 from mlx_hadamard.conversion.calibrate import sampling
 from mlx_hadamard.conversion.notes import Notes
 from mlx_hadamard.conversion.source.opening import open_source
+from mlx_hadamard.kernels import device
 from mlx_hadamard.quant import feedback
 from mlx_hadamard.rotate import rows
 from support.models import mean_kl
@@ -130,6 +131,32 @@ def test_too_little_room_is_refused_before_any_work(
     with pytest.raises(InputError, match=said):
         convert(source(), tmp_path / "out", progress=nothing_ran)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_memory_limit_plans_and_refuses_as_a_smaller_machine_would(source, tmp_path, cli):
+    folder, free = source(num_hidden_layers=8), kernels.free_memory()
+    held = mx.get_active_memory()
+    status, _, said = cli("convert", folder, "-o", tmp_path / "out", "--memory-limit", held + 10**6)
+    assert status and "higher --memory-limit" in said and not list(tmp_path.iterdir())
+    roomy, tight = (
+        convert(folder, tmp_path / "out", dry_run=True, memory_limit=x) for x in (None, "50MB")
+    )
+    assert tight.convert_memory_bytes < roomy.convert_memory_bytes
+    assert kernels.free_memory() > free / 2
+    with pytest.raises(InputError, match="--memory-limit must be like"):
+        convert(folder, tmp_path / "out", memory_limit="plenty")
+
+
+def test_a_gpu_that_shares_the_hosts_memory_can_have_its_page_cache(monkeypatch):
+    host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    info = {"total_memory": host, "free_memory": 5}
+    monkeypatch.setattr(mx, "device_info", lambda: info)
+    monkeypatch.setattr(mx, "get_cache_memory", lambda: 0)
+    monkeypatch.setattr(device, "on_cuda", lambda: True)
+    monkeypatch.setattr(device, "_host_room", lambda: 700)
+    assert kernels.free_memory() == 700
+    info["total_memory"] += 1 << 30
+    assert kernels.free_memory() == 5
 
 
 def test_best_is_refused_where_only_the_default_fits(
