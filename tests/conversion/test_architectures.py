@@ -123,9 +123,8 @@ def test_widths_that_are_not_powers_of_two(source, converted, width):
 @pytest.mark.parametrize("kind", ["llama", "gpt_neox"])
 @pytest.mark.parametrize("width", [160, 304])
 def test_fused_rotation_at_any_hidden_size(source, converted, kind, width):
-    folder = source(
-        kind, hidden_size=width, head_dim=32, num_attention_heads=2, num_key_value_heads=2
-    )
+    heads = dict(head_dim=32, num_attention_heads=2, num_key_value_heads=2)
+    folder = source(kind, hidden_size=width, intermediate_size=4 * width, **heads)
     assert_unchanged(folder, converted(folder, quantize=False, rotation="fused"))
 
 

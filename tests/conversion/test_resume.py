@@ -13,6 +13,7 @@ import mlx_hadamard
 from mlx_hadamard import InputError, convert, load
 from mlx_hadamard.conversion import journal
 from mlx_hadamard.conversion.calibrate import corpus, layerwise
+from mlx_hadamard.conversion.calibrate.slices import Slicer
 from mlx_hadamard.conversion.solve import stages
 from mlx_hadamard.conversion.write import shards
 from support.models import edited
@@ -41,11 +42,11 @@ def interrupted(folder, target, steps=2, **settings):
 def work_done(monkeypatch):
     """The stages that were solved, and the number of blocks that were run."""
     solved, run = [], []
-    rotate, in_slices = stages.rotate_stage, layerwise._in_slices
+    rotate, in_slices = stages.rotate_stage, Slicer.run
     monkeypatch.setattr(
         stages, "rotate_stage", lambda s, *a: solved.append(s.path) or rotate(s, *a)
     )
-    monkeypatch.setattr(layerwise, "_in_slices", lambda *a: run.append(1) or in_slices(*a))
+    monkeypatch.setattr(Slicer, "run", lambda *a: run.append(1) or in_slices(*a))
     monkeypatch.setattr(layerwise, "_BOOKMARK_EVERY_SECONDS", 0)
     return solved, run
 

@@ -9,7 +9,7 @@ import pytest
 from mlx_hadamard import kernels
 from mlx_hadamard.kernels import Activation, Heads, Norm, Rotation, Scheme, affine_matrix
 from mlx_hadamard.kernels.cpu import backend, gradients
-from mlx_hadamard.kernels.gpu import gradients as cuda_gradients
+from mlx_hadamard.kernels.gpu import gradients as gpu_gradients
 from support.matrices import LOW, coded
 from support.oracle import assert_close, normal
 
@@ -43,9 +43,10 @@ def test_activation_and_rotation(function, gated):
 
 @pytest.fixture(params=["cpu", "cuda"])
 def tuned(request):
-    if request.param == "cuda":
-        request.getfixturevalue("on_cuda")
-    return cuda_gradients if request.param == "cuda" else gradients
+    if request.param == "cpu":
+        return gradients
+    request.getfixturevalue("on_cuda" if request.param == "cuda" else "shimmed_metal")
+    return gpu_gradients
 
 
 @pytest.mark.parametrize("bits", [3, 4])
@@ -62,6 +63,7 @@ def test_linear_with_its_ranges_norm_and_bias(tuned, bits):
     assert_same_gradients(run, normal(2, 7, 128), normal(128), normal(100), *ranges, tuned=tuned)
 
 
+@pytest.mark.parametrize("tuned", ["cpu", "cuda", "metal"], indirect=True)
 def test_the_input_of_trellis_codes(tuned):
     matrix, rotation = coded(LOW), Rotation(normal(96), 32)
     assert_same_gradients(

@@ -1,6 +1,7 @@
-"""CUDA inside `mx.grad`: packed matrices are unpacked for cuBLAS, once in each direction.
+"""A GPU inside `mx.grad`: packed matrices are unpacked by a kernel, once in each direction.
 
-MLX would compile its quantized matmul for minutes, for each number of bits and each direction.
+On CUDA, MLX would compile its quantized matmul for minutes, for each number of bits and each
+direction. On Metal that serves, but MLX's operations would keep 32 bytes for each trellis weight.
 """
 
 from dataclasses import replace
@@ -22,7 +23,7 @@ def linear(
     rotation: Rotation | None = None,
     residual: mx.array | None = None,
 ) -> mx.array | None:
-    if (scheme := matrix.scheme) is None or not is_cuda():
+    if (scheme := matrix.scheme) is None or not (is_cuda() or matrix.trellis):
         return None
     x = reference.transform(x, before, rotation, scheme=matrix.input_scheme)
     ranges = trained_ranges(matrix)
