@@ -27,7 +27,7 @@ from .operands import (
     Rotation,
     Scheme,
 )
-from .tracing import shapeless
+from .tracing import shapeless, transforming
 from .viterbi import first_columns
 from .viterbi import trellis_sweep as trellis_sweep
 
@@ -178,8 +178,8 @@ def expert_linear(
     if stack.mode in MLX_MODES:
         y = mx.gather_qmm(x, stack.weight, **_as_mlx_takes_it(stack), **chosen)
     else:
-        # With ordered indices, CUDA reads the wrong experts of a stack that is a slice of another.
-        if ordered and on_cuda():
+        # With ordered indices, and in a gradient, CUDA misreads a stack that is a slice of another.
+        if (ordered or transforming()) and on_cuda():
             stack = replace(stack, weight=mx.contiguous(stack.weight))
         y = _through_dense(lambda x, w: mx.gather_mm(x, w.swapaxes(1, 2), **chosen), x, stack)
     return y if stack.bias is None else y + stack.bias[indices][..., None, :]

@@ -51,13 +51,13 @@ def test_lora_trains_and_fuses(source, converted, kind, loader):
     def loss():
         return nn.losses.cross_entropy(model(TOKENS[:, :-1]), TOKENS[:, 1:], reduction="mean")
 
-    optimizer, losses = mlx.optimizers.Adam(2e-2), []
+    optimizer, losses = mlx.optimizers.Adam(3e-3), []
     for _ in range(8):
         value, gradients = nn.value_and_grad(model, loss)()
         optimizer.update(model, gradients)
         losses.append(value.item())
     trained = model(TOKENS)
-    assert losses[-1] < losses[0] - 0.15 and distance(trained, before) > 0.1
+    assert losses[-1] < losses[3] < losses[0] - 0.5 and distance(trained, before) > 0.1
     adapters = [
         (path, m.fuse(dequantize=True)) for path, m in model.named_modules() if hasattr(m, "fuse")
     ]
