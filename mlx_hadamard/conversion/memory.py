@@ -109,7 +109,8 @@ def _measuring(sizes: Sizes) -> float:
     stream = 3 * min(sizes.job.calibration.tokens, SAMPLE_TOKENS) * layout.width * sizes.computed
     layers = map(sizes.paths, layout.decoder_layers)
     inside = [_held(sizes, paths) + 4 * _backward_pass(sizes, paths, window) for paths in layers]
-    return stream + max(_held(sizes, sizes.paths("")) + _through_logits(sizes, window), *inside)
+    head = _held(sizes, sizes.paths("")) + 2.5 * _through_logits(sizes, window)  # with its taps
+    return stream + max(head, *inside)
 
 
 def _verifying(sizes: Sizes) -> float:

@@ -71,6 +71,12 @@ def test_the_input_of_trellis_codes(tuned):
     )
 
 
+def test_a_tall_dense_matrix_is_widened_in_slices(monkeypatch):
+    monkeypatch.setattr(gradients, "_WIDENED_AT_ONCE", 64 * 30)
+    matrix = kernels.Matrix(normal(100, 64).astype(mx.bfloat16))
+    assert_same_gradients(lambda ops, x: ops.linear(x, matrix), normal(2, 7, 64))
+
+
 def test_heads():
     heads = Heads(4, 2, 32, rope=nn.RoPE(16, base=100), frequencies=100 ** -(mx.arange(8) / 8))
     assert_same_gradients(lambda ops, x: ops.split_heads(x, heads, 3), normal(2, 9, 256))

@@ -9,6 +9,7 @@ Where that code reads an older result than the latest, and does not just hand it
 path gets no gradient.
 """
 
+import gc
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -250,6 +251,7 @@ def backward_pass(
     layout, tape = source.layout, _Tape(journal, Slicer(source.layout, len(windows)))
     left = Counter(layout.decoder_layers)
     steps = 3 * left.total()  # a layer's way back takes about twice as long as its way forward
+    gc.collect()  # a model that sampled the text may still be waiting for this
     try:
         progress(0, steps)
         _forward(source, windows, tape, lambda: progress(len(tape.calls), steps))

@@ -16,6 +16,8 @@ from . import backend as cpu
 from . import structs
 from .buffers import Pins, output
 
+_WIDENED_AT_ONCE = 1 << 24
+
 
 def _activated(x: mx.array, activation: Activation) -> mx.array | None:
     def backward(dy: mx.array) -> mx.array:
@@ -64,6 +66,18 @@ def _range_gradients(x: mx.array, dy: mx.array, matrix: Matrix) -> tuple[mx.arra
     return d_scales.astype(dtype), d_biases.astype(dtype)
 
 
+def _through(dy: mx.array, matrix: Matrix) -> mx.array:
+    """`dy` times the matrix. A source's head is widened in slices, which its size needs."""
+    (rows, width), dx = matrix.shape, mx.array(0.0)
+    step = rows if matrix.scheme else max(_WIDENED_AT_ONCE // width, 1)
+    for start in range(0, rows, step):
+        part = matrix if step >= rows else matrix.rows(slice(start, start + step))
+        dense, out = output(part.shape)
+        cpu.native().mh_unpack(structs.matrix(part), out)
+        mx.eval(dx := dx + dy[..., start : start + step] @ dense)  # or every `dense` would be held
+    return dx
+
+
 def linear(
     x: mx.array,
     matrix: Matrix,
@@ -76,10 +90,7 @@ def linear(
     product, ranges = replace(matrix, bias=None, input_scheme=None), trained_ranges(matrix)
 
     def backward(dy: mx.array) -> Any:
-        dense, out = output(product.shape)
-        cpu.native().mh_unpack(structs.matrix(product), out)
-        dx = dy @ dense
-        mx.eval(dx)  # or every layer's dense weights would be held
+        dx = _through(dy, product)
         return (dx, *_range_gradients(rotated, dy, product)) if ranges else dx
 
     if (y := derived(cpu.linear(rotated, product), (rotated, *ranges), backward)) is None:
