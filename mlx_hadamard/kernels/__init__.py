@@ -73,4 +73,5 @@ from .operations import (
     transform,
     trellis_sweep,
 )
-from .reference import clipped_levels, dequantize, nearest_minifloat, unpack_tokens
+from .reference import clipped_levels, dequantize, unpack_tokens
+from .rounding import nearest_minifloat

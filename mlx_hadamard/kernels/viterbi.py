@@ -13,6 +13,7 @@ import functools
 import mlx.core as mx
 
 from ..portable.trellis import BAND, WIDEST_WINDOW, window_values
+from .rounding import first_columns
 
 
 @functools.cache
@@ -60,12 +61,6 @@ def _as_words(windows: mx.array, words: int) -> mx.array:
     rows = (2 * bits + 1) // words
     stream = (windows[:, rows] >> (bits - rows * words // 2) & 1) << bits % 32
     return mx.unflatten(stream, 1, (words, 32)).sum(axis=-1)
-
-
-def first_columns(weight: mx.array, feedback: mx.array) -> mx.array:
-    """For each row, where its own matrix starts in `feedback`."""
-    rows, columns = weight.shape
-    return mx.arange(rows) // (rows * columns // len(feedback)) * columns
 
 
 def trellis_sweep(
