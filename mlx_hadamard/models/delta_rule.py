@@ -125,9 +125,9 @@ def _chunked_class(kind: type) -> type:
     So its gates, its choice of Metal's kernel and every other model in the process stay mlx-lm's.
     """
     owner = next((x for x in kind.__mro__ if x.__module__.startswith("mlx_lm.models.")), object)
+    update = _rebound(getattr(gated_delta, _UPDATE), gated_delta_ops=chunked_delta_rule)
     methods = {
         name: _rebound(x, **{_UPDATE: update})
-        for update in [_rebound(getattr(gated_delta, _UPDATE), gated_delta_ops=chunked_delta_rule)]
         for name, x in vars(owner).items()
         if isinstance(x, types.FunctionType) and _UPDATE in x.__code__.co_names
     }

@@ -1,17 +1,10 @@
 """Looks things up in a model's config."""
 
-from typing import Any
-
 from ..portable.model import CONFIG_KEY, MODEL_TYPE
-
-Config = dict[str, Any]
+from ..portable.stock import Config as Config
+from ..portable.stock import text_config as text_config
 
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
-
-
-def text_config(config: Config) -> Config:
-    """The language model's part of a config, which may also describe a vision tower."""
-    return config.get("text_config") or config
 
 
 def base_config(config: Config) -> Config:

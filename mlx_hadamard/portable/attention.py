@@ -10,7 +10,7 @@ from mlx_lm.models.base import create_attention_mask, scaled_dot_product_attenti
 from mlx_lm.models.cache import RotatingKVCache
 
 from .layers import extend
-from .stock import Config, language_kind, language_settings
+from .stock import Config, language_kind, text_config
 
 # In transformers, these give `sliding_window` to every layer, and these to the layers that
 # `layer_types` names.
@@ -42,7 +42,7 @@ class Windowed(nn.Module):
 
 
 def correct_windows(model: nn.Module, config: Config) -> set[str]:
-    kind, settings = language_kind(config), language_settings(config)
+    kind, settings = language_kind(config), text_config(config)
     window, layer_types = settings.get("sliding_window"), settings.get("layer_types")
     if not window or (kind.startswith("qwen") and not settings.get("use_sliding_window")):
         return set()
@@ -148,7 +148,7 @@ def attentions_of(model: nn.Module) -> list[nn.Module]:
 
 
 def correct_head_size(model: nn.Module, config: Config) -> set[str]:
-    settings = language_settings(config)
+    settings = text_config(config)
     width, heads = settings["hidden_size"], settings["num_attention_heads"]
     old = width // heads
     if (size := settings.get("head_dim") or old) == old:
@@ -165,7 +165,7 @@ def correct_head_size(model: nn.Module, config: Config) -> set[str]:
 
 
 def correct_biases(model: nn.Module, config: Config) -> set[str]:
-    if (wanted := language_settings(config).get("attention_bias")) is None:
+    if (wanted := text_config(config).get("attention_bias")) is None:
         return set()
     linears = (x for each in attentions_of(model) for k, x in each.items() if k in _PROJECTIONS)
     wrong = [linear for linear in linears if ("bias" in linear) != bool(wanted)]

@@ -19,8 +19,8 @@ from .stock import (
     NEED_SCALING,
     Config,
     language_kind,
-    language_settings,
     stock_model,
+    text_config,
     unscaled_model,
 )
 
@@ -74,7 +74,7 @@ class Corrected(NamedTuple):
 
 
 def _builder(config: Config) -> Builder:
-    kind, settings = language_kind(config), language_settings(config)
+    kind, settings = language_kind(config), text_config(config)
     rope_type = rope_of_layer(settings, 0)["rope_type"]
     if kind in NEED_SCALING and not settings.get("rope_scaling"):
         return unscaled_model

@@ -10,7 +10,7 @@ import mlx.nn as nn
 from mlx_lm.models.gated_delta import gated_delta_update
 
 from .layers import extend
-from .stock import Config, language_kind, language_settings
+from .stock import Config, language_kind, text_config
 
 # By transformers' names.
 ACTIVATION_FUNCTIONS: dict[str, Callable[[mx.array], mx.array]] = {
@@ -135,7 +135,7 @@ def activation_key(kind: str) -> str | None:
 def _other_activation(config: Config) -> tuple[str, str] | None:
     """The name of the config's activation, if mlx-lm's is another, and the key to report."""
     key, fixed = FIXED_ACTIVATIONS[language_kind(config)]
-    name = language_settings(config).get(key) or fixed
+    name = text_config(config).get(key) or fixed
     functions = {ACTIVATION_FUNCTIONS.get(name), ACTIVATION_FUNCTIONS[fixed]}
     if None in functions or len(functions) == 1:
         return None

@@ -10,7 +10,7 @@ from mlx.utils import tree_map
 from mlx_lm.models.cache import ArraysCache
 
 from .layers import extend
-from .stock import Config, language_kind, language_settings
+from .stock import Config, language_kind, text_config
 
 # By type, the class of the module whose state would take in the padding of a batch's prompts.
 READS_PADDING = {
@@ -32,7 +32,7 @@ READS_PADDING = {
 def correct_hybrid_layers(model: nn.Module, config: Config) -> set[str]:
     """mlx-lm's Qwen3.5 knows only a fixed interval between the layers with full attention."""
     body, args = model.language_model.model, copy.copy(model.language_model.args)
-    layer_types = language_settings(config).get("layer_types") or ()
+    layer_types = text_config(config).get("layer_types") or ()
     linear = [layer_type == "linear_attention" for layer_type in layer_types]
     if not linear or (linear == [x.is_linear for x in body.layers] and body.fa_idx < len(linear)):
         return set()

@@ -11,7 +11,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import rope_utils
 
-from .stock import Config, language_kind, language_settings
+from .stock import Config, language_kind, text_config
 
 ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
 WITH_ROPE_INTERLEAVE = ("deepseek_v3", "glm4_moe_lite", "glm_moe_dsa", "mistral4", "youtu")
@@ -170,7 +170,7 @@ def ropes_of(model: nn.Module) -> list[Any]:
 
 def correct_rope(model: nn.Module, config: Config) -> set[str]:
     """Replace each RoPE that mlx-lm has built wrongly."""
-    kind, settings, keys = language_kind(config), language_settings(config), set()
+    kind, settings, keys = language_kind(config), text_config(config), set()
     context = settings.get("max_position_embeddings") or settings.get("max_seq_len")
     for index, layer in enumerate(model.layers):
         rope = rope_of_layer(settings, index)

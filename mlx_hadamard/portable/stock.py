@@ -11,7 +11,8 @@ Config = dict[str, Any]
 NEED_SCALING = {"deepseek_v2": {"factor": 1}, "minicpm3": {}}  # these two take no None
 
 
-def language_settings(config: Config) -> Config:
+def text_config(config: Config) -> Config:
+    """The language model's part of a config, which may also describe a vision tower."""
     return config.get("text_config") or config
 
 
@@ -43,5 +44,5 @@ def stock_model(config: Config) -> nn.Module:
 def unscaled_model(config: Config) -> nn.Module:
     """Without RoPE's scaling, which some architectures refuse although it will be replaced."""
     config = copy.deepcopy(config)
-    language_settings(config)["rope_scaling"] = NEED_SCALING.get(language_kind(config))
+    text_config(config)["rope_scaling"] = NEED_SCALING.get(language_kind(config))
     return stock_model(config)
