@@ -23,8 +23,8 @@ from unittest import mock
 import mlx.core as mx
 import numpy as np
 
-import seeded
 import shapes
+from large_sources import write_source
 from measuring import Row, decode_rate, report
 from mlx_hadamard import convert, kernels, load, perplexity
 from mlx_hadamard.checkpoint.files import weight_bytes
@@ -57,7 +57,9 @@ _STEPS = {
     "recall_costs": "trying schemes",  # it has no estimate of its own, and counts in "all"
     "solve_stages": "embeddings",
     "refine": "refining",
+    "write_model": "writing",
     "verify": "verifying",
+    "score_stock": "verifying",
 }
 
 
@@ -83,35 +85,6 @@ class Meter:
             peak = mx.get_peak_memory()
             mx.reset_peak_memory()
         return peak - self._base
-
-
-def _as_published(weights: shapes.Weights, kind: str) -> shapes.Weights:
-    """Experts are published one by one, or as stacks with gate and up joined."""
-    for name in [name for name in weights if ".switch_" in name and name.endswith(".weight")]:
-        if kind == "qwen3_moe":
-            each = enumerate(weights.pop(name))
-            weights |= {name.replace("switch_mlp", f"experts.{i}"): x for i, x in each}
-        elif name.endswith("down_proj.weight"):
-            own = name.removesuffix("down_proj.weight")
-            experts = re.sub(r"(experts\.)?switch_\w+", "experts", own)
-            gate, up, down = (weights.pop(f"{own}{x}_proj.weight") for x in ("gate", "up", "down"))
-            weights[f"{experts}gate_up_proj"] = mx.concatenate([gate, up], axis=1)
-            weights[f"{experts}down_proj"] = down
-    return weights
-
-
-def _write(folder: Path, config: shapes.Config) -> None:
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(config))
-    seeded.write_tokenizer(folder)
-    weights, rng = shapes.dense_weights(config), np.random.default_rng(0)
-    for name, tensor in weights.items():
-        if tensor.ndim > 1 and kernels.on_cpu():  # where MLX's own random numbers take minutes
-            noise = mx.array(rng.integers(-128, 128, tensor.shape, np.int8))
-            weights[name] = noise.astype(tensor.dtype) * (tensor.shape[-1] ** -0.5 / 128)
-        mx.eval(weights[name])
-    weights = _as_published(weights, config["model_type"])
-    mx.save_safetensors(str(folder / "model.safetensors"), weights)
 
 
 def _converting(source: Path, output: Path, settings: dict[str, Any]) -> list[Row]:
@@ -155,7 +128,7 @@ def _converting(source: Path, output: Path, settings: dict[str, Any]) -> list[Ro
         {"step": step, "peak_mb": round(peak / 1e6)}
         | ({"estimate_mb": round(x / 1e6), "ratio": peak / x} if (x := estimates.get(step)) else {})
         for step, peak in peaks.items()
-        if step in estimates or step == "trying schemes"
+        if step in estimates or step in ("trying schemes", "writing")
     ]
     rate = decode_rate(load(output)[0], mx.arange(4, 12), 4)
     return [*rows, *_times(reports, expected), {"step": "generating", "tokens_per_second": rate}]
@@ -188,11 +161,14 @@ def _in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _rows(name: str, scratch: Path, args: argparse.Namespace) -> list[Row]:
-    config = {k: v // args.narrower if k in _WIDTHS else v for k, v in _SHAPES[name].items()}
-    config = shapes.shortened(config, args.layers) if args.layers else config
     source, output, text = scratch / "source", scratch / "output", scratch / "text.txt"
     text.write_bytes(bytes(np.random.default_rng(0).integers(32, 127, 1 << 17).tolist()))
-    _in_new_process(_write, source, config)
+    if name in _SHAPES:
+        config = {k: v // args.narrower if k in _WIDTHS else v for k, v in _SHAPES[name].items()}
+        config = shapes.shortened(config, args.layers) if args.layers else config
+        _in_new_process(write_source, source, config)
+    else:
+        source = Path(name)
     if args.scoring:
         return _in_new_process(_scoring, source, text, source)
     settings = json.loads(args.settings) | ({} if args.sample else {"calibration": text})
@@ -202,6 +178,7 @@ def _rows(name: str, scratch: Path, args: argparse.Namespace) -> list[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=_SHAPES, default=list(SHAPES))
+    parser.add_argument("--model", help="a folder or a hub name, in place of the seeded shapes")
     parser.add_argument("--layers", type=int, help="decoder layers. By default, the shape's own")
     parser.add_argument("--narrower", type=int, default=1, help="divide the widths by this")
     parser.add_argument("--settings", default="{}", help="keywords of `convert`, as JSON")
@@ -211,7 +188,7 @@ def main() -> None:
     args = parser.parse_args()
 
     def rows() -> Iterator[Row]:
-        for name in args.only:
+        for name in [args.model] if args.model else args.only:
             with tempfile.TemporaryDirectory() as scratch:
                 yield from ({"shape": name} | row for row in _rows(name, Path(scratch), args))
 

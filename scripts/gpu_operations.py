@@ -22,7 +22,8 @@ from mlx_hadamard.kernels import (
 )
 from mlx_hadamard.kernels.gpu import backend as gpu
 from mlx_hadamard.portable.trellis import Run, TrellisLayout
-from mlx_hadamard.quant.feedback import factorize, quantize
+from mlx_hadamard.quant.factors import factorize
+from mlx_hadamard.quant.feedback import quantize
 
 
 def normal(*shape: int, dtype: mx.Dtype = mx.bfloat16) -> mx.array:

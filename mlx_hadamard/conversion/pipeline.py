@@ -19,6 +19,7 @@ from .reading import check_reading
 from .refine.selection import refine
 from .solve.stages import Solving, solve_stages
 from .write.card import write_card
+from .write.held_out import HeldOut
 from .write.inventory import file_names
 from .write.model import patch_model, write_model
 from .write.side_files import copy_side_files
@@ -55,8 +56,9 @@ def _write(job: Job, journal: Journal, work: Workspace, corpus: Corpus) -> Writt
     check_tokenizer(folder, job.original)
     if job.refits and (patch := refine(job, folder, corpus, journal)):
         patch_model(job, journal, folder, patch)
-    verdict = verify(job, folder, corpus.held_out)
-    write_card(folder, job, corpus.calibration.size, verdict, score_stock(job, corpus.held_out))
+    held_out = HeldOut(job.original, corpus.held_out)
+    verdict = verify(job, folder, held_out)
+    write_card(folder, job, corpus.calibration.size, verdict, score_stock(job, held_out))
     return Written(folder, verdict, file_names(folder))
 
 

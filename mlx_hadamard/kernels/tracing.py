@@ -116,12 +116,18 @@ def trained_ranges(matrix: Matrix) -> tuple[mx.array, ...]:
     return matrix.parts["scales"], matrix.parts["biases"]
 
 
-def with_output_scales(y: mx.array, matrix: Matrix) -> mx.array:
+def with_output_scales(y: mx.array, matrix: Matrix, rows: Any = ...) -> mx.array:
     """The product `y`, through which a trellis matrix's output scales now get their gradient."""
     if wanted_gradients.get() != "ranges" or matrix.trellis is None:
         return y
-    scales = matrix.parts["output_scales"]
+    scales = matrix.parts["output_scales"][rows]
     return y * (scales / mx.stop_gradient(scales)).astype(y.dtype)
+
+
+def finished_experts(y: mx.array, indices: mx.array, stack: Matrix) -> mx.array:
+    """The products `y` of the experts at `indices`, with their output scales and biases."""
+    y = with_output_scales(y, stack, indices[..., None])
+    return y if stack.bias is None else y + stack.bias[indices[..., None]]
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ From "GPTQ" (Frantar et al., 2022). The LDL form is from "QuIP" (Chee et al., 20
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import mlx.core as mx
 
@@ -26,112 +26,22 @@ from ..ranks import ONE_RANK, Ranks
 from ..rotate.rows import Tensor
 from .codecs.protocol import Columns, Tensors, Use
 from .codecs.registry import codec_of, stack
+from .factors import Factors, divided
 
-DAMPING = 0.001  # of the mean diagonal. It only keeps H invertible.
-_CHANNEL_DAMPING = 0.05
-# Rows are independent, so a tall matrix is solved in slices of this many weights. A GPU needs
-# larger ones to be kept busy.
+# Rows are independent, so a tall matrix is solved in slices of this many weights.
 _SLICE = 1 << 22
+# A trellis search keeps one of a GPU's cores busy for each 64 rows, so there a slice is as large as
+# the memory allows. The solver holds 24 bytes for each of its weights.
+_LARGEST_SLICE, _GPU_BYTES_PER_WEIGHT = 1 << 27, 160
 
 
-@dataclass(frozen=True)
-class Factor:
-    """H = U D Uᵀ, with the columns in the order in which they are rounded."""
-
-    order: mx.array
-    feedback: mx.array  # U
-    pivots: mx.array  # D
-    unit: float  # H was divided by this
-
-
-def channel_damping(energy: mx.array) -> mx.array:
-    """What to add to the diagonal of H before it is rotated, given that diagonal.
-
-    It is a share of each channel's own energy and of the median channel's. The mean would be
-    swamped by the few channels that hold an attention sink.
-    """
-    return _CHANNEL_DAMPING * (energy + mx.median(energy))
-
-
-def _rising_order(diagonal: mx.array, group_size: int) -> mx.array:
-    """The groups by their mean, and within each its columns by their own value."""
-    by_group = diagonal.reshape(-1, group_size)
-    groups = mx.argsort(by_group.sum(axis=1))
-    return (mx.argsort(by_group[groups], axis=1) + group_size * groups[:, None]).flatten()
-
-
-def factorize(hessian: mx.array, group_size: int, damping: float = DAMPING) -> Factor | None:
-    """Factor H with `damping` times its mean diagonal added. None if H says nothing."""
-    diagonal = mx.diagonal(hessian)
-    mean = diagonal.mean().item()
-    if not isinstance(mean, float) or not 0 < mean < float("inf"):
-        return None
-    rising = _rising_order(diagonal, group_size)
-    del diagonal  # a view, which would keep its matrix. Each of these is as large as a block.
-    index = mx.arange(len(rising))
-    hessian = hessian[rising][:, rising] / mean
-    hessian[index, index] += damping
-    stream = None if kernels.on_cuda() else mx.cpu  # Metal has no Cholesky
-    while damping < 1e3:
-        mx.eval(hessian)
-        lower = mx.linalg.cholesky(hessian, stream=stream)
-        mx.eval(lower)  # by itself: Metal ends GPU work that waits for the CPU for a few seconds
-        # MLX returns finite nonsense for a matrix that is not positive definite.
-        residual = mx.abs(mx.square(lower).sum(axis=1) / hessian[index, index] - 1).max()
-        root = lower[index, index][::-1]
-        if ((residual < 1e-2) & (root.min() > 0)).item():
-            del hessian
-            # Read backwards, a lower factor is an upper one, and the largest inputs come first.
-            return Factor(
-                rising[::-1], mx.contiguous(lower[::-1, ::-1] / root), mx.square(root), mean
-            )
-        hessian[index, index] += 9 * damping
-        damping *= 10
-    return None
-
-
-def _inverse(upper: mx.array) -> mx.array:
-    """Of a triangular matrix, mostly by matmuls: MLX's own inverse runs only on the CPU."""
-    if len(upper) <= 128:
-        inverse = mx.linalg.tri_inv(upper, upper=True, stream=mx.cpu)
-        mx.eval(inverse)
-        return inverse
-    half = len(upper) // 2
-    first, second = _inverse(upper[:half, :half]), _inverse(upper[half:, half:])
-    top = mx.concatenate([first, -first @ upper[:half, half:] @ second], axis=1)
-    return mx.concatenate([top, mx.pad(second, [(0, 0), (half, 0)])])
-
-
-def divided(rows: mx.array, factor: Factor) -> mx.array:
-    """`rows` times the inverse of the damped H."""
-    inverse, ordered = _inverse(factor.feedback), rows[:, factor.order] / factor.unit
-    return ((ordered @ inverse.T / factor.pivots) @ inverse)[:, mx.argsort(factor.order)]
-
-
-def for_noisy_inputs(weight: mx.array, noise: mx.array, factor: Factor) -> mx.array:
+def for_noisy_inputs(weight: mx.array, noise: mx.array, factors: Factors, index: int) -> mx.array:
     """The weights that come closest to `weight`'s outputs, from inputs with independent noise.
 
-    `factor` is of H + N, where N holds each channel's `noise`. They are W - W N (H + N)⁻¹.
+    The factor at `index` is of H + N, where N holds each channel's `noise`. They are
+    W - W N (H + N)⁻¹.
     """
-    return weight - divided(weight * noise, factor)
-
-
-class Factors(NamedTuple):
-    """Those of several matrices, along a first axis."""
-
-    order: mx.array
-    feedback: mx.array
-    pivots: mx.array
-
-
-def side_by_side(factors: Sequence[Factor | None]) -> Factors | None:
-    """A matrix without a factor feeds no error forward."""
-    width = next((len(factor.order) for factor in factors if factor), None)
-    if width is None:
-        return None
-    plain = Factor(mx.arange(width, dtype=mx.uint32), mx.eye(width), mx.ones(width), 1.0)
-    arrays = ([getattr(x or plain, name) for x in factors] for name in Factors._fields)
-    return Factors(*map(mx.stack, arrays))
+    return weight - divided(weight * noise, factors, index)
 
 
 @dataclass(frozen=True)
@@ -207,14 +117,13 @@ def _joined(pieces: Sequence[Matrix]) -> Matrix:
 
 
 def rows_at_once(width: int) -> int:
-    gigabytes = (kernels.gpu_memory() or 0) >> 30
-    times = 16 if kernels.on_cuda() and gigabytes >= 20 else 4 if gigabytes >= 4 else 1
-    return kernels.rows_per_dispatch(max(times * _SLICE // width, 1), max(width // 2, 1) ** 2)
+    weights = min((kernels.gpu_memory() or 0) // _GPU_BYTES_PER_WEIGHT, _LARGEST_SLICE)
+    return kernels.rows_per_dispatch(max(max(weights, _SLICE) // width, 1), max(width // 2, 1) ** 2)
 
 
 def matrices_at_once(rows: int, width: int) -> int:
-    """So many take the memory of one slice, with their factors. Rows are copied six times."""
-    return max(6 * rows_at_once(width) // (6 * rows + 2 * width), 1)
+    """So many take the memory of one slice, or of its factors as they are made."""
+    return max(6 * rows_at_once(width) // max(6 * rows + width, 4 * width), 1)
 
 
 def quantize_each(
@@ -248,7 +157,7 @@ def quantize_each(
 
 
 def quantize(
-    weight: Tensor, factor: Factor | None, scheme: Scheme, dtype: mx.Dtype, **how: Any
+    weight: Tensor, factor: Factors | None, scheme: Scheme, dtype: mx.Dtype, **how: Any
 ) -> Matrix:
     """`quantize_each` for one matrix."""
-    return quantize_each([weight], side_by_side([factor]), scheme, dtype, **how)[0]
+    return quantize_each([weight], factor, scheme, dtype, **how)[0]

@@ -51,8 +51,8 @@ class Transform:
         return kernels.transform(weight.astype(mx.float32), None, rotation)
 
     def of_hessian(self, hessian: mx.array) -> mx.array:
-        """T H Tᵀ."""
-        hessian = mx.contiguous(self.of_inputs(hessian).T)
+        """T H Tᵀ, of one or of a stack."""
+        hessian = mx.contiguous(self.of_inputs(hessian).swapaxes(-1, -2))
         return self.of_inputs(hessian)
 
 

@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 from mlx_hadamard import InputError, convert, load
-from mlx_hadamard.quant.feedback import factorize, for_noisy_inputs
+from mlx_hadamard.quant.factors import factorize
+from mlx_hadamard.quant.feedback import for_noisy_inputs
 from support.models import TOKENS, cached_logits, config_of, edited, mean_kl, stock
 from support.oracle import assert_close, distance, kl, normal, wide
 
@@ -57,7 +58,7 @@ def test_weights_for_noisy_inputs_solve_the_least_squares_problem():
     x, weight = normal(500, 288) @ normal(288, 288), normal(9, 288)
     noise = 25 * mx.exp(normal(288))
     hessian = x.T @ x / 500
-    found = for_noisy_inputs(weight, noise, factorize(hessian + mx.diag(noise), 32, 1e-9))
+    found = for_noisy_inputs(weight, noise, factorize(hessian + mx.diag(noise), 32, 1e-9), 0)
     wanted = wide(weight) @ wide(hessian) @ np.linalg.inv(wide(hessian) + np.diag(wide(noise)))
     assert_close(found, wanted, 1e-4)
 

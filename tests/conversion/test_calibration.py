@@ -74,9 +74,10 @@ def test_each_expert_gets_the_hessian_of_its_own_tokens():
     rows = wide(x).reshape(60, 16)[chosen.ravel() == 1]
     alone.add(mx.array(rows))
     off_diagonal, wanted = 1 - np.eye(16), rows.T @ rows / (len(rows) + 8)
-    for statistics in routed, alone:
-        assert_close(statistics.hessian(1) * mx.array(off_diagonal), wanted * off_diagonal)
-    assert routed.hessian(3) is None
+    first, _, unseen = routed.hessians(range(1, 4))
+    for hessian in first, alone.hessian():
+        assert_close(hessian * mx.array(off_diagonal), wanted * off_diagonal)
+    assert_close(unseen, np.diag(np.square(wide(x)).reshape(60, 16).mean(axis=0)))
 
 
 def test_an_expert_that_is_a_layer_of_its_own_may_never_be_called(tmp_path):

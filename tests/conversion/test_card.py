@@ -54,9 +54,9 @@ def test_mlx_lm_is_not_offered_a_wrapper_that_it_lacks(wrapper, converted):
 def test_stock_rounding_is_what_mlx_lm_converts_to(
     source, text, tmp_path, monkeypatch, settings, bits
 ):
-    def verify(job, folder, windows):
-        held_out.append(mx.array(windows[:, :-1]))
-        return real(job, folder, windows)
+    def verify(job, folder, text):
+        held_out.append(mx.array(text.windows[:, :-1]))
+        return real(job, folder, text)
 
     held_out, real = [], pipeline.verify
     monkeypatch.setattr(pipeline, "verify", verify)

@@ -26,7 +26,7 @@ from mlx_hadamard.conversion.source.opening import open_source
 from mlx_hadamard.kernels import device
 from mlx_hadamard.kernels.gpu.sinks import attention_with_sinks
 from mlx_hadamard.progress import silent
-from mlx_hadamard.quant import feedback
+from mlx_hadamard.quant import factors, feedback
 from support.oracle import assert_close, normal
 
 GIB = 1 << 30
@@ -143,8 +143,8 @@ def test_a_conversion_wires_its_memory_and_lets_go_of_it(mac, monkeypatch):
 
 
 def test_the_gpu_never_waits_for_a_factorization(evaluated):
-    factor = feedback.factorize(kernels.gram(normal(512, 256)), 64)
-    mx.eval(feedback.divided(normal(4, 256), factor))
+    factor = factors.factorize(kernels.gram(normal(512, 256)), 64)
+    mx.eval(factors.divided(normal(4, 256), factor))
     on_cpu = [set(graph) for graph in evaluated if {"Cholesky", "Inverse"} & set(graph)]
     assert len(on_cpu) == 3 and not any({"Matmul", "Square"} & graph for graph in on_cpu)
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 import pytest
 
 from mlx_hadamard import kernels
@@ -68,6 +69,30 @@ def test_the_input_of_trellis_codes(tuned):
     matrix, rotation = coded(LOW), Rotation(normal(96), 32)
     assert_same_gradients(
         lambda ops, x: ops.linear(x, matrix, None, rotation), normal(2, 7, 96), tuned=tuned
+    )
+
+
+@pytest.mark.parametrize("tuned", ["cpu", "cuda", "metal"], indirect=True)
+@pytest.mark.parametrize("inputs_each", [1, 2])
+def test_the_input_and_the_scales_of_trellis_experts(tuned, inputs_each):
+    stack, rotation = (
+        replace(coded(LOW, experts=(4,)), bias=normal(4, 170)),
+        Rotation(normal(96), 32),
+    )
+    chosen = mx.array(np.random.default_rng(0).integers(0, 3, (7, 2)), mx.uint32)
+
+    def run(ops, x, scales):
+        own = replace(stack, parts={**stack.parts, "output_scales": scales})
+        return ops.expert_linear(x, chosen, own, rotation, False)
+
+    scales = stack.parts["output_scales"]
+    assert_same_gradients(run, normal(7, inputs_each, 1, 96), scales, tuned=tuned)
+
+
+def test_the_input_of_dense_experts():
+    stack, chosen = kernels.Matrix(normal(4, 20, 64).astype(mx.bfloat16)), mx.arange(12) // 4
+    assert_same_gradients(
+        lambda ops, x: ops.expert_linear(x, chosen, stack, None, True), normal(12, 1, 64)
     )
 
 

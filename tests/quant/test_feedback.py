@@ -7,7 +7,8 @@ from mlx_hadamard.quant import feedback
 from mlx_hadamard.quant.codecs.packing import pack_bits
 from mlx_hadamard.quant.codecs.protocol import Use
 from mlx_hadamard.quant.codecs.registry import codec_of
-from mlx_hadamard.quant.feedback import factorize, quantize, quantize_each, side_by_side
+from mlx_hadamard.quant.factors import factorize
+from mlx_hadamard.quant.feedback import quantize, quantize_each
 from support import oracle
 from support.oracle import distance, normal, wide
 
@@ -79,13 +80,14 @@ def test_a_hessian_that_says_nothing_gives_no_factor(hessian):
     assert factorize(hessian, 64) is None
 
 
-def test_an_indefinite_hessian_is_damped_until_it_factors():
-    hessian = mx.eye(64) + 0.5 * (normal(64, 64) + normal(64, 64).T) * (1 - mx.eye(64))
-    factor = factorize(hessian, 64)
-    rebuilt = wide(factor.feedback) * wide(factor.pivots) @ wide(factor.feedback).T
-    off_diagonal = ~np.eye(64, dtype=bool)
-    wanted = wide(hessian[factor.order][:, factor.order])
-    np.testing.assert_allclose(rebuilt[off_diagonal], wanted[off_diagonal], atol=1e-3)
+def test_only_an_indefinite_hessian_of_a_stack_is_damped_until_it_factors():
+    indefinite = mx.eye(64) + 0.5 * (normal(64, 64) + normal(64, 64).T) * (1 - mx.eye(64))
+    hessians = mx.stack([indefinite, normal(64, 200) @ normal(64, 200).T])
+    for hessian, order, upper, pivots, unit in zip(hessians, *factorize(hessians, 64), strict=True):
+        rebuilt = wide(upper) * wide(pivots) @ wide(upper).T
+        added = rebuilt - wide(hessian[order][:, order] / unit)
+        np.testing.assert_allclose(added, added[0, 0] * np.eye(64), atol=1e-3)
+        assert (added[0, 0] > 1) == (np.linalg.eigvalsh(wide(hessian)).min() < 0)
 
 
 @pytest.mark.parametrize("scheme", [Scheme(2, 64), Scheme(4, 64), Scheme(4, 32, "mxfp4")], ids=str)
@@ -106,10 +108,10 @@ def test_matrices_side_by_side_get_the_codes_that_each_gets_alone(asked):
     use, size = Use((100, 128), effort="fast"), asked.group_size
     scheme, weights = codec_of(asked).fitted(use), list(normal(3, 100, 128))
     first, last = (x.T @ x for x in (correlated(300, 128), correlated(200, 128)[:, ::-1]))
-    factors = [factorize(first, size), None, factorize(last, size)]
-    together = quantize_each(weights, side_by_side(factors), scheme, mx.float16, use=use)
-    for weight, factor, found in zip(weights, factors, together, strict=True):
-        alone = quantize(weight, factor, scheme, mx.float16, use=use)
+    hessians = mx.stack([first, mx.zeros_like(first), last])
+    together = quantize_each(weights, factorize(hessians, size), scheme, mx.float16, use=use)
+    for weight, hessian, found in zip(weights, hessians, together, strict=True):
+        alone = quantize(weight, factorize(hessian, size), scheme, mx.float16, use=use)
         assert (dequantize(found, mx.float32) == dequantize(alone, mx.float32)).mean() > 0.9
 
 

@@ -7,7 +7,8 @@ from mlx_hadamard.kernels import Scheme
 from mlx_hadamard.quant import feedback
 from mlx_hadamard.quant.codecs.protocol import Use
 from mlx_hadamard.quant.codecs.registry import codec_of, stack
-from mlx_hadamard.quant.feedback import factorize, quantize
+from mlx_hadamard.quant.factors import factorize
+from mlx_hadamard.quant.feedback import quantize
 from support import oracle
 from support.oracle import assert_close, distance, normal, wide
 

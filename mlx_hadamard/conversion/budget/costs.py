@@ -19,7 +19,8 @@ from ...checkpoint.headers import header_bytes_at_most
 from ...kernels import Scheme
 from ...quant.codecs.protocol import Use
 from ...quant.codecs.registry import codec_of, scheme_from
-from ...quant.feedback import Factor, factorize, quantize
+from ...quant.factors import Factors, factorize
+from ...quant.feedback import quantize
 from ...rotate.rows import Rows, row_energies, rows_of
 from ..calibrate.layerwise import Stage, visit_stages
 from ..calibrate.sensitivity import Sensitivity, short_windows
@@ -109,7 +110,7 @@ def _units(stage: Stage, group: Group, found: Sensitivity, job: Job) -> Iterator
     x = group.sample() if group.statistics else None
 
     @functools.lru_cache(maxsize=1)
-    def factor(group_size: int) -> Factor | None:
+    def factor(group_size: int) -> Factors | None:
         return None if hessian is None else factorize(hessian, group_size)
 
     def cost_of(path: str, tried: Scheme) -> float:

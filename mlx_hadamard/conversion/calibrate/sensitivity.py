@@ -79,6 +79,7 @@ class Taps:
         self._prices: dict[tuple[str, bool], np.ndarray] = defaultdict(lambda: np.zeros(shape))
         self._channels: dict[str, np.ndarray] = {}
         self._predicted = np.zeros(1)
+        self._shares: dict[str, mx.array] = {}
 
     def _note(self, key: tuple[str, bool], shares: mx.array, routed: bool, dy: mx.array) -> None:
         squares, length = mx.square(dy.astype(mx.float32)).reshape(-1, dy.shape[-1]), self._shape[1]
@@ -106,8 +107,10 @@ class Taps:
         calls, lookups = [], []
         for path in filter(modules.__contains__, self._paths):
             layer = modules[path]
+            if path not in self._shares:
+                self._shares[path] = _row_shares(layer)
             note = partial(
-                self._note, (path, False), _row_shares(layer), isinstance(layer, EXPERTS)
+                self._note, (path, False), self._shares[path], isinstance(layer, EXPERTS)
             )
             calls.append((layer, partial(self._tap, note)))
             if isinstance(layer, EMBEDDINGS):

@@ -1,11 +1,14 @@
 """What calibration learns about the input of a layer."""
 
+import itertools
 from functools import reduce
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from ... import kernels
+from ...quant.factors import plus_diagonal
 from ...ranks import Ranks
 
 # The covariances shrink toward zero as if this many tokens for each column had shown none.
@@ -14,11 +17,14 @@ _HALF_MAX = 65504.0
 SAMPLE_TOKENS = 4096
 
 
-def _shrunk(total: mx.array, tokens: int, energy: mx.array) -> mx.array:
-    """A Hessian from few tokens is noisy and singular, and a solver would fit that noise."""
+def _shrunk(total: mx.array, tokens: Any, energy: mx.array) -> mx.array:
+    """A Hessian from few tokens is noisy and singular, and a solver would fit that noise.
+
+    For a stack of them, `tokens` is a column.
+    """
     prior = _PRIOR_TOKENS_PER_COLUMN * len(energy)
-    index = mx.arange(len(energy))
-    return (total / (tokens + prior)).at[index, index].add(energy * (prior / (tokens + prior)))
+    counts = mx.array(np.atleast_1d(tokens + prior), mx.float32)
+    return plus_diagonal(total / counts[..., None], energy * (prior / counts))
 
 
 def _plus_gram(total: mx.array, rows: mx.array) -> mx.array:
@@ -72,7 +78,7 @@ class Moments:
         """The mean square of each channel."""
         return mx.diagonal(self._total) / self._tokens
 
-    def hessian(self, expert: int | None = None) -> mx.array:
+    def hessian(self) -> mx.array:
         return _shrunk(self._total, self._tokens, self.energy())
 
 
@@ -118,20 +124,24 @@ class RoutedInputs:
             self._energy = total / sum(map(len, self._rows))
         return self._energy
 
-    def hessian(self, expert: int | None = None) -> mx.array | None:
-        """That of one expert, or None if the router never picked it. By default, of all."""
-        if expert is None:
-            total = reduce(_plus_gram, self._rows, mx.array(0.0))
-            return _shrunk(total, sum(map(len, self._rows)), self.energy())
-        chosen = [
-            rows[mx.array(np.flatnonzero(experts == expert))]
-            for rows, experts in zip(self._rows, self._experts, strict=True)
-            if expert in experts
-        ]
-        if not chosen:
-            return None
-        x = mx.concatenate(chosen)
-        return _shrunk(_plus_gram(mx.array(0.0), x), len(x), self.energy())
+    def hessian(self) -> mx.array:
+        """That of all experts' tokens."""
+        total = reduce(_plus_gram, self._rows, mx.array(0.0))
+        return _shrunk(total, sum(map(len, self._rows)), self.energy())
+
+    def counts(self, experts: range) -> np.ndarray:
+        return np.bincount(np.concatenate(self._experts), minlength=experts.stop)[experts]
+
+    def hessians(self, experts: range) -> mx.array:
+        """A stack. One that the router never picked gets the diagonal of all experts' tokens."""
+        picks = [(x >= experts.start) & (x < experts.stop) for x in self._experts]
+        owners = np.concatenate([x[at] for x, at in zip(self._experts, picks, strict=True)])
+        parts = (x[mx.array(np.flatnonzero(at))] for x, at in zip(self._rows, picks, strict=True))
+        rows = mx.concatenate(list(parts))[mx.array(np.argsort(owners, kind="stable"))]
+        counts, zero = self.counts(experts), mx.zeros(2 * rows.shape[1:])
+        spans = itertools.pairwise([0, *np.cumsum(counts).tolist()])
+        totals = [_plus_gram(zero, rows[start:stop]) for start, stop in spans]
+        return _shrunk(mx.stack(totals), counts[:, None], self.energy())
 
 
 Statistics = Moments | RoutedInputs

@@ -12,7 +12,8 @@ from ... import kernels
 from ...kernels import Matrix, Scheme
 from ...quant.codecs.protocol import Use
 from ...quant.codecs.registry import codec_of
-from ...quant.feedback import factorize, quantize
+from ...quant.factors import factorize
+from ...quant.feedback import quantize
 
 _WIDTH, _SOLVED_WIDTH, _FACTORED_WIDTH = 1024, 128, 512
 _LEAST_ROWS, _MOST_ROWS = 64, 1 << 16

@@ -27,7 +27,8 @@ from ...models.acceleration import accelerate
 from ...models.families import family_of
 from ...models.hooks import Hook, hooked
 from ...models.layers import matrix_of, rotation_of
-from ...quant.feedback import channel_damping, divided, factorize, quantize
+from ...quant.factors import channel_damping, divided, factorize
+from ...quant.feedback import quantize
 from ..calibrate.layerwise import read_outer_weights, windows_at_once
 from ..calibrate.statistics import Moments
 from ..job import Job

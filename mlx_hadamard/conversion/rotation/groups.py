@@ -7,11 +7,11 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ...quant.feedback import channel_damping
+from ...quant.factors import channel_damping, diagonal_of, plus_diagonal
 from ...rotate.balance import FOR_ROUNDING, FOR_SOLVER, Transform, balancing_scales
 from ...rotate.rows import Tensor, rows_of
 from ..calibrate.layerwise import Stage
-from ..calibrate.statistics import Statistics
+from ..calibrate.statistics import RoutedInputs, Statistics
 from ..recipe import Target
 
 _UNSEEN_SHARE = 0.1  # of other text, that is taken to be spread evenly over the vocabulary
@@ -25,11 +25,15 @@ class Group:
     statistics: Statistics | None
     transform: Transform | None = None  # from the input that was seen to the one that is read
 
-    def hessian(self, expert: int | None = None) -> mx.array | None:
-        if (seen := self.statistics.hessian(expert) if self.statistics else None) is None:
+    def hessian(self, experts: range | None = None) -> mx.array | None:
+        """With `experts`, a stack of theirs. Layers of another kind have only the one."""
+        if (statistics := self.statistics) is None:
             return None
-        index = mx.arange(len(seen))
-        seen = seen.at[index, index].add(channel_damping(mx.diagonal(seen)))
+        if experts is not None and isinstance(statistics, RoutedInputs):
+            seen = statistics.hessians(experts)
+        else:
+            seen = statistics.hessian()
+        seen = plus_diagonal(seen, channel_damping(diagonal_of(seen)))
         return self.transform.of_hessian(seen) if self.transform else seen
 
     def sample(self) -> mx.array:

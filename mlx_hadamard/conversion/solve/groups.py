@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import mlx.core as mx
+import numpy as np
 
 from ... import kernels
 from ...checkpoint.building import Weights
@@ -10,17 +11,11 @@ from ...errors import InputError
 from ...kernels import Matrix, Scheme
 from ...models.layers import EMBEDDINGS, EXPERTS
 from ...portable.layers import TRANSFORM_TENSORS
-from ...quant.feedback import (
-    DAMPING,
-    Factor,
-    factorize,
-    for_noisy_inputs,
-    matrices_at_once,
-    quantize_each,
-    side_by_side,
-)
+from ...quant.factors import DAMPING, Factors, factorize, plus_diagonal
+from ...quant.feedback import for_noisy_inputs, matrices_at_once, quantize_each
 from ...rotate.rows import Rows, Tensor, as_array, rows_of
 from ..calibrate.layerwise import Stage
+from ..calibrate.statistics import RoutedInputs
 from ..job import Job
 from ..notes import Notes
 from ..rotation.groups import Group
@@ -31,12 +26,11 @@ from .plan import Plan
 _TIED_DAMPING = 0.1
 
 
-def _hessian(group: Group, expert: int, notes: Notes) -> mx.array | None:
-    hessian = group.hessian(expert)
-    if hessian is None and group.statistics is not None:
-        remark = "Rounded without data, because the router never picked them"
-        notes.about(f"{group.paths[0].rpartition('.')[0]} expert {expert}", remark)
-    return hessian
+def _note_unseen(group: Group, experts: range, notes: Notes) -> None:
+    if isinstance(group.statistics, RoutedInputs):
+        for expert in np.flatnonzero(group.statistics.counts(experts) == 0):
+            remark = "Rounded without data, because the router never picked them"
+            notes.about(f"{group.paths[0].rpartition('.')[0]} expert {expert}", remark)
 
 
 def _input_noise(group: Group, scheme: Scheme | None) -> mx.array | None:
@@ -49,18 +43,18 @@ def _input_noise(group: Group, scheme: Scheme | None) -> mx.array | None:
 
 def _factors(
     hessian: mx.array | None, noise: mx.array | None, sizes: set[int], damping: float
-) -> dict[int, Factor | None]:
+) -> dict[int, Factors | None]:
     """By the size of the groups."""
     if hessian is None:
         return dict.fromkeys(sizes)
-    hessian = hessian if noise is None else hessian + mx.diag(noise)
+    hessian = hessian if noise is None else plus_diagonal(hessian, noise)
     return {size: factorize(hessian, size, damping) for size in sizes}
 
 
-def _aim(matrix: Rows, noise: mx.array | None, factor: Factor | None) -> Rows:
-    if noise is None or factor is None:
+def _aim(matrix: Rows, noise: mx.array | None, factors: Factors | None, index: int) -> Rows:
+    if noise is None or factors is None:
         return matrix
-    return rows_of(for_noisy_inputs(matrix[:], noise, factor))
+    return rows_of(for_noisy_inputs(matrix[:], noise, factors, index))
 
 
 def quantize_group(stage: Stage, group: Group, plan: Plan, job: Job, notes: Notes) -> Weights:
@@ -76,28 +70,29 @@ def quantize_group(stage: Stage, group: Group, plan: Plan, job: Job, notes: Note
     tensors: Weights = {}
 
     def solve(experts: range) -> None:
-        found = [_factors(_hessian(group, x, notes), noise, sizes, damping) for x in experts]
+        found = _factors(group.hessian(experts), noise, sizes, damping)
         for path, weight in weights.items():
             scheme, use = schemes[path], plan.uses[path]
-            factors = [each[scheme.group_size] for each in found]
+            factors = found[scheme.group_size]
             matrices = [
-                _aim(weight.matrix(expert, count), noise, factor)
-                for expert, factor in zip(experts, factors, strict=True)
+                _aim(weight.matrix(expert, count), noise, factors, index)
+                for index, expert in enumerate(experts)
             ]
             parts[path] += quantize_each(
-                matrices, side_by_side(factors), scheme, job.dtype, use=use, ranks=job.ranks
+                matrices, factors, scheme, job.dtype, use=use, ranks=job.ranks
             )
             if rows := plan.hot.get(path):
                 extra = hot_tensors(
                     matrices[0],
                     parts[path][0],
-                    factors[0],
+                    factors,
                     token_counts=stage.token_counts,
                     count=rows,
                     dtype=job.dtype,
                 )
                 tensors.update({f"{path}.{name}": x for name, x in extra.items()})
 
+    _note_unseen(group, range(count), notes)
     for start in range(0, count, step):
         solve(range(count)[start : start + step])
     for path in group.paths:

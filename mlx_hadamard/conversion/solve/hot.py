@@ -13,7 +13,8 @@ from ...checkpoint.headers import header_bytes_at_most
 from ...kernels import Matrix, Scheme
 from ...portable.layers import HOT_BITS, HOT_TENSORS
 from ...quant.codecs.registry import codec_of
-from ...quant.feedback import Factor, quantize
+from ...quant.factors import Factors
+from ...quant.feedback import quantize
 from ...rotate.rows import Rows
 from .uses import token_frequencies
 
@@ -40,7 +41,7 @@ def hot_bytes(path: str, count: int, width: int, group_size: int, dtype: mx.Dtyp
 def hot_tensors(
     weight: Rows,
     packed: Matrix,
-    factor: Factor | None,
+    factor: Factors | None,
     *,
     token_counts: np.ndarray,
     count: int,

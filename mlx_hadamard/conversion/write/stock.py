@@ -2,15 +2,14 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 from mlx.utils import tree_flatten
 
 from ...checkpoint.streaming import Streamed
-from ...evaluate.scoring import score
 from ...evaluate.stock import Rounded
 from ...kernels import Scheme
 from ...quant.codecs.registry import config_entries, describe
 from ..job import Job
+from .held_out import HeldOut
 
 _BITS, _GROUP_SIZE = (2, 3, 4, 5, 6, 8), 64
 _SCALE_BITS = 32 / _GROUP_SIZE
@@ -33,22 +32,22 @@ def _rival(scheme: Scheme, bpw: float | None) -> Scheme:
     return Scheme(next(large_enough, _BITS[-1]), _GROUP_SIZE)
 
 
-def _scored(job: Job, scheme: Scheme, windows: np.ndarray) -> Stock:
+def _scored(job: Job, scheme: Scheme, held_out: HeldOut) -> Stock:
     source, layers = job.original, job.original.layout.decoder_layers
     rounded = Rounded(**vars(source.checkpoint), scheme=scheme)
     size = sum(x.nbytes for _, x in tree_flatten(rounded.plain_model().parameters()))
-    theirs, original = Streamed(rounded, layers), Streamed(source.checkpoint, layers)
-    found = score(theirs, windows, original, lambda _, *steps: job.progress(_STAGE, *steps))
-    assert found.kl is not None and found.top1_agreement is not None
+    kl, agreement = held_out.closeness(
+        Streamed(rounded, layers), lambda _, *steps: job.progress(_STAGE, *steps)
+    )
     return Stock(
         packing=describe(scheme),
         bits_per_weight=8 * size / source.parameters,
-        kl=found.kl,
-        top1_agreement=found.top1_agreement,
+        kl=kl,
+        top1_agreement=agreement,
     )
 
 
-def score_stock(job: Job, windows: np.ndarray) -> Stock | None:
+def score_stock(job: Job, held_out: HeldOut) -> Stock | None:
     """None if the conversion is not quantized, or if the model does not run when mlx-lm rounds it.
 
     That is so where an architecture reads a layer's weight directly, or where the logits overflow.
@@ -56,6 +55,6 @@ def score_stock(job: Job, windows: np.ndarray) -> Stock | None:
     if job.target.scheme is None:
         return None
     try:
-        return _scored(job, _rival(job.target.scheme, job.target.bpw), windows)
+        return _scored(job, _rival(job.target.scheme, job.target.bpw), held_out)
     except (ValueError, TypeError, AttributeError, LookupError):
         return None

@@ -3,15 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from ... import kernels
 from ...checkpoint.files import MTP_FILE, language_bytes, weight_bytes
 from ...checkpoint.loading import Checkpoint
-from ...checkpoint.streaming import Streamed
-from ...evaluate.scoring import score
 from ..job import Job
 from ..overflow import streamed
+from .held_out import HeldOut
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,11 +20,9 @@ class Verdict:
     notes: tuple[str, ...]
 
 
-def verify(job: Job, folder: Path, windows: np.ndarray) -> Verdict:
+def verify(job: Job, folder: Path, held_out: HeldOut) -> Verdict:
     kernels.return_memory()
-    original = Streamed(job.original.checkpoint, job.source.layout.decoder_layers)
-    check = score(streamed(job, Checkpoint.open(folder)), windows, original, job.progress)
-    assert check.kl is not None and check.top1_agreement is not None
+    kl, agreement = held_out.closeness(streamed(job, Checkpoint.open(folder)), job.progress)
     heads = folder / MTP_FILE
     size = weight_bytes(folder) + (heads.stat().st_size if heads.exists() else 0)
     if job.target.size and not 0.98 <= (share := size / job.target.size) <= 1:
@@ -35,7 +30,7 @@ def verify(job: Job, folder: Path, windows: np.ndarray) -> Verdict:
     return Verdict(
         bytes=size,
         bits_per_weight=8 * language_bytes(folder) / job.source.parameters,
-        kl=check.kl,
-        top1_agreement=check.top1_agreement,
+        kl=kl,
+        top1_agreement=agreement,
         notes=tuple(job.notes.lines),
     )

@@ -5,6 +5,7 @@ does not handle, malformed input included, which leaves the result or the error 
 """
 
 import ctypes
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
@@ -95,27 +96,39 @@ def linear(
     return y if x.dtype == mx.float32 else y.astype(x.dtype)
 
 
+def by_expert(chosen: np.ndarray, stack: Matrix) -> tuple[np.ndarray, list[tuple[Matrix, range]]]:
+    """The order that sorts `chosen`, and each of its experts with its places in that order."""
+    experts, counts = np.unique(chosen, return_counts=True)
+    shares, start = [], 0
+    for expert, count in zip(experts.tolist(), counts.tolist(), strict=True):
+        if (key := f"expert {expert}") not in stack.memo:
+            stack.memo[key] = replace(stack.rows(expert), input_scheme=None)
+        shares.append((stack.memo[key], range(start, start := start + count)))
+    return np.argsort(chosen, kind="stable"), shares
+
+
 def expert_linear(
     x: mx.array, indices: mx.array, stack: Matrix, rotation: Rotation | None, ordered: bool
 ) -> mx.array | None:
     """Each expert takes all its tokens at once."""
-    shape, pin = mx.broadcast_shapes(x.shape[:-2], indices.shape), Pins()
-    if x.shape[-2] != 1 or not x.size or not indices.size:
+    shape, (outputs, width) = mx.broadcast_shapes(x.shape[:-2], indices.shape), stack.shape
+    if x.shape[-2:] != (1, width) or not indices.size or not structs.readable(stack):
         return None
-    pin(indices, None)
+    if (prepared := transform(x, None, rotation, scheme=stack.input_scheme)) is None:
+        return None
+    mx.eval(indices)
     chosen = np.broadcast_to(np.array(indices), shape).ravel()
     if chosen.min() < 0 or chosen.max() >= len(stack.weight):
         return None
-    rows = mx.broadcast_to(x.squeeze(-2), (*shape, x.shape[-1])).reshape(len(chosen), -1)
-    order, results = np.argsort(chosen, kind="stable"), []
-    experts, starts = np.unique(chosen[order], return_index=True)
-    for expert, tokens in zip(experts.tolist(), np.split(order, starts[1:]), strict=True):
-        if (key := f"expert {expert}") not in stack.memo:
-            stack.memo[key] = stack.rows(expert)
-        if (y := linear(rows[mx.array(tokens)], stack.memo[key], None, rotation)) is None:
-            return None
-        results.append(y)
-    return mx.concatenate(results)[mx.array(np.argsort(order))].reshape(*shape, 1, -1)
+    order, shares = by_expert(chosen, stack)
+    tokens = np.broadcast_to(np.arange(x.size // width).reshape(x.shape[:-2]), shape).ravel()
+    pin, (y, out) = Pins(), output((len(chosen), outputs))
+    rows = pin(prepared.reshape(-1, width)[mx.array(tokens[order])])
+    assert rows is not None
+    for expert, places in shares:
+        addresses = rows + 4 * places.start * width, out + 4 * places.start * outputs
+        native().mh_linear(*addresses, len(places), structs.matrix(expert), None, None, None, None)
+    return y[mx.array(np.argsort(order))].reshape(*shape, 1, -1).astype(x.dtype)
 
 
 def look_up(matrix: Matrix, rows: mx.array, dtype: mx.Dtype) -> mx.array | None:

@@ -8,10 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from .. import reference
 from ..operands import Activation, Heads, Mask, Matrix, Prologue, Rotation, Scheme
-from ..tracing import derived, trained_ranges, with_output_scales
+from ..tracing import derived, finished_experts, trained_ranges, with_output_scales
 from . import backend as cpu
 from . import structs
 from .buffers import Pins, output
@@ -98,6 +99,27 @@ def linear(
     y = with_output_scales(y, matrix)
     y = y if matrix.bias is None else y + matrix.bias
     return y if residual is None else y + residual
+
+
+def expert_linear(
+    x: mx.array, indices: mx.array, stack: Matrix, rotation: Rotation | None, ordered: bool
+) -> mx.array | None:
+    if trained_ranges(stack) or x.shape[-2] != 1:
+        return None
+    if (rotated := transform(x, None, rotation, scheme=stack.input_scheme)) is None:
+        return None
+    shape = mx.broadcast_shapes(x.shape[:-2], indices.shape)
+    rows = mx.broadcast_to(rotated, (*shape, *x.shape[-2:]))
+    product = replace(stack, bias=None, input_scheme=None)
+
+    def backward(dy: mx.array) -> mx.array:
+        order, shares = cpu.by_expert(np.broadcast_to(np.array(indices), shape).ravel(), product)
+        dy = dy.reshape(len(order), -1)[mx.array(order)]
+        parts = [_through(dy[places.start : places.stop], expert) for expert, places in shares]
+        return mx.concatenate(parts)[mx.array(np.argsort(order))].reshape(rows.shape)
+
+    y = derived(cpu.expert_linear(rows, indices, product, None, ordered), (rows,), backward)
+    return None if y is None else finished_experts(y, indices, stack)
 
 
 def split_heads(qkv: mx.array, heads: Heads, offset: int | mx.array = 0) -> Any:

@@ -11,7 +11,7 @@ import mlx.core as mx
 
 from .. import reference
 from ..operands import Matrix, Prologue, Rotation, affine_matrix
-from ..tracing import derived, trained_ranges, with_output_scales
+from ..tracing import derived, finished_experts, trained_ranges, with_output_scales
 from . import backend as gpu
 from .jit import is_cuda
 
@@ -45,3 +45,20 @@ def linear(
     y = with_output_scales(y, matrix)
     y = y if matrix.bias is None else y + matrix.bias
     return y if residual is None else y + residual
+
+
+def expert_linear(
+    x: mx.array, indices: mx.array, stack: Matrix, rotation: Rotation | None, ordered: bool
+) -> mx.array | None:
+    if not stack.trellis:
+        return None
+    x = reference.transform(x, rotation=rotation, scheme=stack.input_scheme)
+    x = mx.broadcast_to(x, (*mx.broadcast_shapes(x.shape[:-2], indices.shape), *x.shape[-2:]))
+    chosen: dict[str, Any] = {"rhs_indices": indices, "sorted_indices": ordered}
+
+    def backward(dy: mx.array) -> mx.array:
+        weight = mx.depends(stack.weight, dy)
+        return mx.gather_mm(dy, gpu.unpacked(replace(stack, weight=weight), dy.dtype), **chosen)
+
+    y = mx.gather_mm(x, gpu.unpacked(stack, x.dtype).swapaxes(1, 2), **chosen)
+    return finished_experts(derived(y, (x,), backward), indices, stack)

@@ -1,0 +1,104 @@
+"""H = U D Uᵀ for each of a stack of Hessians. `feedback.py` says what the solver does with it."""
+
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from .. import kernels
+
+DAMPING = 0.001  # of the mean diagonal. It only keeps H invertible.
+_CHANNEL_DAMPING = 0.05
+_MOST_DAMPING = 1e3
+
+
+class Factors(NamedTuple):
+    """The first axis counts Hessians. The columns are in the order in which they are rounded."""
+
+    order: mx.array
+    feedback: mx.array  # U
+    pivots: mx.array  # D
+    units: mx.array  # each H was divided by this
+
+
+def channel_damping(energy: mx.array) -> mx.array:
+    """What to add to the diagonal of H before it is rotated, given that diagonal.
+
+    It is a share of each channel's own energy and of the median channel's. The mean would be
+    swamped by the few channels that hold an attention sink.
+    """
+    return _CHANNEL_DAMPING * (energy + mx.median(energy, axis=-1, keepdims=True))
+
+
+def diagonal_of(matrices: mx.array) -> mx.array:
+    """A copy. MLX's own is a view, which would keep the matrices."""
+    index = mx.arange(matrices.shape[-1])
+    return matrices[..., index, index]
+
+
+def plus_diagonal(matrices: mx.array, diagonal: mx.array) -> mx.array:
+    index = mx.arange(matrices.shape[-1])
+    return matrices.at[..., index, index].add(diagonal)
+
+
+def _rising_order(diagonal: mx.array, group_size: int) -> mx.array:
+    """The groups by their mean, and within each its columns by their own value."""
+    by_group = mx.unflatten(diagonal, 1, (-1, group_size))
+    groups = mx.argsort(by_group.sum(axis=2), axis=1)[..., None]
+    within = mx.argsort(mx.take_along_axis(by_group, groups, axis=1), axis=2)
+    return (within + group_size * groups).flatten(1)
+
+
+def _cholesky(hessians: mx.array) -> tuple[mx.array, mx.array]:
+    """The lower factors, and which are right: MLX returns nonsense for an indefinite matrix."""
+    mx.eval(hessians)
+    lower = mx.linalg.cholesky(hessians, stream=None if kernels.on_cuda() else mx.cpu)  # not Metal
+    mx.eval(lower)  # by itself: Metal ends GPU work that waits for the CPU for a few seconds
+    residual = mx.abs(mx.square(lower).sum(axis=2) / diagonal_of(hessians) - 1).max(axis=1)
+    return lower, (residual < 1e-2) & (diagonal_of(lower).min(axis=1) > 0)
+
+
+def factorize(hessians: mx.array, group_size: int, damping: float = DAMPING) -> Factors | None:
+    """Factor H, or each of a stack, with `damping` times its mean diagonal added.
+
+    One that says nothing counts as the identity, which feeds no error forward. None if all do.
+    """
+    hessians = hessians.reshape(-1, *hessians.shape[-2:])
+    count, width, _ = hessians.shape
+    units = diagonal_of(hessians).mean(axis=1)
+    usable = (units > 0) & mx.isfinite(units)
+    rising = _rising_order(diagonal_of(hessians), group_size)
+    hessians = hessians[mx.arange(count)[:, None, None], rising[..., None], rising[:, None]]
+    hessians, added = hessians / units[:, None, None], mx.full(count, damping)
+    while usable.any():
+        if not usable.all():
+            hessians = mx.where(usable[:, None, None], hessians, mx.eye(width))
+        hessians = plus_diagonal(hessians, added[:, None])
+        lower, right = _cholesky(hessians)
+        if right.all():
+            del hessians
+            # Read backwards, a lower factor is an upper one, and the largest inputs come first.
+            root = diagonal_of(lower)[:, ::-1]
+            feedback = mx.contiguous(lower[:, ::-1, ::-1] / root[:, None])
+            return Factors(rising[:, ::-1], feedback, mx.square(root), mx.where(usable, units, 1))
+        added, damping = 9 * damping * ~right, 10 * damping
+        usable &= right | (damping < _MOST_DAMPING)
+    return None
+
+
+def _inverse(upper: mx.array) -> mx.array:
+    """Of a triangular matrix, mostly by matmuls: MLX's own inverse runs only on the CPU."""
+    if len(upper) <= 128:
+        inverse = mx.linalg.tri_inv(upper, upper=True, stream=mx.cpu)
+        mx.eval(inverse)
+        return inverse
+    half = len(upper) // 2
+    first, second = _inverse(upper[:half, :half]), _inverse(upper[half:, half:])
+    top = mx.concatenate([first, -first @ upper[:half, half:] @ second], axis=1)
+    return mx.concatenate([top, mx.pad(second, [(0, 0), (half, 0)])])
+
+
+def divided(rows: mx.array, factors: Factors, index: int = 0) -> mx.array:
+    """`rows` times the inverse of the damped H at `index`."""
+    order, feedback, pivots, unit = (x[index : index + 1].squeeze(0) for x in factors)
+    inverse, ordered = _inverse(feedback), rows[:, order] / unit
+    return ((ordered @ inverse.T / pivots) @ inverse)[:, mx.argsort(order)]
