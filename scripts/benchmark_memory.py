@@ -130,8 +130,12 @@ def _converting(source: Path, output: Path, settings: dict[str, Any]) -> list[Ro
         for step, peak in peaks.items()
         if step in estimates or step in ("trying schemes", "writing")
     ]
+    return [*rows, *_times(reports, expected)]
+
+
+def _generating(output: Path) -> list[Row]:
     rate = decode_rate(load(output)[0], mx.arange(4, 12), 4)
-    return [*rows, *_times(reports, expected), {"step": "generating", "tokens_per_second": rate}]
+    return [{"step": "generating", "tokens_per_second": rate}]
 
 
 def _times(reports: list[tuple[str, float]], expected: list[Expected]) -> Iterator[Row]:
@@ -160,7 +164,7 @@ def _in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def _rows(name: str, scratch: Path, args: argparse.Namespace) -> list[Row]:
+def _rows(name: str, scratch: Path, args: argparse.Namespace) -> Iterator[Row]:
     source, output, text = scratch / "source", scratch / "output", scratch / "text.txt"
     text.write_bytes(bytes(np.random.default_rng(0).integers(32, 127, 1 << 17).tolist()))
     if name in _SHAPES:
@@ -170,9 +174,12 @@ def _rows(name: str, scratch: Path, args: argparse.Namespace) -> list[Row]:
     else:
         source = Path(name)
     if args.scoring:
-        return _in_new_process(_scoring, source, text, source)
+        yield from _in_new_process(_scoring, source, text, source)
+        return
     settings = json.loads(args.settings) | ({} if args.sample else {"calibration": text})
-    return _in_new_process(_converting, source, output, settings)
+    yield from _in_new_process(_converting, source, output, settings)
+    if args.generate:
+        yield from _in_new_process(_generating, output)
 
 
 def main() -> None:
@@ -183,6 +190,7 @@ def main() -> None:
     parser.add_argument("--narrower", type=int, default=1, help="divide the widths by this")
     parser.add_argument("--settings", default="{}", help="keywords of `convert`, as JSON")
     parser.add_argument("--sample", action="store_true", help="let the model sample its text")
+    parser.add_argument("--generate", action="store_true", help="run the output afterwards")
     parser.add_argument("--scoring", action="store_true", help="measure `perplexity` instead")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()

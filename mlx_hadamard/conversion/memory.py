@@ -6,6 +6,7 @@ copies. `scripts/benchmark_memory.py` measures the same steps: run it after chan
 
 import math
 
+from .. import kernels
 from ..models.settings import context_limit
 from ..quant import feedback
 from .calibrate import sampling
@@ -15,9 +16,22 @@ from .job import Job
 from .reading import TEXT
 from .recipe import EFFORTS
 from .sizes import Sizes, refitted_paths, sizes_of, trained_size
+from .write import held_out
 
 RECYCLED_BYTES = 128 << 20  # of freed buffers, that MLX may keep
 _GRADIENT_WINDOW = 256  # tokens in each backward pass that measures sensitivity
+
+
+def _copies(on_cpu: float, on_gpu: float) -> float:
+    """A GPU frees the arrays of a batch of work only once all of it is done."""
+    return on_cpu if kernels.on_cpu() else on_gpu
+
+
+def _running(sizes: Sizes, paths: list[str], tokens: int) -> float:
+    """What a decoder layer makes of so many tokens. A recurrence makes most, in float32."""
+    recurrent = sizes.job.source.layout.stage_of(paths[0]) in sizes.recurrent if paths else False
+    copies = _copies(2, 5) if recurrent else _copies(0.5, 1)
+    return tokens * sizes.values(paths) * sizes.computed * copies
 
 
 def _held(sizes: Sizes, paths: list[str]) -> int:
@@ -61,6 +75,9 @@ def sampled_batches(sizes: Sizes) -> tuple[int, int, int]:
 def _sampling(sizes: Sizes) -> float:
     source, (_, rows, per_row) = sizes.job.original, sampled_batches(sizes)
     running = sampling.sampler_bytes(source) + rows * (per_row + 2 * sizes.logits)
+    if kernels.on_cuda() and not sampling.held_whole(source):  # it unpacks what it multiplies
+        layer = max(sizes.weights(sizes.paths(stage)) for stage in source.layout.decoder_layers)
+        running += sizes.stored * (sizes.largest(sizes.paths("")) + 2 * layer)
     return max(_making_sampler(sizes), running)
 
 
@@ -75,13 +92,13 @@ def _solving(sizes: Sizes, stage: str, tokens: int) -> float:
     rows = 4 * min(feedback.rows_at_once(widest) * widest, sizes.largest(paths))
     results = sizes.packed * sizes.weights(paths)
     joining = sizes.packed * sizes.largest(paths)  # a matrix's slices are joined by a copy
-    factoring = (6 if sizes.job.target.bpw else 4) * hessian  # a budget's trials keep two more
-    solving = max(factoring, hessian + results + max(6 * rows, joining))
+    factoring = _copies(4, 6) * hessian
+    solving = max(factoring, hessian + results + max(_copies(6, 12) * rows, joining))
     weights = (4 if sizes.job.target.rotation == "fused" else sizes.stored) * sizes.weights(paths)
     if not stage:
         return max(_held(sizes, paths), weights + statistics + solving)
     at_once = min(windows_at_once(layout, sizes.window) * sizes.window, tokens)
-    running = hidden + 2 * hessian + at_once * sizes.values(paths) * sizes.computed / 2
+    running = hidden + 2 * hessian + _running(sizes, paths, at_once)
     return max(
         hidden + _held(sizes, paths), weights + statistics + 2 * hidden + max(running, solving)
     )
@@ -109,7 +126,7 @@ def _measuring(sizes: Sizes) -> float:
     stream = 3 * min(sizes.job.calibration.tokens, SAMPLE_TOKENS) * layout.width * sizes.computed
     layers = map(sizes.paths, layout.decoder_layers)
     inside = [_held(sizes, paths) + 4 * _backward_pass(sizes, paths, window) for paths in layers]
-    head = _held(sizes, sizes.paths("")) + 2.5 * _through_logits(sizes, window)  # with its taps
+    head = _held(sizes, sizes.paths("")) + 2 * _through_logits(sizes, window)  # with its taps
     return stream + max(head, *inside)
 
 
@@ -117,9 +134,14 @@ def _verifying(sizes: Sizes) -> float:
     """The original is streamed first, and the result beside the original's logits."""
     layout, outer = sizes.job.source.layout, sizes.weights(sizes.paths(""))
     layer = max((sizes.weights(sizes.paths(stage)) for stage in layout.decoder_layers), default=0)
-    logits = sizes.window * sizes.logits
-    original = sizes.stored * outer + max(sizes.stored * layer, logits)
-    return max(original, sizes.packed * outer + logits + max(sizes.packed * layer, logits))
+    source, held = sizes.job.original, EFFORTS[sizes.job.calibration.effort].held_out
+    tokens = min(held_out.windows_at_once(source, sizes.window), held) * sizes.window
+    logits = tokens * sizes.logits
+    layers = map(sizes.paths, layout.decoder_layers)
+    inside = max((_running(sizes, paths, tokens) for paths in layers), default=0)
+    original = sizes.stored * outer + max(sizes.stored * layer + inside, logits)
+    rounding = sizes.stored * max(layer, sizes.largest(sizes.paths("")))  # as stock mlx-lm would
+    return max(original, sizes.packed * outer + logits + max(rounding + inside, logits))
 
 
 def _refitting(sizes: Sizes, paths: list[str]) -> float:

@@ -23,6 +23,7 @@ class Sizes:
     tokens: int  # of calibration text, on this rank
     embeddings: list[str]
     experts_per_token: dict[str, int]  # by the path of each stack of experts
+    recurrent: set[str]  # decoder layers
     stored: int  # one weight of the source
     computed: int  # one activation
     packed: float  # one weight of the result
@@ -98,6 +99,9 @@ def sizes_of(job: Job) -> Sizes:
         tokens=job.calibration.tokens // job.ranks.size,
         embeddings=[path for path, module in modules.items() if isinstance(module, EMBEDDINGS)],
         experts_per_token=per_token,
+        recurrent={
+            source.layout.stage_of(path) for path, x in model.named_modules() if "A_log" in x
+        },
         stored=source.dtype.size,
         computed=kernels.compute_dtype(source.dtype).size,
         packed=packed_size(job),

@@ -32,7 +32,7 @@ from .factors import Factors, divided
 _SLICE = 1 << 22
 # A trellis search keeps one of a GPU's cores busy for each 64 rows, so there a slice is as large as
 # the memory allows. The solver holds 24 bytes for each of its weights.
-_LARGEST_SLICE, _GPU_BYTES_PER_WEIGHT = 1 << 27, 160
+_LARGEST_SLICE, _GPU_BYTES_PER_WEIGHT = 1 << 26, 160
 
 
 def for_noisy_inputs(weight: mx.array, noise: mx.array, factors: Factors, index: int) -> mx.array:

@@ -33,7 +33,8 @@ def all_at_once(opened, windows):
     )
     with taps.watching(dict(model.named_modules())):
         for at, tokens in enumerate(mx.array(windows)):
-            taps.gradients(lambda _, at=at, x=tokens: taps.loss(model(x[None]), at), [], at)
+            start = taps.at_logits(model(tokens[None]), at)
+            taps.gradients(lambda _, x=tokens, dy=start: (model(x[None]) * dy).sum(), [], at)
     return taps.sensitivity()
 
 

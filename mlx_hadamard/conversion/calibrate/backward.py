@@ -12,8 +12,8 @@ path gets no gradient.
 import gc
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, cast
@@ -39,7 +39,8 @@ Scalar = Callable[[list[mx.array]], mx.array]
 class Observer(Protocol):
     """What a backward pass is for."""
 
-    def loss(self, logits: mx.array, window: int) -> mx.array: ...
+    def at_logits(self, logits: mx.array, window: int) -> mx.array:
+        """The gradient with which the pass starts."""
 
     def watching(self, modules: dict[str, nn.Module]) -> AbstractContextManager[None]:
         """Around all the passes through these modules, whose weights are then in memory."""
@@ -150,11 +151,13 @@ class _Backward:
         # By window. An entry lives from the last reader of its array to the call that made it.
         self._gradients: list[Values] = [{} for _ in windows]
 
-    def _differentiate(self, inputs: Any, function: Callable[[Values, int], mx.array]) -> None:
-        """Add the gradients of `function` at the activations in `inputs`, for each window."""
+    def _differentiate(
+        self, inputs: Any, function: Callable[[Values, int], mx.array], only: int | None = None
+    ) -> None:
+        """Add the gradients of `function` at the activations in `inputs`, by window."""
         mx.eval(list((values := self._tape.values(inputs)).values()))
-        for window, total in enumerate(self._gradients):
-            own = self._slicer.cut(list(values.values()), window)
+        for window in range(len(self._windows)) if only is None else [only]:
+            own, total = self._slicer.cut(list(values.values()), window), self._gradients[window]
 
             def scalar(xs: list[mx.array], window: int = window) -> mx.array:
                 return function(dict(zip(values, xs, strict=True)), window)
@@ -184,22 +187,29 @@ class _Backward:
             return model(mx.array(self._windows[window, None]))
         return seen
 
-    def _outside(self, inputs: Any, function: Callable[[nn.Module, Values, int], mx.array]) -> None:
-        """A pass through the modules outside the decoder layers."""
+    @contextmanager
+    def _outside(self) -> Iterator[nn.Module]:
+        """A model whose modules outside the decoder layers are read and watched."""
         model, layout = _fresh_model(self._source).train(), self._source.layout
         modules = {path: x for path, x in model.named_modules() if not layout.stage_of(path)}
         for name, tensor in tree_flatten(model.parameters()):
             mx.eval([] if layout.stage_of(name) else tensor)
         with self._observer.watching(modules):
-            self._differentiate(inputs, partial(function, model))
+            yield model
         release(modules.values())
         kernels.return_memory()
 
     def head(self) -> None:
-        def loss(model: nn.Module, latest: Values, window: int) -> mx.array:
-            return self._observer.loss(self._replay(model, latest, window), window)
+        """Inside `mx.grad` every array stays alive, so the first gradient is found outside it."""
+        last = self._tape.calls[-1].result
+        with self._outside() as model:
+            for window in range(len(self._windows)):
+                start = self._observer.at_logits(self._replay(model, {}, window), window)
 
-        self._outside(self._tape.calls[-1].result, loss)
+                def loss(latest: Values, window: int, start: mx.array = start) -> mx.array:
+                    return (self._replay(model, latest, window) * start).sum()
+
+                self._differentiate(last, loss, window)
 
     def layer(self, call: _Call, modules: dict[str, nn.Module]) -> None:
         def through(inputs: Values, window: int) -> mx.array:
@@ -227,12 +237,13 @@ class _Backward:
             self._differentiate(before.result, handing_on)
 
     def embeddings(self) -> None:
-        def handing_in(model: nn.Module, _: Values, window: int) -> mx.array:
+        def handing_in(_: Values, window: int) -> mx.array:
             arguments = self._replay(model, {}, window, len(self._tape.calls))
             saved = [call.arguments for call in self._tape.calls]
             return _weighted_sum(saved, arguments, self._gradients[window])
 
-        self._outside([], handing_in)
+        with self._outside() as model:
+            self._differentiate([], handing_in)
 
     def _drop(self, keys: Iterable[_Saved]) -> None:
         for key in keys:

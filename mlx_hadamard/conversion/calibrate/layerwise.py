@@ -149,7 +149,7 @@ class _Pending:
 
 
 def windows_at_once(layout: Survey, length: int) -> int:
-    tokens = min(_VALUES_AT_ONCE // layout.widest, 2048) if kernels.on_cpu() else 8192
+    tokens = min(_VALUES_AT_ONCE // layout.widest, 2048) if kernels.on_cpu() else 4096
     inside = (shape for path, shape in layout.shapes.items() if layout.stage_of(path))
     largest = max((shape[-2] * shape[-1] for shape in inside), default=1)
     return max(kernels.rows_per_dispatch(tokens, largest) // length, 1)

@@ -119,12 +119,14 @@ class Taps:
                 lookups.append((layer, partial(self._tap, note)))
         return hooked(calls, lookups)
 
-    def loss(self, logits: mx.array, window: int) -> mx.array:
-        logits = logits[0].astype(mx.float32)
-        drawn = kernels.sample(mx.stop_gradient(logits), mx.array(self._uniform[window]))
-        mx.eval(mean := mx.softmax(mx.stop_gradient(logits)[::4], axis=-1).mean(axis=0))
-        self._predicted = self._predicted + np.array(mean)
-        return kernels.cross_entropy(logits, mx.stop_gradient(drawn)).sum()
+    def at_logits(self, logits: mx.array, window: int) -> mx.array:
+        mx.eval(rows := logits.squeeze(0).astype(mx.float32))
+        mx.eval(drawn := kernels.sample(rows, mx.array(self._uniform[window])))
+        self._predicted = self._predicted + np.array(mx.softmax(rows[::4], axis=-1).mean(axis=0))
+        with kernels.differentiating():
+            gradient = mx.grad(lambda x: kernels.cross_entropy(x, drawn).sum())(rows)
+        mx.eval(gradient := gradient.astype(logits.dtype)[None])
+        return gradient
 
     def gradients(self, function: Scalar, inputs: list[mx.array], window: int) -> list[mx.array]:
         def tied(arguments: list[mx.array]) -> mx.array:

@@ -46,26 +46,36 @@ class Moments:
     def __init__(self, kept: int = 0) -> None:
         self._kept = kept
         self._rows: list[mx.array] = []
+        self._waiting: list[mx.array] = []
         self._total = mx.array(0.0)
         self._tokens = 0
         self.overflows_half = False
 
     def add(self, x: mx.array, *_: object, **__: object) -> None:
         rows = x.reshape(-1, x.shape[-1])
-        self._total = _plus_gram(self._total, rows)
         if self._tokens < self._kept:
             self._rows.append(rows[: self._kept - self._tokens] * 1)  # a copy, so the rest is freed
             mx.eval(self._rows)
         self._tokens += len(rows)
-        if mx.diagonal(self._total).max() > _HALF_MAX**2:  # seldom, and much quicker to ask
-            self.overflows_half |= _overflows_half(rows)
+        self._waiting.append(rows)
+        # Each addition passes over the whole sum, which takes longer than the products of few rows.
+        if sum(map(len, self._waiting)) >= rows.shape[1] // 8:
+            self._summed()
+
+    def _summed(self) -> mx.array:
+        if self._waiting:
+            rows, self._waiting = mx.concatenate(self._waiting), []
+            self._total = _plus_gram(self._total, rows)
+            if mx.diagonal(self._total).max() > _HALF_MAX**2:  # seldom, and much quicker to ask
+                self.overflows_half |= _overflows_half(rows)
+        return self._total
 
     @property
     def empty(self) -> bool:
         return not self._tokens
 
     def joined(self, ranks: Ranks) -> "Moments":
-        self._total = ranks.total(self._total)
+        self._total = ranks.total(self._summed())
         counts = ranks.total(mx.array([self._tokens, self.overflows_half]))
         self._tokens, self.overflows_half = int(counts[0]), bool(counts[1])
         self._rows = [ranks.joined(mx.concatenate(self._rows))] if self._rows else []
@@ -76,10 +86,10 @@ class Moments:
 
     def energy(self) -> mx.array:
         """The mean square of each channel."""
-        return mx.diagonal(self._total) / self._tokens
+        return mx.diagonal(self._summed()) / self._tokens
 
     def hessian(self) -> mx.array:
-        return _shrunk(self._total, self._tokens, self.energy())
+        return _shrunk(self._summed(), self._tokens, self.energy())
 
 
 class RoutedInputs:

@@ -15,7 +15,9 @@ from ...quant.codecs.registry import codec_of
 from ...quant.factors import factorize
 from ...quant.feedback import quantize
 
-_WIDTH, _SOLVED_WIDTH, _FACTORED_WIDTH = 1024, 128, 512
+_WIDTH, _SOLVED_WIDTH = 1024, 128
+_FACTORED_WIDTHS = 512, 1024, 2048, 4096
+_CALLS_IN_A_ROW = 32
 _LEAST_ROWS, _MOST_ROWS = 64, 1 << 16
 _LONG_ENOUGH = 0.01  # seconds
 
@@ -66,9 +68,12 @@ def multiplying(stored: mx.Dtype) -> float:
 
 @functools.cache
 def streaming(stored: mx.Dtype) -> Rate:
-    """For the weights of a matmul on one token, which waits for memory."""
+    """For the weights of a matmul on one token, which waits for memory. Calls wait for nothing."""
     x = _noise(_LEAST_ROWS, _WIDTH, kernels.compute_dtype(stored))[:1]
-    return _rate(_WIDTH, stored, lambda weight: kernels.linear(x, Matrix(weight)))
+    small = Matrix(_noise(_LEAST_ROWS, _WIDTH, stored))
+    calls = _seconds(lambda: [kernels.linear(x, small) for _ in range(_CALLS_IN_A_ROW)])
+    found = _rate(_WIDTH, stored, lambda weight: kernels.linear(x, Matrix(weight)))
+    return Rate(calls / _CALLS_IN_A_ROW, found.each_value)
 
 
 @functools.cache
@@ -85,8 +90,11 @@ def rounding_plainly(stored: mx.Dtype) -> float:
 @functools.cache
 def factoring() -> float:
     """For each entry of a Hessian that is too small for its cube to count."""
-    hessian = mx.eye(_FACTORED_WIDTH)
-    return _seconds(lambda: getattr(factorize(hessian, 64), "feedback", None)) / hessian.size
+    for width in _FACTORED_WIDTHS:
+        seconds = _seconds(functools.partial(factorize, mx.eye(width), 64))
+        if seconds > _LONG_ENOUGH:
+            break
+    return seconds / width**2
 
 
 @functools.cache

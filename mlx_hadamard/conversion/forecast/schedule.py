@@ -1,6 +1,6 @@
 """The time of each stage of a conversion: its work, counted from shapes, at this device's rates.
 
-The factors count passes. `scripts/benchmark_publishing.py MODEL dry_run` times the same stages:
+The factors count passes. `scripts/benchmark_memory.py` times the same stages:
 run it after changing one.
 """
 
@@ -19,9 +19,10 @@ from ..job import Job
 from ..memory import sampled_batches
 from ..recipe import EFFORTS
 from ..sizes import Sizes, refitted_paths, sizes_of
+from ..write import held_out
 from . import rates
 
-_DISK_BYTES_PER_SECOND = 1e9
+_DISK_BYTES_PER_SECOND = 2e9
 _READING_TOKENS = 128
 _TRIED, _TRIED_ROWS = Scheme(4, 64), 64  # what a budget solves of each matrix to measure it
 _CALLS_PER_MATRIX = 3  # with the norms, RoPE and attention around it
@@ -78,7 +79,9 @@ class _Clock:
         weights, source = self.sizes.weights(self.paths[stage]), self._job.source
         fusing = (source.residual_rotation is not None) * weights * source.layout.width
         passes = self.running(stage, tokens) * bool(stage) + self.recording(stage, tokens)
-        return passes + self.multiplying(fusing)
+        return (
+            weights * self.sizes.stored / _DISK_BYTES_PER_SECOND + passes + self.multiplying(fusing)
+        )
 
     def factoring(self, stage: str, every_expert: bool = True) -> float:
         total = 0.0
@@ -137,9 +140,14 @@ class _Clock:
         return [steps / 2 * seconds for seconds in halves] * batches
 
     def scoring(self) -> float:
-        """Two models on the windows that are held out, each read anew for each window."""
-        window = self.loading() + self.predicting(self.sizes.window)
-        return 2 * window * EFFORTS[self._job.calibration.effort].held_out
+        """One model on the windows that are held out."""
+        windows = EFFORTS[self._job.calibration.effort].held_out
+        return self.scoring_passes * self.loading() + windows * self.predicting(self.sizes.window)
+
+    @property
+    def scoring_passes(self) -> int:
+        at_once = held_out.windows_at_once(self._job.original, self.sizes.window)
+        return math.ceil(EFFORTS[self._job.calibration.effort].held_out / at_once)
 
 
 def _clock(job: Job) -> _Clock:
@@ -181,12 +189,13 @@ def _finishing(clock: _Clock, job: Job) -> list[Expected]:
         ]  # fmt: skip
         stages.append(Expected("Refitting blocks", steps))
     if job.calibration.refines:  # five versions of the model are validated
-        stages.append(Expected("Distilling", [5 * clock.predicting(tokens) + 3 * clock.scoring()]))
-    stages.append(Expected("Scoring", [clock.scoring()]))
+        stages.append(Expected("Distilling", [5 * clock.predicting(tokens) + 6 * clock.scoring()]))
+    stages.append(Expected("Scoring", [2 * clock.scoring()]))
     if job.target.scheme:
-        windows = EFFORTS[job.calibration.effort].held_out
-        rounding = windows * source.parameters * rates.rounding_plainly(source.dtype)
-        stages.append(Expected("Scoring stock rounding", [clock.scoring() + rounding]))
+        passes = clock.scoring_passes
+        rounding = passes * source.parameters * rates.rounding_plainly(source.dtype)
+        models = 1 if passes == 1 else 2  # the source's logits are kept from the last pass
+        stages.append(Expected("Scoring stock rounding", [models * clock.scoring() + rounding]))
     return stages
 
 
@@ -197,7 +206,7 @@ def schedule(jobs: list[Job]) -> list[Expected]:
         by_source[id(job.source)].append(job)
     clocks = {key: _clock(same[0]) for key, same in by_source.items()}
     first, calibration = clocks[id(jobs[0].source)], jobs[0].calibration
-    checking = 3 * first.loading() + first.predicting(_READING_TOKENS)
+    checking = 2 * first.loading() + first.predicting(_READING_TOKENS)
     stages = [Expected("Checking the source", [checking])]
     if calibration.text is None:
         opening, *rest = first.sampling()
