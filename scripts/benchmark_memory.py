@@ -133,6 +133,13 @@ def _converting(source: Path, output: Path, settings: dict[str, Any]) -> list[Ro
     return [*rows, *_times(reports, expected)]
 
 
+def _planning(source: Path, output: Path, settings: dict[str, Any]) -> list[Row]:
+    plan = convert(source, output, dry_run=True, **settings)
+    sizes = {"output": plan.bytes, "memory": plan.convert_memory_bytes, "disk": plan.disk_bytes}
+    row = {f"{name}_gb": size / 1e9 for name, size in sizes.items()}
+    return [{"step": "forecast", **row, "minutes": plan.seconds / 60, "notes": plan.notes}]
+
+
 def _generating(output: Path) -> list[Row]:
     rate = decode_rate(load(output)[0], mx.arange(4, 12), 4)
     return [{"step": "generating", "tokens_per_second": rate}]
@@ -170,13 +177,16 @@ def _rows(name: str, scratch: Path, args: argparse.Namespace) -> Iterator[Row]:
     if name in _SHAPES:
         config = {k: v // args.narrower if k in _WIDTHS else v for k, v in _SHAPES[name].items()}
         config = shapes.shortened(config, args.layers) if args.layers else config
-        _in_new_process(write_source, source, config)
+        _in_new_process(write_source, source, config, args.dry_run)
     else:
         source = Path(name)
     if args.scoring:
         yield from _in_new_process(_scoring, source, text, source)
         return
     settings = json.loads(args.settings) | ({} if args.sample else {"calibration": text})
+    if args.dry_run:
+        yield from _in_new_process(_planning, source, output, settings)
+        return
     yield from _in_new_process(_converting, source, output, settings)
     if args.generate:
         yield from _in_new_process(_generating, output)
@@ -191,6 +201,7 @@ def main() -> None:
     parser.add_argument("--settings", default="{}", help="keywords of `convert`, as JSON")
     parser.add_argument("--sample", action="store_true", help="let the model sample its text")
     parser.add_argument("--generate", action="store_true", help="run the output afterwards")
+    parser.add_argument("--dry-run", action="store_true", help="only forecast it")
     parser.add_argument("--scoring", action="store_true", help="measure `perplexity` instead")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()

@@ -36,8 +36,11 @@ def _bits(x: mx.array) -> np.ndarray:
     return np.array(x.astype(mx.bfloat16).view(mx.uint16))
 
 
-def write_source(folder: Path, config: Config) -> None:
-    """Matrices are drawn by NumPy on every core. MLX would take minutes to draw and save them."""
+def write_source(folder: Path, config: Config, headers_only: bool = False) -> None:
+    """Matrices are drawn by NumPy on every core. MLX would take minutes to draw and save them.
+
+    With `headers_only`, the weights are a hole in the file, which is enough for a dry run.
+    """
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))
     seeded.write_tokenizer(folder)
@@ -61,6 +64,9 @@ def write_source(folder: Path, config: Config) -> None:
 
     with (folder / "model.safetensors").open("wb") as file, ThreadPoolExecutor() as pool:
         os.pwrite(file.fileno(), header, 0)
+        file.truncate(len(header) + ends[-1])
+        if headers_only:
+            return
         drawn = []
         for name, x in weights.items():
             if x.ndim < 2:

@@ -7,6 +7,7 @@ copies. `scripts/benchmark_memory.py` measures the same steps: run it after chan
 import math
 
 from .. import kernels
+from ..evaluate.scoring import rows_compared
 from ..models.settings import context_limit
 from ..quant import feedback
 from .calibrate import sampling
@@ -54,7 +55,9 @@ def _reading(sizes: Sizes) -> float:
 def _making_sampler(sizes: Sizes) -> float:
     source = sizes.job.original
     if sampling.held_whole(source):
-        return sampling.sampler_bytes(source)
+        return sampling.sampler_bytes(source) + 2 * sizes.stored * sizes.largest_stack(
+            list(source.layout.shapes)
+        )
     done = peak = 0.0
     share = sampling.sampler_bytes(source) / source.parameters
     for path in source.layout.shapes:
@@ -75,9 +78,12 @@ def sampled_batches(sizes: Sizes) -> tuple[int, int, int]:
 def _sampling(sizes: Sizes) -> float:
     source, (_, rows, per_row) = sizes.job.original, sampled_batches(sizes)
     running = sampling.sampler_bytes(source) + rows * (per_row + 2 * sizes.logits)
-    if kernels.on_cuda() and not sampling.held_whole(source):  # it unpacks what it multiplies
+    if kernels.on_cuda() and not sampling.held_whole(source):
+        # It unpacks what it multiplies, and runs ahead until half of the memory is in use.
         layer = max(sizes.weights(sizes.paths(stage)) for stage in source.layout.decoder_layers)
-        running += sizes.stored * (sizes.largest(sizes.paths("")) + 2 * layer)
+        least = running + sizes.stored * (sizes.largest(sizes.paths("")) + 2 * layer)
+        ahead = running + sizes.stored * source.parameters
+        running = max(least, min(ahead, (kernels.gpu_memory() or 0) / 2))
     return max(_making_sampler(sizes), running)
 
 
@@ -92,7 +98,7 @@ def _solving(sizes: Sizes, stage: str, tokens: int) -> float:
     rows = 4 * min(feedback.rows_at_once(widest) * widest, sizes.largest(paths))
     results = sizes.packed * sizes.weights(paths)
     joining = sizes.packed * sizes.largest(paths)  # a matrix's slices are joined by a copy
-    factoring = _copies(4, 6) * hessian
+    factoring = _copies(6 if sizes.job.target.bpw else 4, 6) * hessian  # trials keep two more
     solving = max(factoring, hessian + results + max(_copies(6, 12) * rows, joining))
     weights = (4 if sizes.job.target.rotation == "fused" else sizes.stored) * sizes.weights(paths)
     if not stage:
@@ -123,11 +129,17 @@ def _through_logits(sizes: Sizes, window: int) -> float:
 def _measuring(sizes: Sizes) -> float:
     """The gradients. A budget's trial pass counts with the solving that follows it."""
     layout, window = sizes.job.source.layout, min(sizes.window, _GRADIENT_WINDOW)
-    stream = 3 * min(sizes.job.calibration.tokens, SAMPLE_TOKENS) * layout.width * sizes.computed
-    layers = map(sizes.paths, layout.decoder_layers)
-    inside = [_held(sizes, paths) + 4 * _backward_pass(sizes, paths, window) for paths in layers]
+    tokens = min(sizes.job.calibration.tokens, SAMPLE_TOKENS)
+    at_once = min(windows_at_once(layout, window) * window, tokens)
+    embeddings = sizes.stored * sizes.weights(sizes.embeddings)
+
+    def inside(paths: list[str]) -> float:
+        forward = embeddings + _running(sizes, paths, at_once)
+        return _held(sizes, paths) + max(forward, 4 * _backward_pass(sizes, paths, window))
+
     head = _held(sizes, sizes.paths("")) + 2 * _through_logits(sizes, window)  # with its taps
-    return stream + max(head, *inside)
+    layers = map(sizes.paths, layout.decoder_layers)
+    return 3 * tokens * layout.width * sizes.computed + max(head, *map(inside, layers))
 
 
 def _verifying(sizes: Sizes) -> float:
@@ -141,7 +153,11 @@ def _verifying(sizes: Sizes) -> float:
     inside = max((_running(sizes, paths, tokens) for paths in layers), default=0)
     original = sizes.stored * outer + max(sizes.stored * layer + inside, logits)
     rounding = sizes.stored * max(layer, sizes.largest(sizes.paths("")))  # as stock mlx-lm would
-    return max(original, sizes.packed * outer + logits + max(rounding + inside, logits))
+    comparing = (
+        2 * logits + 8 * 4 * rows_compared(layout.vocabulary, sizes.window) * layout.vocabulary
+    )
+    rounded = sizes.packed * outer + logits + max(rounding + inside, _copies(1, 3) * logits)
+    return max(original, rounded, comparing)
 
 
 def _refitting(sizes: Sizes, paths: list[str]) -> float:

@@ -57,9 +57,14 @@ def _rows_within(values: int, vocabulary: int) -> int:
     return min(1 << max(values // vocabulary, 1).bit_length() - 1, _PIECE)
 
 
+def rows_compared(vocabulary: int, rows: int) -> int:
+    """So many of `rows` of logits are scored at once."""
+    return min(_rows_within(_logits_at_once() // 8, vocabulary), rows)
+
+
 def _in_slices(pieces: Iterator[mx.array]) -> Iterator[mx.array]:
     for logits in pieces:
-        step = _rows_within(_logits_at_once() // 8, logits.shape[-1])
+        step = rows_compared(logits.shape[-1], len(logits))
         yield from (logits[at : at + step] for at in range(0, len(logits), step))
         del logits  # before the next are made
 

@@ -11,6 +11,7 @@ from ...checkpoint.streaming import read_weights_of
 from ...errors import InputError
 from ...kernels import free_memory
 from ...models.acceleration import accelerate
+from ...models.layers import EXPERTS
 from ...progress import Progress
 from ...quant.codecs.registry import scheme_of
 from ...ranks import Ranks
@@ -58,6 +59,11 @@ def sampler(source: Source) -> nn.Module:
             packed = layers.pop(path).to_quantized(**_COPY_SCHEME)
             mx.eval(packed.parameters())
             model.update_modules(tree_unflatten([(path, packed)]))
+    for layer in model.modules():
+        if isinstance(layer, EXPERTS):  # CUDA would copy a slice of a joined stack at every step
+            read_weights_of(layer)
+            layer.weight = mx.contiguous(layer.weight)
+            mx.eval(layer.weight)
     read_weights_of(model)
     return accelerate(model, source.checkpoint.config)
 
