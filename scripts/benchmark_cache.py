@@ -12,8 +12,8 @@ from mlx_lm.models.cache import KVCache, QuantizedKVCache, make_prompt_cache
 
 from measuring import Row, report, scores
 from mlx_hadamard import convert, load
+from mlx_hadamard.cache.packed import FIRST, RECENT, STEP, RotatedKVCache, packing_points
 from mlx_hadamard.evaluate.perplexity import open_pair, read_windows
-from mlx_hadamard.kvcache.cache import FIRST, RECENT, STEP, RotatedKVCache, packing_points
 
 CONTEXT = 2048
 

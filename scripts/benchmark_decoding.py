@@ -17,10 +17,10 @@ from mlx_lm.models.cache import KVCache, QuantizedKVCache, make_prompt_cache
 import shapes
 from measuring import Row, decode_rate, medians, report, seconds
 from mlx_hadamard import kernels
+from mlx_hadamard.cache.packed import RotatedKVCache
 from mlx_hadamard.checkpoint.building import build
 from mlx_hadamard.kernels import selfcheck
 from mlx_hadamard.kernels.installation import device_name
-from mlx_hadamard.kvcache.cache import RotatedKVCache
 from mlx_hadamard.models.acceleration import accelerate
 
 LLAMA = shapes.LLAMA_3_8B | {"max_position_embeddings": 16384}

@@ -54,7 +54,7 @@ def as_on_a_mac() -> None:
     mx.fast.rms_norm = mx.fast.rope = mx.fast.scaled_dot_product_attention = one_node
     gated_delta.gated_delta_ops = recurrence
     checked.trusted = lambda *_: True
-    dispatch.on_cpu = dispatch.transforming = kernels.on_cpu = lambda: False
+    dispatch.on_cpu = dispatch.transforming = kernels.transforming = kernels.on_cpu = lambda: False
 
 
 def nodes(results: list[Any]) -> Counter[str]:

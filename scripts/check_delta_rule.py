@@ -9,7 +9,7 @@ import torch
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
 from measuring import Row, report
-from mlx_hadamard.models.delta_rule import chunked_delta_rule
+from mlx_hadamard.kernels.delta_rule import chunked_delta_rule
 
 _BATCH, _HEADS, _SIZE = 2, 4, 128
 _NAMES = "y", "state", "dq", "dk", "dv", "dg", "dbeta", "dstate"

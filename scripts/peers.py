@@ -30,8 +30,10 @@ from mlx_hadamard.conversion.calibrate.sampling import sample
 from mlx_hadamard.conversion.notes import Notes
 from mlx_hadamard.conversion.recipe import EFFORTS
 from mlx_hadamard.conversion.source.opening import Source, open_source
+from mlx_hadamard.kernels import Activation
 from mlx_hadamard.models.acceleration import accelerate
-from mlx_hadamard.models.fast_path import install_fast_path
+from mlx_hadamard.models.compiling import interpret_layers
+from mlx_hadamard.models.families import family_of
 from mlx_hadamard.portable.layers import extend
 from mlx_hadamard.progress import silent
 from mlx_hadamard.ranks import ONE_RANK
@@ -132,7 +134,8 @@ def rounding(peers: Peers, folder: Path, **settings: object) -> None:
 
 def run_gptq(peers: Peers, folder: Path) -> None:
     model, config = peers.float32(), dict(peers.source.checkpoint.config)
-    install_fast_path(model, config, merged=False, gelu="mlx")
+    if (family := family_of(config)) and family.plain and family.activation == "silu":
+        interpret_layers(model, family, Activation("silu", gated=True))
     model, config["quantization"] = gptq.gptq_quantize(
         model,
         mx.array(peers.text[1]),
@@ -166,7 +169,7 @@ def run_dwq(peers: Peers, folder: Path, whole_embeddings: bool = False) -> None:
     checkpoint, settings = peers.source.checkpoint, peers.settings
     teacher = checkpoint.model()
     student, config = quantize_model(peers.float32(whole_embeddings), checkpoint.config, **SCHEME)
-    accelerate(student.freeze(), checkpoint.config, merged=False)
+    accelerate(student.freeze(), checkpoint.config, lazy=True)
     held_out, windows = ([(row.tolist(), 0) for row in part] for part in peers.text)
     optimizer = mlx.optimizers.Adam(settings.dwq_learning_rate, bias_correction=True)
 

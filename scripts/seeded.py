@@ -107,6 +107,15 @@ FAMILIES: dict[str, Config] = {
     ),
 }  # fmt: skip
 
+# Every described family, and of Gemma 4 also the form with experts.
+PROGRAMS = {kind: (kind, {}) for kind in FAMILIES if kind != "deepseek_v3"}
+PROGRAMS["gemma4 with experts"] = "gemma4_text", dict(
+    enable_moe_block=True, num_experts=4, top_k_experts=2, moe_intermediate_size=64,
+    attention_k_eq_v=True, num_global_key_value_heads=1, hidden_size_per_layer_input=0,
+    num_hidden_layers=2, num_kv_shared_layers=0,
+    layer_types=["sliding_attention", "full_attention"],
+)  # fmt: skip
+
 _WRAPPERS = dict(qwen3_5="qwen3_5_text", qwen3_5_moe="qwen3_5_moe_text", mistral3="ministral3")
 
 # From mlx-lm's names back to those that transformers saves.

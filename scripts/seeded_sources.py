@@ -230,7 +230,13 @@ SOURCES = {
 }
 
 
-def log_probabilities(logits: np.ndarray) -> np.ndarray:
-    """Of each next token of `TOKENS`, from logits of shape (1, length, vocabulary)."""
-    rows = np.asarray(logits, np.float64)[0, :-1]
-    return rows[np.arange(len(rows)), TOKENS[0, 1:]] - np.logaddexp.reduce(rows, axis=-1)
+# Three sequences, each long enough for steps of 1, 5 and 70 tokens.
+LONG_TOKENS = np.random.default_rng(1).integers(4, 260, (3, 79))
+PROGRAMS_RECORD = RECORD.with_name("programs.json")
+
+
+def log_probabilities(logits: np.ndarray, tokens: np.ndarray = TOKENS) -> np.ndarray:
+    """Of each next token, row after row, from logits of shape (rows, length, vocabulary)."""
+    rows = np.asarray(logits, np.float64)[:, :-1]
+    chosen = np.take_along_axis(rows, tokens[: len(rows), 1:, None], axis=-1)[..., 0]
+    return (chosen - np.logaddexp.reduce(rows, axis=-1)).ravel()

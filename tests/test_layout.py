@@ -13,7 +13,9 @@ ORDER = [
     "kernels",
     "rotate",
     "quant",
-    "kvcache",
+    "cache",
+    "program",
+    "backends",
     "models",
     "checkpoint",
     "text",
@@ -66,6 +68,11 @@ def test_no_modules_import_each_other_in_a_circle():
 
 def test_only_codecs_and_kernels_look_inside_a_format():
     inside = re.compile(r"""[.\"](scales|biases)\b|\.mode\b|\.minifloat\b""")
-    allowed = ("mlx_hadamard.kernels.", "mlx_hadamard.quant.codecs.", "mlx_hadamard.portable")
+    allowed = (
+        "mlx_hadamard.kernels.",
+        "mlx_hadamard.backends.",
+        "mlx_hadamard.quant.codecs.",
+        "mlx_hadamard.portable",
+    )
     for name, path in MODULES.items():
         assert name.startswith(allowed) or not inside.findall(path.read_text("utf-8")), name

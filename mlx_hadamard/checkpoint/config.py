@@ -5,8 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from mlx_lm.utils import _decode_tagged_floats
-
+from .. import compat
 from ..errors import InputError
 from ..models.settings import CONTEXT_KEYS, Config, text_config
 from .huggingface.rope_keys import older_rope_keys
@@ -44,7 +43,7 @@ def read_json(path: Path) -> Config:
         raise InputError(f"{path} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB.")
     data = as_utf8(path)
     try:
-        value = _decode_tagged_floats(json.loads(data))
+        value = compat.decode_tagged_floats(json.loads(data))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(value, dict):

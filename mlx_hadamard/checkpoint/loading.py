@@ -10,9 +10,9 @@ import mlx_lm.utils
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
+from ..cache.installing import CacheBits, pack_caches
 from ..errors import InputError, first_line
 from ..kernels import mpsgraph
-from ..kvcache.installing import CacheBits, pack_caches
 from ..models.acceleration import accelerate
 from ..models.settings import Config, base_config
 from ..portable.adapters import guarded

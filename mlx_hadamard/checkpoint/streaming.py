@@ -55,7 +55,7 @@ class Streamed:
 
     def __call__(self, tokens: mx.array, cache: None = None) -> mx.array:
         model = self.checkpoint.plain_model()
-        accelerate(model, self.checkpoint.config, merged=False)
+        accelerate(model, self.checkpoint.config, lazy=True)
         modules = dict(model.named_modules())
 
         def watched(path: str) -> Hook:

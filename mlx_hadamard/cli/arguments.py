@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..cache.installing import CACHE_BITS
 from ..checkpoint.loading import GELUS
 from ..conversion import recipe
-from ..kvcache.installing import CACHE_BITS
 from ..quant.codecs.registry import CODECS
 from ..version import __version__
 from . import commands, doctor, running

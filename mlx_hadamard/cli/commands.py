@@ -9,6 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from ..cache.installing import cache_bits
 from ..checkpoint.loading import Checkpoint
 from ..conversion import api
 from ..errors import InputError
@@ -16,7 +17,6 @@ from ..evaluate import comparison, tasks
 from ..evaluate.page import check_page, write_page
 from ..evaluate.perplexity import perplexity as measure
 from ..evaluate.report import make_report
-from ..kvcache.installing import cache_bits
 from ..ranks import Ranks
 from . import console, summaries
 

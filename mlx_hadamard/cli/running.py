@@ -11,10 +11,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..cache.installing import cache_bits
 from ..checkpoint.files import display_name
 from ..checkpoint.loading import Checkpoint
 from ..errors import InputError, some
-from ..kvcache.installing import cache_bits
 from ..run.generation import Completion, Generator, Messages
 from ..run.images import complete_with_images
 from ..run.prompts import check_template_args

@@ -77,7 +77,7 @@ def sampled_batches(sizes: Sizes) -> tuple[int, int, int]:
 
 def _sampling(sizes: Sizes) -> float:
     source, (_, rows, per_row) = sizes.job.original, sampled_batches(sizes)
-    running = sampling.sampler_bytes(source) + rows * (per_row + 2 * sizes.logits)
+    running: float = sampling.sampler_bytes(source) + rows * (per_row + 2 * sizes.logits)
     if kernels.on_cuda() and not sampling.held_whole(source):
         # It unpacks what it multiplies, and runs ahead until half of the memory is in use.
         layer = max(sizes.weights(sizes.paths(stage)) for stage in source.layout.decoder_layers)

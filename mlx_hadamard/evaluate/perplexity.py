@@ -14,9 +14,9 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from transformers import PreTrainedTokenizerBase
 
 from .. import kernels
+from ..cache.installing import cache_bits
 from ..checkpoint.loading import Checkpoint, PathLike
 from ..errors import InputError
-from ..kvcache.installing import cache_bits
 from ..models.hooks import borrowed
 from ..models.settings import context_limit
 from ..progress import Progress, silent

@@ -47,7 +47,7 @@ class _Trace:
         self.inputs: list[mx.array] = []
         self.outputs: list[np.ndarray] = []
         self.outliers: list[float] = []
-        model = accelerate(checkpoint.plain_model(), checkpoint.config, merged=False)
+        model = accelerate(checkpoint.plain_model(), checkpoint.config, lazy=True)
         hooks: list[tuple[nn.Module, Hook]] = [(each, self._watch_layer) for each in model.layers]
         for module in (module for layer in model.layers for module in layer.modules()):
             if isinstance(module, LINEARS + EXPERTS):

@@ -11,9 +11,9 @@ import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
 from .. import kernels
+from ..cache.installing import PackedCaches
+from ..cache.packed import packing_points
 from ..errors import InputError
-from ..kvcache.cache import packing_points
-from ..kvcache.installing import PackedCaches
 from ..progress import Progress
 from ..ranks import ONE_RANK, Ranks
 from .head import Head, large_head

@@ -1,6 +1,6 @@
 """Internal. One signature for each operation, run by the best back end for the default device."""
 
-from .appending import end_claim, update_and_fetch
+from . import token_ops
 from .device import (
     explain_failure,
     free_memory,
@@ -31,7 +31,6 @@ from .operands import (
     SEGMENT,
     STEP,
     Activation,
-    AttendingLayer,
     Attention,
     CachedTokens,
     Clamped,
@@ -40,15 +39,13 @@ from .operands import (
     Mask,
     Matrix,
     Norm,
-    PlainLayer,
+    Operand,
     Projection,
     Prologue,
-    RecurrentLayer,
     Rotation,
     Routing,
     Scheme,
     TrellisScheme,
-    Visit,
     affine_matrix,
 )
 from .operations import (
@@ -56,7 +53,6 @@ from .operations import (
     chosen_linear,
     combine,
     cross_entropy,
-    decode,
     delta_rule,
     divergence,
     expert_linear,
@@ -75,3 +71,4 @@ from .operations import (
 )
 from .reference import clipped_levels, dequantize, unpack_tokens
 from .rounding import nearest_minifloat
+from .tracing import transforming

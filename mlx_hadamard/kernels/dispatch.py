@@ -18,7 +18,7 @@ from .device import gpu_memory, on_cpu, on_cuda, on_metal
 from .gpu import backend as gpu
 from .gpu import gradients as gpu_gradients
 from .gpu.sinks import differentiable_sinks
-from .tracing import recorder, transforming, wanted_gradients
+from .tracing import transforming, wanted_gradients
 
 Operation = TypeVar("Operation", bound=Callable[..., Any])
 
@@ -70,7 +70,7 @@ def tuned(reference: Operation) -> Operation:
 
     @functools.wraps(reference)
     def operation(*args: Any, **kwargs: Any) -> Any:
-        kernel = getattr(recorder.get() or backend(), name, None)
+        kernel = getattr(backend(), name, None)
         result = kernel(*args, **kwargs) if kernel else None
         return reference(*args, **kwargs) if result is None else result
 

@@ -1,8 +1,8 @@
 """What the kernels take besides plain arrays."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import mlx.core as mx
 
@@ -183,6 +183,10 @@ class Heads(Operand):
         return (self.queries * (1 + self.gated) + self.keys * (self.parts - 1)) * self.size
 
     @property
+    def rope_is_described(self) -> bool:
+        return self.rope is None or self.frequencies is not None
+
+    @property
     def usual(self) -> bool:
         return self.parts == 3 and not self.gated and not self.values_normed
 
@@ -218,6 +222,7 @@ class DeltaRule:
     """What a gated delta net has besides its linear layers."""
 
     key_heads: int
+    key_size: int
     taps: mx.array  # (channels, taps, 1), of the convolution over q, k and v
     log_rates: mx.array  # of each value head's decay
     step_biases: mx.array
@@ -230,65 +235,6 @@ class Attention:
     scale: float
     softcap: float = 0.0
     sinks: mx.array | None = None
-    lends: bool = False  # later layers read its keys and values
-
-
-class AttendingSteps(Protocol):
-    """A decoder layer as ordinary operations, for a back end to record, compile or fall back on."""
-
-    def project(self, x: mx.array) -> mx.array: ...
-
-    def before_cache(self, x: mx.array, offset: int | mx.array) -> tuple[mx.array, ...]:
-        """The projection, and then its heads."""
-
-    def attend(self, heads: Sequence[mx.array], visit: "Visit") -> mx.array: ...
-
-    def finish(
-        self, x: mx.array, qkv: mx.array, attended: mx.array, layer_input: mx.array | None = None
-    ) -> mx.array: ...
-
-    def decode(self, x: mx.array, visit: "Visit") -> mx.array: ...
-
-
-@dataclass(frozen=True, kw_only=True)
-class PlainLayer:
-    """Usual attention and an MLP, as data."""
-
-    projections: tuple[Projection, ...]  # into and out of attention, then of the MLP
-    attention_post_norm: Norm | None
-    mlp_post_norm: Norm | None
-    parallel: bool  # the MLP reads the layer's input, not the attention's result
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class AttendingLayer(Operand):
-    attention: Attention
-    steps: AttendingSteps
-    plain: PlainLayer | None
-
-
-@dataclass(frozen=True, eq=False)
-class RecurrentLayer(Operand):
-    """`recur` takes the input and the two arrays of the cache, and gives all three anew."""
-
-    recur: Callable[[mx.array, mx.array, mx.array], tuple[mx.array, ...]]
-
-
-@dataclass(eq=False, slots=True)
-class Visit:
-    """What a decoder layer is called with, besides its input."""
-
-    layer: AttendingLayer | RecurrentLayer
-    mask: Mask
-    cache: Any
-    query_scale: mx.array | None = None
-    layer_input: mx.array | None = None  # from an embedding of the layer's own
-    lender: "Visit | None" = None  # whose keys and values it reads, having none
-    seen: tuple[Any, ...] = ()  # the keys, values and offset of a layer that lends, once it has run
-
-    @property
-    def offset(self) -> Any:
-        return self.lender.seen[2] if self.lender else self.cache.offset
 
 
 # A packed cache keeps the FIRST tokens precise, and the RECENT ones, until a STEP more have come.

@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from . import reference, reference_steps
+from . import reference, token_ops
 from .dispatch import tuned
 from .operands import Norm, Projection
 
@@ -13,11 +13,10 @@ look_up = tuned(reference.look_up)
 split_heads = tuned(reference.split_heads)
 attention = tuned(reference.attention)
 packed_attention = tuned(reference.packed_attention)
-route = tuned(reference_steps.route)
-gated = tuned(reference_steps.gated)
-combine = tuned(reference_steps.combine)
-delta_rule = tuned(reference_steps.delta_rule)
-decode = tuned(reference_steps.decode)
+route = tuned(token_ops.route)
+gated = tuned(token_ops.gated)
+combine = tuned(token_ops.combine)
+delta_rule = tuned(token_ops.delta_rule)
 cross_entropy = tuned(reference.cross_entropy)
 divergence = tuned(reference.divergence)
 sample = tuned(reference.sample)

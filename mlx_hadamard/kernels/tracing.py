@@ -9,27 +9,21 @@ it would lose a gradient without a word. MLX has no function that tells, so ther
   so it is used only with releases of MLX whose source was read for that.
 """
 
-import contextlib
-import ctypes
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Literal
 
 import mlx.core as mx
 
+from .. import compat
 from .operands import Matrix
-
-_KNOWN_LAYOUTS = ("0.32.5",)
-_IS_TRACER = "_ZNK3mlx4core5array9is_tracerEv"
 
 _inference = ContextVar("inference", default=False)
 wanted_gradients: ContextVar[Literal["activations", "ranges"] | None] = ContextVar(
     "gradients", default=None
 )
-
-recorder: ContextVar[Any] = ContextVar("recorder", default=None)
 
 Detector = Callable[[], bool]
 
@@ -52,17 +46,6 @@ def _by_error() -> Detector:
     return tracing
 
 
-def _by_symbol() -> Detector | None:
-    if mx.__version__ not in _KNOWN_LAYOUTS:  # type: ignore[attr-defined]
-        return None
-    if (is_tracer := getattr(ctypes.PyDLL(mx.__file__), _IS_TRACER, None)) is None:
-        return None
-    is_tracer.restype = ctypes.c_bool
-    # An array points to its description. In one that is all ones, the tracer flag is set.
-    description = ctypes.create_string_buffer(b"\x01" * 4096)
-    return functools.partial(is_tracer, ctypes.pointer(ctypes.pointer(description)))
-
-
 def _works(tracing: Detector) -> bool:
     seen = []
 
@@ -76,7 +59,7 @@ def _works(tracing: Detector) -> bool:
 
 @functools.cache
 def _detector() -> Detector:
-    for make in _by_symbol, _by_error:
+    for make in compat.is_tracer, _by_error:
         if (detector := make()) and _works(detector):
             return detector
     warnings.warn(
@@ -128,16 +111,6 @@ def finished_experts(y: mx.array, indices: mx.array, stack: Matrix) -> mx.array:
     """The products `y` of the experts at `indices`, with their output scales and biases."""
     y = with_output_scales(y, stack, indices[..., None])
     return y if stack.bias is None else y + stack.bias[indices[..., None]]
-
-
-@contextlib.contextmanager
-def recording(backend: Any) -> Iterator[None]:
-    """Hand every operation to `backend`."""
-    token = recorder.set(backend)
-    try:
-        yield
-    finally:
-        recorder.reset(token)
 
 
 def inference_graph(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,7 +1,6 @@
-"""Puts one of mlx-lm's plain models on the kernels."""
+"""Puts one of mlx-lm's models on the kernels."""
 
 from collections import Counter
-from types import ModuleType
 from typing import Any
 
 import mlx.core as mx
@@ -9,11 +8,19 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from .. import kernels
+from ..errors import InputError
 from ..portable.layers import TRANSFORM_TENSORS
+from .compiling import install_program, interpret_layers
 from .delta_rule import chunk_delta_rules
-from .fast_path import install_fast_path
-from .layers import remember_operands, tune_layers
-from .settings import Config, base_config
+from .families import family_of
+from .layers import evaluate_derived_arrays, remember_operands, tune_layers
+from .settings import Config, base_config, text_config
+
+_ACTIVATIONS: dict[str, Any] = {
+    **dict.fromkeys(("silu", "swish"), "silu"),
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
+    "gelu": "gelu",
+}
 
 
 def main_dtype(model: nn.Module) -> mx.Dtype:
@@ -25,32 +32,30 @@ def main_dtype(model: nn.Module) -> mx.Dtype:
     return max(sizes, key=sizes.__getitem__, default=mx.float32)
 
 
-def _derived_arrays(model: nn.Module) -> list[mx.array]:
-    """All that the model holds besides its parameters, such as RoPE's frequencies."""
-    seen = {id(tensor) for _, tensor in tree_flatten(model.parameters())}
-    pending: list[Any] = [model]
-    arrays = []
-    while pending:
-        value = pending.pop()
-        if id(value) in seen or isinstance(value, type | ModuleType):
-            continue
-        seen.add(id(value))
-        if isinstance(value, mx.array):
-            arrays.append(value)
-        elif isinstance(value, dict | list | tuple):
-            pending += value.values() if isinstance(value, dict) else value
-        pending += getattr(value, "__dict__", {}).values()
-    return arrays
-
-
 def accelerate(
-    model: nn.Module, config: Config, *, merged: bool = True, gelu: str = "mlx"
+    model: nn.Module, config: Config, *, lazy: bool = False, gelu: str = "mlx"
 ) -> nn.Module:
-    """Put a plain model on the kernels."""
+    """A described family gets a program, which reads the weights now.
+
+    With `lazy` they stay on the disk, and each decoder layer and each linear layer is still called.
+    """
+    family, settings = family_of(base_config(config)), text_config(config)
+    named = (settings.get(family.activation_key) or family.activation) if family else ""
+    function = _ACTIVATIONS.get(named)
+    if gelu == "mpsgraph" and function != "gelu_tanh":
+        raise InputError(
+            "--gelu mpsgraph is for a model with tanh GELU and a fast path, such as Gemma or "
+            "GPT-2. Use --gelu mlx, the default."
+        )
     tune_layers(model, kernels.compute_dtype(main_dtype(model)))
     chunk_delta_rules(model)
-    install_fast_path(model, base_config(config), merged, gelu)
-    if merged:
+    if family and function:
+        activation = kernels.Activation(function, family.mlp.gated)
+        if not lazy:
+            install_program(model, family, activation, gelu == "mpsgraph")
+        elif family.plain:
+            interpret_layers(model, family, activation)
+    if not lazy:
         remember_operands(model)
-        mx.eval(_derived_arrays(model))  # only the thread that made a lazy array can compute it
+        evaluate_derived_arrays(model, model)
     return model

@@ -1,13 +1,17 @@
 """Routes any architecture's linear layers, embeddings and transforms through the kernels."""
 
 import operator
+from types import FunctionType, ModuleType
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import mlx_lm
+from mlx.utils import tree_flatten
 from mlx_lm.models.mla import QuantizedMultiLinear
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
-from .. import kernels
+from .. import kernels, portable
 from ..kernels import Matrix, Rotation, Scheme, affine_matrix
 from ..portable.layers import (
     HOT_BITS,
@@ -26,6 +30,21 @@ LINEARS = (nn.Linear, nn.QuantizedLinear)
 EMBEDDINGS = (nn.Embedding, nn.QuantizedEmbedding)
 EXPERTS = (SwitchLinear, QuantizedSwitchLinear)
 ROTATABLE = (*LINEARS, *EMBEDDINGS, *EXPERTS)
+# Where the code lies whose result a program knows.
+_OWN_CODE = (*nn.__path__, *mlx_lm.__path__, *portable.__path__, __file__)
+
+
+def _stock_calls() -> tuple[object, ...]:
+    """If a user has patched one of these, the mixins leave the work to their bases."""
+    return (
+        nn.Linear.__call__,
+        nn.QuantizedLinear.__call__,
+        SwitchLinear.__call__,
+        QuantizedSwitchLinear.__call__,
+    )
+
+
+_STOCK_CALLS = _stock_calls()
 
 
 def matrix_of(layer: nn.Module) -> Matrix:
@@ -64,6 +83,11 @@ class TunedLinear(_Remembering):
     """Mixin for a linear layer, rotated or not."""
 
     def __call__(self, x: mx.array) -> mx.array:
+        if _stock_calls() != _STOCK_CALLS:
+            return super().__call__(x)
+        return self.product(x)
+
+    def product(self, x: mx.array) -> mx.array:
         matrix, rotation, hot = self._operands()
         y = kernels.linear(x, matrix, None, rotation)
         if hot is not None:
@@ -74,7 +98,7 @@ class TunedLinear(_Remembering):
 class TunedEmbedding(TunedLinear):
     """Mixin for an embedding, rotated or not."""
 
-    as_linear = TunedLinear.__call__
+    as_linear = TunedLinear.product
 
     @property
     def dtype(self) -> mx.Dtype:
@@ -92,6 +116,8 @@ class TunedExperts(_Remembering):
     """Mixin for a stack of experts, rotated or not."""
 
     def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
+        if _stock_calls() != _STOCK_CALLS:
+            return super().__call__(x, indices, sorted_indices=sorted_indices)
         return kernels.expert_linear(x, indices, *self._operands()[:2], sorted_indices)
 
 
@@ -101,6 +127,23 @@ class _UnpackedHeads(nn.Module):
     def __call__(self, x: mx.array, transpose: bool = True) -> mx.array:
         weight = kernels.dequantize(matrix_of(self), x.dtype)
         return x @ (weight.swapaxes(-1, -2) if transpose else weight)
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Of any class, experts too."""
+    return "weight" in module and not isinstance(module, nn.Conv1d) and module.weight.ndim > 1
+
+
+def is_unpatched(kind: type) -> bool:
+    calls = (vars(base)["__call__"] for base in kind.__mro__ if "__call__" in vars(base))
+    return all(
+        isinstance(x, FunctionType) and x.__code__.co_filename.startswith(_OWN_CODE) for x in calls
+    )
+
+
+def runs_only(module: nn.Module, mixin: type) -> bool:
+    """Whether calling `module` runs that mixin's code, and no user's."""
+    return isinstance(module, mixin) and is_unpatched(type(module))
 
 
 def _underlying(layer: nn.Module) -> type:
@@ -139,6 +182,27 @@ def remember_operands(model: nn.Module) -> None:
     for layer in model.modules():
         if isinstance(layer, _Remembering):
             layer._operands()
+
+
+def evaluate_derived_arrays(owner: object, model: nn.Module) -> None:
+    """All that `owner` holds besides the model's parameters, such as RoPE's frequencies.
+
+    Only the thread that made a lazy array can compute it.
+    """
+    seen = {id(tensor) for _, tensor in tree_flatten(model.parameters())}
+    pending: list[Any] = [owner]
+    arrays = []
+    while pending:
+        value = pending.pop()
+        if id(value) in seen or isinstance(value, type | ModuleType):
+            continue
+        seen.add(id(value))
+        if isinstance(value, mx.array):
+            arrays.append(value)
+        elif isinstance(value, dict | list | tuple):
+            pending += value.values() if isinstance(value, dict) else value
+        pending += getattr(value, "__dict__", {}).values()
+    mx.eval(arrays)
 
 
 def _widen(layer: nn.Module, dtype: mx.Dtype) -> None:

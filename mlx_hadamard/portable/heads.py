@@ -12,7 +12,7 @@ from .stock import Config, language_kind
 ALWAYS_TIED = ("gemma", "gemma2", "gpt2")
 
 
-class _StatedHead(nn.Module):
+class StatedHead(nn.Module):
     """Mixin for a whole model whose head has the weights and the cap that the config states."""
 
     def __call__(self, inputs: mx.array, cache: Any = None, **kwargs: Any) -> mx.array:
@@ -38,7 +38,7 @@ def correct_head(model: nn.Module, config: Config) -> set[str]:
     if (kind == "gemma2" and not cap) or (kind == "gemma3" and cap):
         keys.add("final_logit_softcapping")
     if keys:
-        extend(model, _StatedHead)
+        extend(model, StatedHead)
         model.cap = cap
     return keys
 

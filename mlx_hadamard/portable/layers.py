@@ -28,14 +28,14 @@ TRANSFORM_TENSORS = (*SHARED_TENSORS, "row_mean", *HOT_TENSORS)
 
 
 @functools.cache
-def _combined(mixin: type, base: type) -> type:
+def combined(mixin: type, base: type) -> type:
     return type(mixin.__name__ + base.__name__, (mixin, base), {})
 
 
 def extend(module: nn.Module, mixin: type) -> None:
     """Give `module` the methods of `mixin`. Its parameters and `isinstance` answers stay."""
     if not isinstance(module, mixin):
-        module.__class__ = _combined(mixin, type(module))  # type: ignore[arg-type]
+        module.__class__ = combined(mixin, type(module))  # type: ignore[arg-type]
 
 
 def with_mean_product(layer: nn.Module, x: mx.array, y: mx.array) -> mx.array:

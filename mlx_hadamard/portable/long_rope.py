@@ -95,7 +95,7 @@ def _keeping(cache: Any, texts: list[_TextSoFar], batched: bool = False) -> Any:
     return cache
 
 
-class _RereadsText(nn.Module):
+class RereadsText(nn.Module):
     """Mixin for a whole model."""
 
     long_rope: ExactRope
@@ -178,6 +178,6 @@ def correct_long_rope(model: nn.Module, config: Config) -> set[str]:
     ropes = (x for x in ropes_of(model) if isinstance(x, ExactRope) and x.kind == "longrope")
     if (rope := next((x for x in ropes if x.steady_up_to < math.inf), None)) is None:
         return set()
-    extend(model, _RereadsText)
+    extend(model, RereadsText)
     model.long_rope = rope
     return {"rope_parameters"}

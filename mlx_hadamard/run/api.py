@@ -3,8 +3,8 @@
 import mlx.nn as nn
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from ..cache.installing import cache_bits
 from ..checkpoint.loading import Checkpoint, PathLike
-from ..kvcache.installing import cache_bits
 from ..models.adapters import adapter_folder, apply_adapter
 from ..models.settings import context_limit
 

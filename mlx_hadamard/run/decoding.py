@@ -11,8 +11,8 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import ArraysCache
 
+from ..cache.installing import leaves
 from ..errors import InputError
-from ..kvcache.installing import leaves
 from .sampling import Choice, Sampler
 
 Cache = list[Any]

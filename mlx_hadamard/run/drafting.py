@@ -18,10 +18,10 @@ import mlx.nn as nn
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from ..cache.installing import leaves
+from ..cache.packed import RotatedKVCache
 from ..checkpoint.loading import Checkpoint
 from ..errors import InputError
-from ..kvcache.cache import RotatedKVCache
-from ..kvcache.installing import leaves
 from ..models.settings import context_limit
 from .decoding import Cache, Text, Token
 

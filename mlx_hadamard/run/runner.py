@@ -9,8 +9,8 @@ from mlx_lm.models.cache import KVCache, make_prompt_cache
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from .. import kernels
-from ..kvcache.cache import RotatedKVCache
-from ..kvcache.installing import leaves
+from ..cache.installing import leaves
+from ..cache.packed import RotatedKVCache
 from .decoding import Batch, Cache, Decoder, Text, compute
 from .drafting import Draft, Speculation, vocabulary_size
 from .sampling import Sampler, Sampling

@@ -7,8 +7,9 @@ import re
 from collections.abc import Sequence
 from itertools import islice
 
-from mlx_lm.tokenizer_utils import TokenizerWrapper, _byte_decoder
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from .. import compat
 from .decoding import Token, shared_length
 
 _BROKEN = "\ufffd"  # how `decode` spells part of a character
@@ -72,7 +73,7 @@ class Speller:
         if _BROKEN in alone:
             if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
                 return bytes.fromhex(byte[1])
-            if (table := _byte_decoder()).keys() >= set(piece):
+            if (table := compat.byte_decoder()).keys() >= set(piece):
                 return bytes(map(table.get, piece))
         if not self._spelled and not self._held:
             return alone.encode()

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+from .. import compat
 from ..errors import InputError
 
 _PIECE_CHARACTERS, _MARGIN = 1 << 16, 1 << 11
@@ -45,7 +46,7 @@ def _pieces(chunks: Iterator[str], tokenizer: TokenizerWrapper) -> Iterator[np.n
         if len(text) <= end + _MARGIN:
             start, end = start - first, end - first
             text, first = _topped_up(text[first:], chunks, end + _MARGIN), 0
-        found = tokenizer._tokenizer(
+        found = compat.inner_tokenizer(tokenizer)(
             text[first : end + _MARGIN],
             add_special_tokens=False,
             return_offsets_mapping=True,

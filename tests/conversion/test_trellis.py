@@ -13,7 +13,7 @@ from mlx_hadamard import InputError, convert, kernels, load
 from mlx_hadamard.checkpoint.files import weight_bytes
 from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.conversion.calibrate import sensitivity
-from mlx_hadamard.models.fast_path import FastDecoderLayer
+from mlx_hadamard.models.compiling import program_of
 from mlx_hadamard.models.layers import TunedLinear
 from support.models import (
     PROSE,
@@ -90,7 +90,9 @@ def test_bits_go_to_the_layers_and_the_tokens_that_matter(source, converted, tmp
     assert squares[tokenizer.encode(" eti", add_special_tokens=False)].mean() < 0.3 * np.median(
         squares
     )
-    assert isinstance(model.layers[0], FastDecoderLayer) and model.layers[0]._operand.plain
+    assert [type(x.op).__name__ for x in program_of(model).layers[0].instructions].count(
+        "Linear"
+    ) == 4
 
 
 def test_fast_takes_no_gradient(source, text, tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ from mlx_lm.models import gated_delta
 
 from mlx_hadamard import load
 from mlx_hadamard.checkpoint.loading import Checkpoint
-from mlx_hadamard.models.delta_rule import chunked_delta_rule
+from mlx_hadamard.kernels.delta_rule import chunked_delta_rule
 from support.oracle import assert_close
 
 BATCH, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE = 2, 2, 4, 16, 8

@@ -7,9 +7,10 @@ import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
 
-from mlx_hadamard import load
+from mlx_hadamard import compat, load
 from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.models import snapshot
+from mlx_hadamard.models.compiling import program_of
 from support.models import TOKENS, cached_logits, stock
 from support.oracle import assert_close, distance
 
@@ -80,7 +81,8 @@ def test_each_of_several_edits_through_one_reference_counts_and_only_in_that_cop
         assert_close(other(FEW), plain(FEW), 1e-4)
     assert distance(before, plain(FEW)) > 0.01
     assert_close(model(FEW), before, 1e-6)
-    assert other.layers[0]._operand and model.layers[1]._operand  # these keep the fast path
+    sizes = [[len(x.instructions) for x in program_of(each).layers] for each in (model, other)]
+    assert sizes == [[5, 5], [5, 7]]  # only the edited gate is parted from its stack
 
 
 def test_a_decoding_step_does_not_search_the_layers(source, monkeypatch):
@@ -92,7 +94,7 @@ def test_a_decoding_step_does_not_search_the_layers(source, monkeypatch):
 
 
 def test_with_an_unknown_mlx_every_array_counts_as_edited(source, monkeypatch):
-    monkeypatch.setattr(snapshot, "_pointer_offset", lambda: None)
+    monkeypatch.setattr(compat, "_identity_offset", lambda: None)
     model, plain = load(source())[0], Checkpoint.open(source()).plain_model()
     for each in model, plain:
         double(tensor(each, "q_proj.weight"))

@@ -11,8 +11,7 @@ import seeded
 from mlx_hadamard import kernels, load
 from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.kernels import selfcheck
-from mlx_hadamard.models.families import FAMILIES
-from mlx_hadamard.models.fast_path import FastDecoderLayer
+from mlx_hadamard.models.compiling import program_of
 from support.models import TOKENS, cached_logits, stock
 from support.oracle import assert_close, distance
 
@@ -24,9 +23,7 @@ def test_fast_and_plain_logits_agree_in_prefill_and_decode(source, converted, ki
     wanted = plain(TOKENS)
     assert_close(model(TOKENS), wanted, 1e-4)
     assert_close(cached_logits(model), wanted, 1e-4)
-    assert isinstance(model.layers[0], FastDecoderLayer) == (
-        kind in FAMILIES and FAMILIES[kind].plain
-    )
+    assert (program_of(model) is None) == (kind == "deepseek_v3")
     assert not selfcheck.failures
 
 
@@ -69,7 +66,7 @@ def test_scaled_rope(source, rope):
 @pytest.mark.parametrize(("name", "other"), [("gelu", "gelu_new"), ("gelu_new", "gelu")])
 def test_the_gelu_is_the_one_that_the_config_names(source, name, other):
     model = load(source("gpt2", activation_function=name))[0]
-    activation = model.layers[0]._steps.mlp.outward.before
+    activation = program_of(model).layers[0].instructions[-1].op.projection.before
     assert activation.function == {"gelu": "gelu", "gelu_new": "gelu_tanh"}[name]
     assert (
         distance(model(TOKENS), load(source("gpt2", activation_function=other))[0](TOKENS)) > 1e-5

@@ -9,18 +9,18 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_hadamard import kernels
+from mlx_hadamard.backends import graphs
 from mlx_hadamard.kernels import dispatch, selfcheck
 from mlx_hadamard.kernels.cpu.buffers import address
 from mlx_hadamard.kernels.gpu import (
     backend,
     checked,
     cuda,
-    decode,
     gradients,
     jit,
     launches,
-    links,
     nvrtc,
+    token_ops,
     trellis,
 )
 from mlx_hadamard.kernels.gpu.variant import read
@@ -75,14 +75,14 @@ def kernel(name, source, shared_bytes):
 
 def install(monkeypatch):
     """A GPU of three multiprocessors, which compiles no graphs."""
-    for module in backend, checked, decode, gradients, jit, launches, links, trellis:
+    for module in backend, checked, gradients, jit, launches, token_ops, trellis:
         monkeypatch.setattr(module, "is_cuda", lambda: True)
     monkeypatch.setattr(cuda, "kernel", kernel)
     monkeypatch.setattr(cuda, "multiprocessors", lambda: 3)
     monkeypatch.setattr(cuda, "shared_memory", lambda: 227 << 10)
     monkeypatch.setattr(nvrtc, "architecture", lambda: 90)
     monkeypatch.setattr(backend, "has_qqmm", lambda: False)
-    monkeypatch.setattr(decode, "inference_graph", lambda function: function)
+    monkeypatch.setattr(graphs, "inference_graph", lambda function: function)
     monkeypatch.setattr(dispatch, "on_cpu", lambda: False)
     monkeypatch.setattr(kernels, "compute_dtype", lambda stored: stored)
     monkeypatch.setattr(selfcheck, "_verdicts", _verdicts)

@@ -87,7 +87,7 @@ def _weighted_sum(saved: Any, tree: Any, gradients: Values) -> mx.array:
 
 
 def _fresh_model(source: Source) -> nn.Module:
-    return accelerate(source.checkpoint.plain_model(), source.checkpoint.config, merged=False)
+    return accelerate(source.checkpoint.plain_model(), source.checkpoint.config, lazy=True)
 
 
 class _Tape:

@@ -93,7 +93,7 @@ class _Pending:
     ) -> None:
         self.model, self._layout = source.checkpoint.plain_model(), source.layout
         self._source, self._weights = source, dense_weights(self.model, source.dtype)
-        accelerate(self.model, source.checkpoint.config, merged=False)
+        accelerate(self.model, source.checkpoint.config, lazy=True)
         self.modules = dict(self.model.named_modules())
         self._counts = np.bincount(windows.ravel(), minlength=self._layout.vocabulary)
         self._inputs: dict[tuple[str, ...], Statistics] = {}

@@ -78,7 +78,7 @@ def _fresh_cache(model: nn.Module, length: int) -> list[object]:
 
 def cache_bytes(source: Source, length: int) -> int:
     """Of the cache of one window. This is lazy, and reads no weights."""
-    model = accelerate(source.checkpoint.plain_model(), source.checkpoint.config, merged=False)
+    model = accelerate(source.checkpoint.plain_model(), source.checkpoint.config, lazy=True)
     cache = _fresh_cache(model, length)
     with kernels.reference_only():
         model(mx.zeros((1, 1), mx.int32), cache=cache)

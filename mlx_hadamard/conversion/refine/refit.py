@@ -161,7 +161,7 @@ def refit(job: Job, written: Checkpoint, windows: np.ndarray, journal: Journal) 
     if not groups:
         return {}
     original, model = (
-        accelerate(checkpoint.plain_model(), checkpoint.config, merged=False)
+        accelerate(checkpoint.plain_model(), checkpoint.config, lazy=True)
         for checkpoint in (job.source.checkpoint, written)
     )
     modules, step = dict(model.named_modules()), windows_at_once(layout, windows.shape[1])

@@ -29,7 +29,7 @@ def _patched(written: Checkpoint, patch: Weights) -> nn.Module:
     model = written.plain_model()
     mx.eval(model.parameters())
     model.load_weights(list(patch.items()), strict=False)
-    return accelerate(model, written.config, merged=False)
+    return accelerate(model, written.config, lazy=True)
 
 
 def _kl(original: nn.Module, model: nn.Module, windows: np.ndarray) -> float:

@@ -3,10 +3,8 @@
 from dataclasses import replace
 
 import mlx.core as mx
-import mlx.nn as nn
 
-from ...models.families import Family
-from ...models.heads import head_counts
+from ...models.family import Family
 from ...rotate.balance import Transform, seeded_signs
 from ...rotate.hadamard import block_for
 from ...rotate.rows import as_array
@@ -39,17 +37,10 @@ def fusable_output(stage: Stage, family: Family) -> str | None:
     return None if keys_are_values else f"{attention}.{family.attention.output}"
 
 
-def _head_counts(attention: nn.Module, family: Family) -> tuple[int, int, int]:
-    if family.plain:
-        return head_counts(attention, family)
-    keys = getattr(attention, "n_kv_heads", None) or attention.num_key_value_heads
-    return getattr(attention, family.head_count), keys, attention.head_dim
-
-
 def rotate_values(stage: Stage, group: Group, family: Family, target: Target) -> RotatedGroup:
     """`group` is the attention's output layer. The result also has new rows for the values."""
     attention = f"{stage.path}.{family.attention.module}"
-    queries, keys, size = _head_counts(stage.modules[attention], family)
+    queries, keys, size = family.head_counts(stage.modules[attention])
     shared = (shared_by_key_head(energy, keys, size) for energy in energies(stage, group))
     signs, scales = seeded_signs(keys * size, target.seed, attention), input_scales(target, *shared)
     block = 1 if family.values == "gated" else block_for(size, 128)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
-from ...models.families import Family
+from ...models.family import Family
 from ...models.layers import LINEARS
 from ...rotate.balance import Transform, balancing_scales
 from ...rotate.rows import Tensor, as_array

@@ -18,7 +18,8 @@ from ...checkpoint.building import Weights, dense_weights, empty_model
 from ...checkpoint.loading import Checkpoint
 from ...errors import InputError, some
 from ...kernels.reference import exact_matmul
-from ...models.families import Family, family_of
+from ...models.families import family_of
+from ...models.family import Family
 from ...models.settings import Config
 from ...rotate.residual import even_groups, groups_of_similar_gain, mixing_matrix
 from ..extras.finding import stored_extras

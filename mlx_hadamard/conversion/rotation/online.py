@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import mlx.core as mx
 
-from ...models.families import Family
+from ...models.family import Family
 from ...models.layers import EMBEDDINGS, ROTATABLE
 from ...quant.codecs.registry import codec_of
 from ...rotate.balance import Transform, seeded_signs

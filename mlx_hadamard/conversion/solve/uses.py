@@ -3,7 +3,6 @@
 import numpy as np
 
 from ...models.families import family_of
-from ...models.heads import head_counts
 from ...models.layers import EMBEDDINGS
 from ...quant.codecs.protocol import Use
 from ...rotate.values import evened_by_value_head
@@ -36,7 +35,7 @@ def _row_gradients(stage: Stage, path: str, job: Job, found: Sensitivity) -> np.
     attention = f"{stage.path}.{family.attention.module}"
     if path != f"{attention}.{family.attention.inputs[-1]}":
         return gradients
-    _, keys, size = head_counts(stage.modules[attention], family)
+    _, keys, size = family.head_counts(stage.modules[attention])
     return evened_by_value_head(gradients, keys, size, family.interleaved_heads)
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.utils import _encode_tagged_floats
 
+from ... import compat
 from ...checkpoint.config import read_json
 from ...checkpoint.files import INDEX
 from ...kernels import Scheme
@@ -28,7 +28,7 @@ _SUBCONFIGS = ("text_config", "vision_config", "audio_config")
 
 
 def write_json(path: Path, value: Any) -> None:
-    text = json.dumps(_encode_tagged_floats(value), indent=2, ensure_ascii=False)
+    text = json.dumps(compat.encode_tagged_floats(value), indent=2, ensure_ascii=False)
     path.write_text(text + "\n", encoding="utf-8")
 
 

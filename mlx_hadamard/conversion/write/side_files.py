@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
-import mlx_lm.utils
 from transformers.dynamic_module_utils import get_relative_import_files
 
+from ... import compat
 from ...checkpoint.config import as_utf8, read_json
 from ...checkpoint.files import GENERATION_CONFIG, PROCESSOR_FILES, is_side_file
 from ...models.settings import Config
@@ -40,9 +40,12 @@ def side_files(source: Source) -> dict[str, Path]:
 def _chosen_by_model_type(source: Source) -> dict[str, str]:
     """transformers and mlx-lm pick these by `model_type`, which a rotated checkpoint changes."""
     tokenizer = source.tokenizer
-    chosen = {"tokenizer_class": type(tokenizer._tokenizer).__name__}
-    defaults = mlx_lm.utils._tokenizer_defaults(source.checkpoint.folder) or {}
-    used = {"tool_parser_type": True, "chat_template_type": tokenizer._chat_template is not None}
+    chosen = {"tokenizer_class": type(compat.inner_tokenizer(tokenizer)).__name__}
+    defaults = compat.tokenizer_defaults(source.checkpoint.folder) or {}
+    used = {
+        "tool_parser_type": True,
+        "chat_template_type": compat.chat_template_function(tokenizer) is not None,
+    }
     for key in filter(used.get, defaults):
         chosen[key] = tokenizer.init_kwargs.get(key, defaults[key])
     return chosen

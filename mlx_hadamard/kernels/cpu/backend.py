@@ -27,7 +27,6 @@ from ..operands import (
 from ..viterbi import codebook
 from . import library, structs
 from .buffers import Pins, output
-from .decode import decode as decode
 
 
 def native() -> Any:
@@ -131,6 +130,12 @@ def expert_linear(
     return y[mx.array(np.argsort(order))].reshape(*shape, 1, -1).astype(x.dtype)
 
 
+def gated(gate: mx.array, up: mx.array, function: object, head: int = 0) -> mx.array | None:
+    if not isinstance(function, Activation) or head:
+        return None
+    return transform(mx.concatenate([gate, up], axis=-1), replace(function, gated=True))
+
+
 def look_up(matrix: Matrix, rows: mx.array, dtype: mx.Dtype) -> mx.array | None:
     layout = matrix.trellis
     if not structs.readable(matrix) or (layout and layout.mixed) or not rows.size:
@@ -150,7 +155,7 @@ def split_heads(
     qkv: mx.array, heads: Heads, offset: int | mx.array = 0
 ) -> tuple[mx.array, mx.array, mx.array] | None:
     batch, length, width = qkv.shape
-    if not heads.usual or (heads.rope is not None and heads.frequencies is None):
+    if not heads.usual or not heads.rope_is_described:
         return None
     if qkv.dtype != mx.float32 or not qkv.size or width != heads.width:
         return None

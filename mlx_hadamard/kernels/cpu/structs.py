@@ -4,6 +4,7 @@ import ctypes
 import functools
 from collections.abc import Callable
 from ctypes import c_bool, c_float, c_int, c_int64, c_void_p
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import mlx.core as mx
@@ -14,7 +15,7 @@ from ...portable.trellis import TrellisLayout, band_table
 from ..operands import (
     MLX_MODES,
     Activation,
-    AttendingLayer,
+    Attention,
     CachedTokens,
     Heads,
     Matrix,
@@ -241,22 +242,31 @@ def _projection(operand: Projection) -> Any:
     )
 
 
+@dataclass(frozen=True, eq=False)
+class DecoderLayer(Operand):
+    """Usual attention and an MLP."""
+
+    attention: Attention
+    projections: list[Projection]  # into and out of attention, then of the MLP
+    post_norms: list[Norm]  # none, or one after each of the two
+    parallel: bool  # the MLP reads the layer's input, not the attention's result
+
+
 @_remembered
-def decoder_layer(operand: AttendingLayer, pin: Pins) -> Any:
-    attention, plain = operand.attention, operand.plain
-    assert plain is not None
-    qkv, attention_out, mlp_in, mlp_out = map(_projection, plain.projections)
+def decoder_layer(operand: DecoderLayer, pin: Pins) -> Any:
+    attention, post_norms = operand.attention, [*map(norm, operand.post_norms)] or [None, None]
+    qkv, attention_out, mlp_in, mlp_out = map(_projection, operand.projections)
     return _DecoderLayer(
         qkv=qkv,
         attention_out=attention_out,
         mlp_in=mlp_in,
         mlp_out=mlp_out,
         heads=heads(attention.heads),
-        attention_post_norm=norm(plain.attention_post_norm),
-        mlp_post_norm=norm(plain.mlp_post_norm),
+        attention_post_norm=post_norms[0],
+        mlp_post_norm=post_norms[1],
         scale=attention.scale,
         softcap=attention.softcap,
-        parallel=plain.parallel,
+        parallel=operand.parallel,
     )
 
 

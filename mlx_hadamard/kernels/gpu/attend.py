@@ -18,9 +18,9 @@ from ..operands import (
 )
 from ..selfcheck import Results, noise, noisy_tokens
 from . import checked, cuda
-from .chain import THREADS
+from .jit import MEGAKERNEL_THREADS as THREADS
 from .jit import Launch
-from .launches import Constants, ceil_div, packed_inputs, turning
+from .launches import Constants, ceil_div, head_inputs, packed_inputs
 
 _MOST_PARTS = 32
 
@@ -83,7 +83,7 @@ def _launches(
 ) -> list[Launch] | None:
     heads = attention.heads
     batch, size, sharing = len(qkv), heads.size, heads.queries // heads.keys
-    if size not in (32, 64, 128, 256, 512) or (turned := turning(qkv, heads)) is None:
+    if size not in (32, 64, 128, 256, 512) or (described := head_inputs(qkv, heads)) is None:
         return None
     if access.packed and size > 256:
         return None
@@ -93,7 +93,7 @@ def _launches(
     parts = min(
         max(cuda.multiprocessors() * bundle // queries, 1 + bool(access.packed)), _MOST_PARTS
     )
-    constants: Constants = turned[0] | {
+    constants: Constants = described[0] | {
         "THREADS": THREADS,
         "BUNDLE": bundle,
         "SCALE": float(attention.scale),
@@ -118,7 +118,7 @@ def _launches(
     first = Launch(
         "attend_new.cu",
         constants,
-        turned[1]
+        described[1]
         | reading.arrays
         | ({} if attention.sinks is None else {"sinks": attention.sinks}),
         outputs,

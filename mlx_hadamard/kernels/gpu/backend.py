@@ -14,9 +14,8 @@ import mlx.core as mx
 from .. import reference
 from ..operands import CachedTokens, Heads, Matrix, Prologue, Rotation, Scheme
 from ..selfcheck import Results, exact_sweep, exact_trellis_sweep, noise, noisy_tokens
-from . import checked, launches, links, trellis
+from . import checked, launches, token_ops, trellis
 from .checked import run, sample_of
-from .decode import decode as decode
 from .jit import is_cuda, one_by_one
 from .product import MOST_TOKENS
 
@@ -107,7 +106,7 @@ def expert_linear(
     )
 
 
-def _one_link(checked_launches: Callable[..., checked.Launches | None]) -> Callable[..., Any]:
+def _launched(checked_launches: Callable[..., checked.Launches | None]) -> Callable[..., Any]:
     def operation(*arguments: Any) -> mx.array | Results | None:
         if not (found := checked_launches(*arguments)):
             return None
@@ -117,12 +116,12 @@ def _one_link(checked_launches: Callable[..., checked.Launches | None]) -> Calla
     return operation
 
 
-route = _one_link(links.route)
-gated = _one_link(links.gated)
-combine = _one_link(links.combine)
-delta_rule = _one_link(links.delta_rule)
-chosen_linear = _one_link(checked.chosen_linear)
-normed_sum = _one_link(checked.normed_sum)
+route = _launched(token_ops.route)
+gated = _launched(token_ops.gated)
+combine = _launched(token_ops.combine)
+delta_rule = _launched(token_ops.delta_rule)
+chosen_linear = _launched(checked.chosen_linear)
+normed_sum = _launched(checked.normed_sum)
 
 
 def split_heads(qkv: mx.array, heads: Heads, offset: int | mx.array = 0) -> Results | None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from ... import compat
 from .nvrtc import machine_code
 from .variant import Variant, read
 
@@ -16,7 +17,7 @@ from .variant import Variant, read
 def _attribute(number: int) -> int:
     """The value of a `CUdevice_attribute`."""
     value = ctypes.c_int()
-    ctypes.CDLL(mx.__file__).cuDeviceGetAttribute(ctypes.byref(value), number, 0)
+    compat.library().cuDeviceGetAttribute(ctypes.byref(value), number, 0)
     return value.value
 
 

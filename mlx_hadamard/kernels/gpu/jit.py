@@ -10,6 +10,8 @@ import mlx.core as mx
 from . import cuda
 from .variant import Variant, measured, read
 
+MEGAKERNEL_THREADS = 512  # of each launch that can be one of its instructions
+
 
 @functools.cache
 def is_cuda() -> bool:

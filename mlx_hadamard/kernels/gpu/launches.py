@@ -107,7 +107,7 @@ def transform(
 
 
 def normed_sum(x: mx.array, norm: Norm, residual: mx.array | None) -> Launch | None:
-    """On CUDA it has as many threads as a chain's link."""
+    """On CUDA it has as many threads as a megakernel."""
     if (alone := transform(x, norm, None, False, None)) is None:
         return None
     if residual is not None and (residual.shape, residual.dtype) != (x.shape, x.dtype):
@@ -187,12 +187,12 @@ def offsets_of(offset: int | mx.array) -> mx.array:
     return _one_offset(offset) if isinstance(offset, int) else offset.astype(mx.int32).reshape(-1)
 
 
-def turning(qkv: mx.array, heads: Heads) -> tuple[Constants, dict[str, mx.array]] | None:
+def head_inputs(qkv: mx.array, heads: Heads) -> tuple[Constants, dict[str, mx.array]] | None:
     """The constants and inputs of turn_head.h."""
     query_norm, key_norm, frequencies = heads.query_norm, heads.key_norm, heads.frequencies
     if not qkv.size or qkv.dtype not in _FLOATS or qkv.shape[-1] != heads.width:
         return None
-    if heads.rope is not None and frequencies is None:
+    if not heads.rope_is_described:
         return None
     inputs, key_norm = {"qkv": qkv}, query_norm if heads.parts == 1 else key_norm
     if query_norm and key_norm and query_norm.eps == key_norm.eps and not query_norm.centred:
@@ -219,10 +219,14 @@ def turning(qkv: mx.array, heads: Heads) -> tuple[Constants, dict[str, mx.array]
 
 def split_heads(qkv: mx.array, heads: Heads, offsets: mx.array) -> Launch | None:
     batch, length, _ = qkv.shape
-    if heads.parts == 1 or offsets.size not in (1, batch) or not (turned := turning(qkv, heads)):
+    if (
+        heads.parts == 1
+        or offsets.size not in (1, batch)
+        or not (described := head_inputs(qkv, heads))
+    ):
         return None
-    constants = turned[0] | {"THREADS": 128, "OFFSET_PER_ROW": offsets.size > 1}
-    inputs = turned[1] | ({} if heads.frequencies is None else {"offsets": offsets})
+    constants = described[0] | {"THREADS": 128, "OFFSET_PER_ROW": offsets.size > 1}
+    inputs = described[1] | ({} if heads.frequencies is None else {"offsets": offsets})
     counts = {"q": heads.queries, "k": heads.keys, "v": heads.keys}
     outputs = {name: (batch, n, length, heads.size) for name, n in counts.items()}
     groups = ceil_div(batch * length * sum(counts.values()), 4)

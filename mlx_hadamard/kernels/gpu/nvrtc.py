@@ -12,6 +12,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from ... import compat
 from ..disk import cache_folder
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -19,7 +20,7 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    return ctypes.CDLL(mx.__file__)  # a symbol is also looked for in what a library links
+    return compat.library()
 
 
 def _version() -> tuple[int, int]:

@@ -7,14 +7,16 @@ import mlx.core as mx
 
 from ..operands import Matrix, Norm, Prologue, Rotation, output_width
 from . import cuda, nvrtc, trellis
-from .chain import THREADS
+from .jit import MEGAKERNEL_THREADS as THREADS
 from .jit import Launch
 from .launches import Constants, ceil_div, prepare
 
 MOST_TOKENS = 16
 _WARPS = THREADS // 32
 _MOST_ITEMS = 8
-_STATIC_BYTES = 20 << 10  # of shared memory, for the arrays that a chain's links declare
+_STATIC_BYTES = (
+    20 << 10
+)  # of shared memory, for the arrays that a megakernel's instructions declare
 _DEPTH = 2
 _WIDEST_UNIT = 256
 _WIDEST_UNSTAGED = 8192  # beyond it, x is transformed once and not by every thread group

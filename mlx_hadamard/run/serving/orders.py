@@ -4,8 +4,7 @@ import asyncio
 import re
 from functools import partial
 
-from mlx_lm.server import convert_chat
-
+from ... import compat
 from ...errors import InputError
 from ...text.chat import texts_of
 from ..decoding import Token
@@ -31,7 +30,7 @@ def _chat_prompt(request: ChatRequest, prompts: Prompts) -> list[int]:
     if tokenizer.has_chat_template:
         return prompts.of_chat(messages, **settings)
     plain = [message | {"content": "".join(texts_of(message))} for message in messages]
-    return prompts.of_text(convert_chat(plain, request.role_mapping))
+    return prompts.of_text(compat.convert_chat(plain, request.role_mapping))
 
 
 def _prompts(request: Request, prompts: Prompts, size: int) -> list[list[int]]:

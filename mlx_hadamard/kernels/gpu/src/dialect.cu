@@ -97,7 +97,7 @@ FUNCTION void prefetch_all(const T* first, int count) {
   for (int at = threadIdx.x * (64 / sizeof(T)); at < count; at += blockDim.x * (64 / sizeof(T))) prefetch(first + at);
 }
 
-// In a chain: wait until the first `earlier` thread groups have written their results.
+// In a megakernel: wait until the first `earlier` thread groups have written their results.
 FUNCTION void await(const unsigned* done, unsigned earlier) {
   if (threadIdx.x == 0 && earlier)
     while (load_acquiring(done) < earlier) continue;

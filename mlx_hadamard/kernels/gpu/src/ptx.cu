@@ -27,7 +27,7 @@ FUNCTION unsigned short to_bfloat(float x) {
   return bits;
 }
 
-// Unlike threadIdx.x, it keeps the compiler from hoisting a link's addresses out of a chain's loop,
+// Unlike threadIdx.x, it keeps the compiler from hoisting addresses out of a megakernel's loop,
 // where they would spill.
 FUNCTION int thread_index() {
   unsigned index;

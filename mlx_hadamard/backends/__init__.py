@@ -1,0 +1,42 @@
+"""Lowers a program's decoding step for the default device.
+
+Decoding is bound by the cost of calls, not by arithmetic. So CUDA runs all layers in one launch,
+the CPU each in one C call, and Metal each in two compiled graphs.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from .. import kernels
+from ..kernels.cpu import backend as cpu_kernels
+from ..kernels.gpu import backend as gpu_kernels
+from ..kernels.gpu import jit
+from ..program import interpreter, ops
+from ..program.interpreter import LayerCall, RunLayers
+from . import cpu, graphs
+from .cuda import step
+
+
+def _lowering() -> RunLayers | None:
+    """None inside a transformation, and where the kernels are off."""
+    if (backend := kernels.backend()) is gpu_kernels:
+        return step.run_layers if jit.is_cuda() else graphs.run_layers
+    return cpu.run_layers if backend is cpu_kernels else None
+
+
+def _lowers(call: LayerCall) -> bool:
+    layer, cache = call.layer, (call.kv_source or call).cache
+    if cache is None or not layer.traceable:
+        return False
+    return isinstance(layer.mixer, ops.Attend) or (call.mask is None and not cache.empty())
+
+
+def run_layers(calls: Sequence[LayerCall], x: mx.array) -> mx.array:
+    """As the interpreter's, which runs all that the lowering does not take."""
+    if x.shape[1] != 1 or not x.size or (lowering := _lowering()) is None:
+        return interpreter.run_layers(calls, x)
+    for lowers, run in itertools.groupby(calls, _lowers):
+        x = (lowering if lowers else interpreter.run_layers)(list(run), x)
+    return x

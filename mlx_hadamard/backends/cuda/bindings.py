@@ -1,0 +1,180 @@
+"""The arrays and numbers that each cache gives a megakernel, and what it takes back.
+
+This runs for every layer of every token, and on a fast GPU it is what limits decoding.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
+
+from ...cache import dense
+from ...cache.packed import RotatedKVCache
+from ...kernels.gpu.attend import Access
+from ...kernels.gpu.launches import packed_inputs
+from ...kernels.operands import MOST_PRECISE, STEP, Attention, CachedTokens, affine_matrix
+from ...program.interpreter import LayerCall
+from .instructions import Form
+from .megakernel import Shape
+
+Arrays = Iterator[mx.array]
+_access = functools.cache(Access)
+
+
+def _packs_now(cache: Any) -> bool:
+    """Whether this step's kernel is to pack the oldest precise tokens."""
+    keys = cache.settled[0]
+    due = cache.offset + 1 - keys.length == MOST_PRECISE
+    return due and keys.length < keys.packed.weight.shape[2] and cache.owns_buffers()
+
+
+def _packed_access(call: LayerCall, attention: Attention, x: Form) -> Access | None:
+    cache = call.cache
+    if not (sides := cache.settled) or not sides[0].length or call.mask is not None:
+        return None
+    (keys, values), (batch, heads, _, size) = sides, sides[0].precise.shape
+    if (batch, heads, size) != (x.shape[0], attention.heads.keys, attention.heads.size):
+        return None
+    if call.layer.shares_kv or not x.dtype == keys.precise.dtype == values.precise.dtype:
+        return None
+    packing = keys.scheme.bits, values.scheme.bits, keys.scheme.group_size
+    renewed = not cache.own_room() or _packs_now(cache)
+    return _access(False, False, call.query_scale is not None, renewed, packing)
+
+
+def access_of(call: LayerCall, attention: Attention, x: Form) -> Access | None:
+    """None if the kernel cannot serve this cache or this mask."""
+    cache, mask, heads = (call.kv_source or call).cache, call.mask, attention.heads
+    if not dense.has_slots(cache):
+        return (
+            _packed_access(call, attention, x) if isinstance(call.cache, RotatedKVCache) else None
+        )
+    keys = cache.keys
+    batch, shape, values, offset = x.shape[0], keys.shape, cache.values, cache.offset
+    if shape != values.shape or shape != (batch, heads.keys, shape[2], heads.size):
+        return None
+    if not x.dtype == keys.dtype == values.dtype:
+        return None
+    if mask is not None:
+        if not isinstance(mask, mx.array) or mask.dtype != mx.bool_:
+            return None
+        if mask.shape[:-1] != (batch, 1, 1) and mask.size != mask.shape[-1]:
+            return None
+    per_row, scale = not isinstance(offset, int), call.query_scale
+    if per_row and (offset.shape != (batch,) or offset.dtype != mx.int32):
+        return None
+    if scale is not None and (scale.size != (batch if per_row else 1) or scale.dtype != x.dtype):
+        return None
+    full = dense.is_full_window(cache) and not call.kv_source
+    return _access(mask is not None, per_row, scale is not None, full)
+
+
+class Bindings:
+    """Each cache gives its arrays and numbers in the order of `attend.example`."""
+
+    def __init__(self, x: mx.array, result: Shape) -> None:
+        self.given, self.shapes = [x], [result]
+        self.scalars: list[int] = []
+        self._written: list[mx.array] = []  # in place
+        # Each takes its share of the kernel's results, and of the arrays that are written in place.
+        self._endings: list[Callable[[Arrays, Arrays], None]] = []
+        self._shared: dict[LayerCall, tuple[int, int, int, Any]] = {}
+
+    def _read(self, call: LayerCall, written: int, length: int, capacity: int, offset: Any) -> None:
+        mask, stride = call.mask, 0
+        if isinstance(mask, mx.array):
+            if mask.shape[-1] != length:
+                mask = mx.broadcast_to(mask, (*mask.shape[:-1], length))
+            self.given.append(mask)
+            stride = length * (mask.size > length)
+        if call.query_scale is not None:
+            self.given.append(call.query_scale)
+        if not isinstance(offset, int):
+            self.given.append(offset)
+            self.shapes.append(offset.shape)
+        self.scalars += written, length, capacity, offset if isinstance(offset, int) else 0, stride
+
+    def dense(self, call: LayerCall, access: Access) -> None:
+        cache, per_row = call.cache, access.offset_per_row
+        offset = copy.copy(cache.offset) if per_row else cache.offset  # `+=` may change the array
+        written, length = dense.reserve(cache, access.renewed)
+        buffers, shape = (cache.keys, cache.values), cache.keys.shape
+        self.given += buffers
+        if access.renewed:
+            self.shapes += shape, shape
+        else:
+            self._written += buffers
+        self._read(call, written, length, shape[2], offset)
+        if call.layer.shares_kv:
+            self._shared[call] = written, length, shape[2], offset
+
+        def end(made: Arrays, in_place: Arrays) -> None:
+            source = made if access.renewed else in_place
+            dense.commit(cache, written, next(source), next(source))
+            if per_row:
+                cache.offset = next(made)
+            if call.layer.shares_kv:
+                call.shared = cache.keys[:, :, :length], cache.values[:, :, :length], offset
+
+        self._endings.append(end)
+
+    def shared(self, call: LayerCall, access: Access, source: LayerCall) -> None:
+        """The megakernel itself passes on the keys and values."""
+
+        def end(made: Arrays, _: Arrays) -> None:
+            next(made)  # the offsets, which the source has too
+
+        self._read(call, *self._shared[source])
+        if access.offset_per_row:
+            self._endings.append(end)
+
+    def packed(self, call: LayerCall, access: Access) -> None:
+        """New arrays cost MLX more than the step does, so most steps append to earlier ones."""
+        cache = call.cache
+        sides = cache.sides if access.renewed else cache.settled
+        precise = [side.precise for side in sides] if access.renewed else cache.own_room()
+        (batch, heads, capacity, size), far = precise[0].shape, sides[0].length
+        near, packing = cache.offset - far, STEP * (access.renewed and _packs_now(cache))
+        self.given += precise
+        self.given += [*packed_inputs(*sides).values()][2:]
+        self._read(call, near, near + 1, capacity, cache.offset)
+        self.scalars += far, sides[0].packed.weight.shape[2], packing
+        if access.renewed:
+            self.shapes += [(batch, heads, MOST_PRECISE, size)] * 2
+        else:
+            self._written += precise
+        for side in sides if packing else ():
+            parts = side.packed.parts
+            self._written += side.offsets, side.packed.weight, parts["scales"], parts["biases"]
+
+        def longer(side: CachedTokens, in_place: Arrays) -> CachedTokens:
+            offsets, *arrays = (next(in_place) for _ in range(4))
+            packed = affine_matrix(side.scheme, *arrays)
+            return replace(side, packed=packed, offsets=offsets, length=far + packing)
+
+        def end(made: Arrays, in_place: Arrays) -> None:
+            source = made if access.renewed else in_place
+            room = [next(source), next(source)]
+            cache.appended([longer(side, in_place) for side in sides] if packing else sides, room)
+
+        self._endings.append(end)
+
+    def recurrent(self, call: LayerCall) -> None:
+        recent, state = arrays = call.cache.cache
+        self.given += arrays
+        self.shapes += recent.shape, state.shape
+
+        def end(made: Arrays, _: Arrays) -> None:
+            arrays[:] = next(made), next(made)
+
+        self._endings.append(end)
+
+    def commit(self, results: Sequence[mx.array]) -> mx.array:
+        y = next(made := iter(results))
+        in_place = iter(mx.depends(self._written, [y]) if self._written else ())
+        for end in self._endings:
+            end(made, in_place)
+        return y

@@ -1,0 +1,130 @@
+"""Turns a layer's operations into launches, which are the instructions of a megakernel.
+
+Nothing is computed here. An array only stands for a value, and gives its shape and dtype.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from ...kernels.gpu import checked, token_ops
+from ...kernels.gpu.attend import Access, attend_new, example
+from ...kernels.gpu.jit import MEGAKERNEL_THREADS, Launch
+from ...kernels.selfcheck import noise
+from ...program import ops
+
+
+class Form(NamedTuple):
+    """What a layer's launches depend on, besides the layer and its cache."""
+
+    shape: tuple[int, ...]
+    dtype: mx.Dtype
+    layer_input: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Lowered:
+    """Some launches, from `x` to `y`."""
+
+    launches: list[Launch]
+    x: mx.array
+    given: list[mx.array]  # the cache's arrays, and then the layer's own input
+    y: mx.array
+    results: list[mx.array]  # they replace arrays of the cache
+    noisy: Callable[[], list[mx.array]]  # new arrays like `given`
+
+
+class _NoKernel(Exception):
+    pass
+
+
+class _Emitter:
+    def __init__(self) -> None:
+        self.launches: list[Launch] = []
+
+    def emit(self, more: checked.Launches | None) -> Any:
+        if not more or any(launch.constants["THREADS"] != MEGAKERNEL_THREADS for launch in more):
+            raise _NoKernel
+        self.launches += more
+        results = more[-1].promised
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _stateless(self, op: ops.Op, *inputs: Any) -> Any:
+        emit = self.emit
+        match op, inputs:
+            case ops.Linear(own), (x, residual):
+                return emit(
+                    checked.on_tensor_cores(x, own.matrix, own.before, own.rotation, residual)
+                )
+            case ops.Gate(function, head_size), (gate, up):
+                return emit(token_ops.gated(gate, up, function, head_size))
+            case ops.NormedSum(norm), (x, residual):
+                return emit(checked.normed_sum(x, norm, residual))
+            case ops.Route(routing), (logits,):
+                return emit(token_ops.route(logits, routing))
+            case ops.Experts() as experts, (x, (_, indices)):
+                gate = emit(checked.chosen_linear(x, indices, experts.gate))
+                up = emit(checked.chosen_linear(x, indices, experts.up))
+                inner = emit(token_ops.gated(gate, up, experts.function))
+                return emit(checked.chosen_linear(inner, indices, experts.down))
+            case ops.Combine(), (results, (weights, _), *rest):
+                return emit(token_ops.combine(results, weights, *rest))
+        raise _NoKernel
+
+    def layer(self, layer: ops.Layer, values: list[Any], mix: Callable[..., mx.array]) -> mx.array:
+        for op, places in layer.instructions:
+            inputs = [values[at] for at in places]
+            values.append(mix(*inputs) if op is layer.mixer else self._stateless(op, *inputs))
+        return values[-1]
+
+
+def attending(layer: ops.Layer, form: Form, access: Access, whole: bool) -> Lowered | None:
+    """The `whole` layer, or only its attention, from q, k and v."""
+    assert isinstance(layer.mixer, ops.Attend)
+    attention, emitter = layer.mixer.attention, _Emitter()
+    results: list[mx.array] = []
+    shape = form.shape if whole else (*form.shape[:2], attention.heads.width)
+
+    def own_input() -> list[mx.array]:
+        own = form.layer_input
+        return [noise(own, form.dtype, 1, lazy=True)] if whole and own else []
+
+    def mix(qkv: mx.array) -> mx.array:
+        y = emitter.emit(attend_new(qkv, attention, access, reading))
+        results.extend(emitter.launches[-2].promised[3:])
+        return y
+
+    def noisy() -> list[mx.array]:
+        return [*example(attention, access, shape[0], form.dtype).arrays.values(), *own_input()]
+
+    x, extra = noise(shape, form.dtype, lazy=True), own_input()
+    reading = example(attention, access, shape[0], form.dtype)
+    try:
+        y = emitter.layer(layer, [None, x, extra[0] if extra else None], mix) if whole else mix(x)
+    except _NoKernel:
+        return None
+    return Lowered(emitter.launches, x, [*reading.arrays.values(), *extra], y, results, noisy)
+
+
+def recurrent(layer: ops.Layer, form: Form, states: Iterable[mx.array]) -> Lowered | None:
+    assert isinstance(layer.mixer, ops.Recur)
+    rule, emitter = layer.mixer.rule, _Emitter()
+    results: list[mx.array] = []
+    kinds = [(array.shape, array.dtype) for array in states]
+
+    def noisy() -> list[mx.array]:
+        return [noise(*kind, lazy=True) for kind in kinds]
+
+    def mix(*projected: mx.array) -> mx.array:
+        y, *after = emitter.emit(token_ops.delta_rule(rule, *given, *projected))
+        results.extend(after)
+        return y
+
+    x, given = noise(form.shape, form.dtype, lazy=True), noisy()
+    try:
+        y = emitter.layer(layer, [None, x, None], mix)
+    except _NoKernel:
+        return None
+    return Lowered(emitter.launches, x, given, y, results, noisy)

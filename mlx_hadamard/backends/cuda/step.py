@@ -1,0 +1,133 @@
+"""The layers for one new token of each sequence, in as few launches as can be.
+
+That is one megakernel, which writes to the caches in place. A layer with an operation that it has
+no instruction for runs as compiled graphs, around a megakernel of only its attention.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from ...kernels.gpu.attend import Access
+from ...kernels.selfcheck import noise, trusted
+from ...program import ops
+from ...program.interpreter import LayerCall, after_mixer, before_mixer
+from .. import graphs
+from . import instructions
+from .bindings import Bindings, access_of
+from .instructions import Form, Lowered
+from .megakernel import MOST_PARAMETERS, Megakernel
+
+_MOST_LAYERS = MOST_PARAMETERS // 64
+
+
+class _Ready(NamedTuple):
+    call: LayerCall
+    access: Access | None  # None for a recurrent layer
+    lowered: Lowered
+
+
+def _ready(call: LayerCall, form: Form, whole: bool = True) -> _Ready | None:
+    layer, access = call.layer, None
+    if isinstance(layer.mixer, ops.Attend):
+        if (access := access_of(call, layer.mixer.attention, form)) is None:
+            return None
+    elif (call.cache[0].dtype, call.cache[1].dtype) != (form.dtype, mx.float32):
+        return None
+    if (extra := call.layer_input) is not None:
+        if extra.dtype != form.dtype:
+            return None
+        form = Form(form.shape, form.dtype, extra.shape)
+    try:
+        lowered = layer.memo[key := (form, access, whole)]
+    except KeyError:
+        if access:
+            lowered = layer.memo[key] = instructions.attending(layer, form, access, whole)
+        else:
+            lowered = layer.memo[key] = instructions.recurrent(layer, form, call.cache.cache)
+    return lowered and _Ready(call, access, lowered)
+
+
+def _joined(run: Sequence[_Ready]) -> Megakernel | None:
+    by_call = {each.call: each.lowered for each in run}
+    given, results, y = [run[0].lowered.x], [run[-1].lowered.y], None
+    same: dict[int, mx.array] = {}
+    for call, _, lowered in run:
+        if y is not None:
+            same[id(lowered.x)] = y
+        if call.kv_source:
+            source = by_call[call.kv_source]
+            buffers = source.results[:2] if len(source.results) > 1 else source.given[:2]
+            same |= zip(map(id, lowered.given), buffers, strict=False)
+        given += lowered.given[2:] if call.kv_source else lowered.given
+        results += lowered.results
+        y = lowered.y
+    launches = [launch for each in run for launch in each.lowered.launches]
+    kernel = Megakernel(launches, given, results, same)
+
+    def trial() -> tuple[list[mx.array], list[mx.array]]:
+        arrays = [noise(given[0].shape, given[0].dtype)]
+        for call, _, lowered in run:
+            arrays += lowered.noisy()[2 if call.kv_source else 0 :]
+        return kernel.beside_its_launches(arrays, [x.shape for x in results])
+
+    return kernel if trusted("megakernel", kernel.code, trial) else None
+
+
+def _through_megakernel(run: Sequence[_Ready], x: mx.array, whole: bool = True) -> mx.array | None:
+    memo, key = run[0].call.layer.memo, tuple([each.lowered for each in run])
+    if key not in memo:
+        memo[key] = _joined(run)
+    if (kernel := memo[key]) is None:
+        return None
+    bound = Bindings(x, key[-1].y.shape)
+    for call, access, _ in run:
+        if access is None:
+            bound.recurrent(call)
+        elif access.packed:
+            bound.packed(call, access)
+        elif call.kv_source:
+            bound.shared(call, access, call.kv_source)
+        else:
+            bound.dense(call, access)
+        if whole and call.layer_input is not None:
+            bound.given.append(call.layer_input)
+    y = bound.commit(kernel(bound.given, bound.scalars, bound.shapes))
+    # MLX orders the kernels of one CUDA graph by their outputs, and knows nothing of a write in
+    # place. So the graph is closed before anything else can read a cache.
+    mx.async_eval(y)
+    return y
+
+
+def _through_graphs(call: LayerCall, x: mx.array) -> mx.array:
+    layer, own = call.layer, isinstance(call.layer.mixer, ops.Attend) and not call.kv_source
+    if own and (alone := _ready(call, Form(x.shape, x.dtype), whole=False)):
+        (qkv,) = graphs.graph(layer, before_mixer)(x)
+        if (attended := _through_megakernel([alone], qkv, whole=False)) is not None:
+            return graphs.graph(layer, after_mixer)(x, qkv, attended, call.layer_input)
+    return graphs.run_layer(call, x)
+
+
+def run_layers(calls: Sequence[LayerCall], x: mx.array) -> mx.array:
+    run: list[_Ready] = []
+    form = Form(x.shape, x.dtype)
+
+    def end_run(x: mx.array) -> mx.array:
+        if not run or (y := _through_megakernel(run, x)) is None:
+            y = x
+            for each in run:
+                y = _through_graphs(each.call, y)
+        run.clear()
+        return y
+
+    for call in calls:
+        if len(run) == _MOST_LAYERS:
+            x = end_run(x)
+        served = not call.kv_source or any(each.call is call.kv_source for each in run)
+        if served and (ready := _ready(call, form)):
+            run.append(ready)
+        else:
+            x = _through_graphs(call, end_run(x))
+            form = Form(x.shape, x.dtype)
+    return end_run(x)

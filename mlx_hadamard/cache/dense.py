@@ -1,0 +1,96 @@
+"""mlx-lm's dense and sliding caches, and when a kernel may write a token straight into them.
+
+Going through MLX costs more than a layer's arithmetic. But other arrays may share the buffers: a
+deep copy, or a saved state. All that they can read lies below the furthest position that was ever
+written. So a step writes in place only at that position, and only for the cache object that last
+wrote there. Any other step goes through MLX, which copies if it must.
+"""
+
+import copy
+import weakref
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.models.base import create_attention_mask
+from mlx_lm.models.cache import BatchKVCache, BatchRotatingKVCache, KVCache, RotatingKVCache
+
+from .. import compat
+from ..kernels import Mask
+
+# For each kind of cache, the attribute that says where it writes next.
+_POSITIONS = {KVCache: "offset"} | dict.fromkeys(
+    (BatchKVCache, RotatingKVCache, BatchRotatingKVCache), compat.CACHE_SLOT
+)
+# For each cache: its values, a copy of its keys, that copy's identity, and the free position.
+_Claim = tuple[weakref.ref[Any], mx.array, int | None, int]
+_claims: weakref.WeakKeyDictionary[Any, _Claim] = weakref.WeakKeyDictionary()
+
+
+def longest(cache: Any) -> int:
+    """The tokens of the longest sequence. Of a batch's sliding window, only those that it holds."""
+    if cache is None:
+        return 0
+    return cache.offset if isinstance(cache.offset, int) else cache.size()
+
+
+def mask(cache: Any, x: mx.array, window: int | None) -> Mask:
+    """For the tokens `x`. Until a window hides any, there is no array to make."""
+    hides = window is not None and longest(cache) + x.shape[1] > window
+    return create_attention_mask(x, cache, window_size=window if hides else None)
+
+
+def has_slots(cache: Any) -> bool:
+    """Whether `reserve` takes this cache."""
+    return type(cache) in _POSITIONS and cache.keys is not None
+
+
+def is_full_window(cache: Any) -> bool:
+    """Its next token replaces one that a copy may still read, so a kernel must make new buffers."""
+    return type(cache) is RotatingKVCache and cache.max_size == cache.keys.shape[2] <= cache.offset
+
+
+def _claimed(cache: Any, position: int) -> bool:
+    """An append by other code changes the keys' identity, even if it is trimmed off again."""
+    if (found := _claims.get(cache)) is None:
+        return False
+    values, _, identity, free = found
+    same = identity is not None and identity == compat.array_identity(cache.keys)
+    return same and free == position and values() is cache.values
+
+
+def release(cache: Any) -> None:
+    """Before MLX appends to the cache. It would copy buffers that a claim still holds."""
+    _claims.pop(cache, None)
+
+
+def update_and_fetch(cache: Any, keys: mx.array, values: mx.array) -> Any:
+    release(cache)
+    return cache.update_and_fetch(keys, values)
+
+
+def reserve(cache: Any, renewed: bool = False) -> tuple[int, int]:
+    """Advance the cache past a slot that a kernel must fill. Gives that, and the new length.
+
+    `renewed` is for a full window. A batch's offsets are left to the kernel.
+    """
+    name, (batch, heads, capacity, size) = _POSITIONS[type(cache)], cache.keys.shape
+    slot = getattr(cache, name)
+    if renewed:
+        slot, length = cache.keep if slot == capacity else slot, capacity
+    elif slot < capacity and type(cache) is not BatchRotatingKVCache and _claimed(cache, slot):
+        length = slot + 1
+    else:
+        blank = mx.zeros((batch, heads, 1, size), cache.keys.dtype)
+        length = update_and_fetch(cache, blank, -blank)[0].shape[2]
+        cache.keys, cache.values = mx.contiguous(cache.keys), mx.contiguous(cache.values)
+        return getattr(cache, name) - 1, length
+    if isinstance(cache.offset, int):
+        cache.offset += 1
+    setattr(cache, name, slot + 1)
+    return slot, length
+
+
+def commit(cache: Any, slot: int, keys: mx.array, values: mx.array) -> None:
+    """The buffers in which a kernel has filled `slot`. No array has yet seen the next."""
+    cache.keys, cache.values, held = keys, values, copy.copy(keys)
+    _claims[cache] = weakref.ref(values), held, compat.array_identity(held), slot + 1

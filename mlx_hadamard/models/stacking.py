@@ -1,0 +1,62 @@
+"""Stacks linear layers that read one input, so that they run as one matmul."""
+
+from typing import NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from ..kernels import Projection
+from ..quant.codecs.registry import stack
+from .layers import matrix_of, rotation_of
+from .snapshot import Snapshot
+
+
+def _same_rotation(first: nn.Module, other: nn.Module) -> bool:
+    ours, theirs = rotation_of(first), rotation_of(other)
+    if ours is None or theirs is None:
+        return ours is theirs
+    return ours.block == theirs.block and bool(mx.array_equal(ours.multiplier, theirs.multiplier))
+
+
+def _stacked(layers: list[nn.Module]) -> Projection | None:
+    """None unless they are alike. Each layer keeps a view of its rows, so no memory is added."""
+    alike = all(_same_rotation(layers[0], other) for other in layers[1:])
+    if not alike or (matrix := stack(list(map(matrix_of, layers)))) is None:
+        return None
+    arrays = matrix.tensors | ({} if matrix.bias is None else {"bias": matrix.bias})
+    for name, stacked in arrays.items():
+        start = 0
+        for layer in layers:
+            end = start + len(layer[name])
+            layer[name], start = stacked[start:end], end
+    rotation = rotation_of(layers[0])
+    mx.eval(arrays, layers, rotation.multiplier if rotation else [])
+    return Projection(None, rotation, matrix)
+
+
+class _Stack(NamedTuple):
+    layers: list[nn.Module]
+    projection: Projection
+    snapshot: Snapshot
+
+
+class Stacks:
+    """Stacking replaces the layers' arrays. So it ends once a user may hold one, and edit it."""
+
+    def __init__(self) -> None:
+        self._made: list[_Stack] = []
+        self.closed = False
+
+    def of(self, layers: list[nn.Module]) -> Projection | None:
+        if len(layers) == 1:
+            return Projection(None, rotation_of(layers[0]), matrix_of(layers[0]))
+        for made in self._made:
+            if made.layers[0] is layers[0] and [*map(id, made.layers)] == [*map(id, layers)]:
+                return made.projection
+        if self.closed or (projection := _stacked(layers)) is None:
+            return None
+        self._made.append(_Stack(layers, projection, Snapshot(layers)))
+        return projection
+
+    def drop_changed(self) -> None:
+        self._made = [made for made in self._made if made.snapshot.same_arrays()]

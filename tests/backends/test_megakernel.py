@@ -1,0 +1,164 @@
+"""Decoding with one CUDA launch a step, on a GPU or through the shim."""
+
+import collections
+import copy
+import re
+
+import mlx.core as mx
+import pytest
+from mlx.utils import tree_flatten
+from mlx_lm.models.cache import BatchKVCache, make_prompt_cache, trim_prompt_cache
+
+import seeded
+from mlx_hadamard import kernels, load
+from mlx_hadamard.backends.cuda import step
+from mlx_hadamard.cache.packed import RotatedKVCache
+from mlx_hadamard.kernels.gpu import cuda
+from mlx_hadamard.models import layers
+from support.models import TOKENS, stock
+from support.oracle import distance
+
+
+@pytest.fixture
+def pair(request, source, converted, monkeypatch):
+    """Gives a model on the kernels, and what runs it plainly in float32."""
+
+    def make(kind="llama", **changes):
+        folder = converted(source(kind, **changes), dtype="float16")
+        exact = stock(folder)
+        exact.set_dtype(mx.float32)
+        request.getfixturevalue("on_cuda")
+        monkeypatch.setattr(layers, "_widen", lambda *_: None)
+        return load(folder)[0], exact
+
+    return make
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The number of layers in each megakernel that has run."""
+    counts, run = [], step._through_megakernel
+
+    def counted(layers, x, whole=True):
+        if (y := run(layers, x, whole)) is not None:
+            counts.append(len(layers) if whole else "attention")
+        return y
+
+    monkeypatch.setattr(step, "_through_megakernel", counted)
+    return counts
+
+
+def prompted(model, tokens, cache=None):
+    cache = cache or make_prompt_cache(model)
+    with kernels.reference_only():  # the shim is slow
+        model(tokens, cache=cache)
+    return cache
+
+
+def stepped(model, tokens, cache):
+    steps = [model(tokens[:, i : i + 1], cache=cache) for i in range(tokens.shape[1])]
+    return mx.concatenate(steps, axis=1)
+
+
+def close(found, wanted):
+    return max(distance(found[:, i], wanted[:, i]) for i in range(wanted.shape[1])) < 0.02
+
+
+KINDS = [
+    *((kind, {}) for kind in ("qwen3", "gemma2", "gpt_neox", "ministral3", "qwen3_moe")),
+    *((kind, {}) for kind in ("qwen3_5_moe", "gemma4_text", "gpt_oss")),
+    seeded.PROGRAMS["gemma4 with experts"],
+]
+
+
+@pytest.mark.parametrize(("kind", "changes"), KINDS)
+def test_logits_equal_those_of_float32(pair, launches, kind, changes):
+    (model, exact), tokens = pair(kind, **changes), TOKENS[:1, :18]
+    found = stepped(model, tokens[:, 15:], prompted(model, tokens[:, :15]))
+    assert close(found, exact(tokens)[:, 15:])
+    assert launches == 3 * [len(model.layers)]
+
+
+@pytest.mark.parametrize(("kind", "changes"), KINDS)
+def test_that_comparison_would_show_any_dropped_gain(source, converted, kind, changes):
+    """Each kind of gain becomes 1 in all layers, but only for the tokens that are decoded."""
+    model, tokens = stock(converted(source(kind, **changes), dtype="float16")), TOKENS[:1, :18]
+    model.set_dtype(mx.float32)
+    cache, gains = prompted(model, tokens[:, :15]), collections.defaultdict(list)
+    for name, x in (parameters := tree_flatten(model.parameters())):
+        found = re.fullmatch(r".*\.\d+\.(.*(weight|scale|scalar))", name)
+        if found and x.ndim == 1:
+            gains[found[1]].append((name, mx.ones_like(x) - (kind == "gemma2")))
+    wanted = model(tokens[:, 15:], cache=copy.deepcopy(cache))
+    assert len(gains) > 1
+    for name, dropped in gains.items():
+        model.load_weights([*(dict(parameters) | dict(dropped)).items()])
+        assert not close(model(tokens[:, 15:], cache=copy.deepcopy(cache)), wanted), name
+
+
+@pytest.mark.parametrize("prompt", [5, 11])
+def test_a_sliding_window_fills_and_turns_without_disturbing_a_copy(pair, prompt):
+    (model, exact), tokens = pair("gemma3_text", sliding_window=7), TOKENS[:1, : prompt + 4]
+    cache, wanted = prompted(model, tokens[:, :prompt]), exact(tokens)[:, prompt:]
+    assert close(stepped(model, tokens[:, prompt:-1], cache), wanted[:, :-1])
+    saved = copy.deepcopy(cache)
+    stepped(model, TOKENS[1:, :2], cache)
+    assert close(stepped(model, tokens[:, -1:], saved), wanted[:, -1:])
+
+
+def test_a_long_context_in_parts_and_past_a_growth_of_the_cache(pair, launches, monkeypatch):
+    (model, exact), tokens = pair("qwen3"), mx.tile(TOKENS[:1], (1, 11))[:, :258]
+    monkeypatch.setattr(cuda, "multiprocessors", lambda: 7)
+    found = stepped(model, tokens[:, 254:], prompted(model, tokens[:, :254]))
+    assert close(found, exact(tokens)[:, 254:])
+    assert launches == [2] * 4
+
+
+def test_a_batch_of_unequal_lengths(pair, launches):
+    model, exact = pair("qwen3")
+    cache = prompted(model, TOKENS[:, :8], [BatchKVCache([0, 3]) for _ in model.layers])
+    found = stepped(model, TOKENS[:, 8:11], cache)
+    assert close(found[:1], exact(TOKENS[:1, :11])[:, 8:])
+    assert close(found[1:], exact(TOKENS[1:, 3:11])[:, 5:])
+    assert launches == [2] * 3 and cache[0].offset.tolist() == [11, 8]
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "gpt_oss"])  # mlx-lm's code reads the second's prompts
+def test_copies_and_trims_of_a_cache(pair, kind):
+    (model, exact), tokens, other = pair(kind, sliding_window=64), TOKENS[:1, :13], TOKENS[1:, :2]
+    cache, wanted = prompted(model, tokens[:, :7]), exact(tokens)
+    stepped(model, tokens[:, 7:9], cache)
+    fork = copy.deepcopy(cache)
+    stepped(model, other, fork)
+    assert close(stepped(model, tokens[:, 9:10], cache), wanted[:, 9:10])
+    prompted(model, tokens[:, 10:12], cache)
+    saved = copy.deepcopy(cache)
+    trim_prompt_cache(cache, 2)  # back to where the last step in place ended
+    stepped(model, other, cache)
+    assert close(stepped(model, tokens[:, 12:], saved), wanted[:, 12:])
+
+
+@pytest.mark.parametrize("prompt", [109, 173, 301])  # it then starts a segment, or must grow
+def test_a_packed_cache_takes_its_tokens_in_place(pair, launches, prompt):
+    (model, _), tokens = pair("qwen3"), mx.tile(TOKENS[:1], (1, 13))[:, : prompt + 5]
+    cache = prompted(model, tokens[:, :prompt], [RotatedKVCache(8, 4) for _ in model.layers])
+    other, before = copy.deepcopy(cache), cache[0].sides[0].length
+    with kernels.reference_only():
+        wanted = stepped(model, tokens[:, prompt:], other)
+    assert close(stepped(model, tokens[:, prompt:-1], cache), wanted[:, :-1])
+    fork = copy.deepcopy(cache)
+    assert close(stepped(model, tokens[:, -1:], cache), wanted[:, -1:])
+    stepped(model, TOKENS[1:, :1], fork)
+    assert launches == [2] * 6 and cache[0].sides[0].length == before + 32
+    for ours, theirs in zip(cache[0].sides, other[0].sides, strict=True):
+        new = (kernels.unpack_tokens(side, before, before + 32) for side in (ours, theirs))
+        assert distance(*new) < 0.02 and distance(ours.precise, theirs.precise) < 0.005
+
+
+def test_in_float32_only_attention_is_a_megakernel(source, launches, request):
+    exact, tokens = stock(source("gemma4_text")), TOKENS[:1, :11]
+    request.getfixturevalue("on_cuda")
+    model = load(source("gemma4_text"))[0]
+    found = stepped(model, tokens[:, 7:], prompted(model, tokens[:, :7]))
+    assert distance(found, exact(tokens)[:, 7:]) < 1e-3
+    assert launches == ["attention"] * 8
