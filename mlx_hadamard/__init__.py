@@ -5,11 +5,11 @@ The names in `__all__` are the whole public interface. Every submodule is privat
 
 from . import macos  # noqa: F401
 from .conversion.api import convert
+from .engine.api import load
 from .errors import InputError
 from .evaluate.comparison import compare
 from .evaluate.perplexity import perplexity
 from .rotate.hadamard import hadamard_transform
-from .run.api import load
 from .version import __version__
 
 __all__ = [

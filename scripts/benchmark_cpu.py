@@ -22,11 +22,11 @@ from mlx_lm.models.cache import make_prompt_cache
 import shapes
 from measuring import Row, decode_rate, medians, report, seconds
 from mlx_hadamard import load
+from mlx_hadamard.engine.decoding import Batch, Text
+from mlx_hadamard.engine.sampling import Sampler, Sampling
 from mlx_hadamard.kernels.cpu.library import thread_count
 from mlx_hadamard.kernels.installation import device_name
 from mlx_hadamard.models.acceleration import accelerate
-from mlx_hadamard.run.decoding import Batch, Text
-from mlx_hadamard.run.sampling import Sampler, Sampling
 
 PROMPT = mx.arange(100, 108)
 MODELS = {"SmolLM2-135M": (shapes.SMOLLM2_135M, 128), "SmolLM2-1.7B": (shapes.SMOLLM2_1_7B, 32)}

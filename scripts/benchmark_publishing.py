@@ -25,8 +25,8 @@ import mlx_lm
 import mlx_hadamard
 from measuring import Row, report
 from mlx_hadamard.checkpoint.loading import Checkpoint
+from mlx_hadamard.engine.generation import Generator, Sampling
 from mlx_hadamard.progress import Countdown, Expected
-from mlx_hadamard.run.generation import Generator, Sampling
 
 CONTEXT = 1024
 

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from .. import kernels
 from ..errors import InputError, first_line
 from .packed import UNPACKED, RotatedKVCache, group_size_for
 from .probing import Probe, overheard
+from .rewinding import leaves
 
 _ERRORS = {2: 0.39, 3: 0.2, 4: 0.096, 8: 0.006}  # relative, of rounding normal values to these bits
 CACHE_BITS = tuple(_ERRORS)
@@ -38,11 +39,6 @@ def cache_bits(
     if keys or values:
         raise InputError("Give the bits of both keys and values, or --kv-bits for the other.")
     return None
-
-
-def leaves(caches: Any) -> Iterator[Any]:
-    for cache in caches:
-        yield from leaves(cache.caches) if isinstance(cache, CacheList) else [cache]
 
 
 def _packable(cache: Any) -> bool:

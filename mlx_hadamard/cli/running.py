@@ -14,11 +14,11 @@ from typing import Any
 from ..cache.installing import cache_bits
 from ..checkpoint.files import display_name
 from ..checkpoint.loading import Checkpoint
+from ..engine.generation import Completion, Generator, Messages
+from ..engine.images import complete_with_images
+from ..engine.prompts import check_template_args
+from ..engine.sampling import Sampling
 from ..errors import InputError, some
-from ..run.generation import Completion, Generator, Messages
-from ..run.images import complete_with_images
-from ..run.prompts import check_template_args
-from ..run.sampling import Sampling
 from . import console
 
 _KEY_VARIABLE = "MLX_HADAMARD_API_KEY"
@@ -175,10 +175,10 @@ def chat(args: Namespace) -> None:
 
 
 def serve(args: Namespace) -> None:
-    from ..run.serving import access, server
+    from ..server import access, listening
 
     origins = [origin.strip() for origin in args.allowed_origins.split(",") if origin.strip()]
-    settings = server.Settings(
+    settings = listening.Settings(
         name=display_name(args.model),
         host=args.host,
         port=args.port,
@@ -186,7 +186,7 @@ def serve(args: Namespace) -> None:
         concurrency=args.decode_concurrency,
         cache_bytes=args.prompt_cache_bytes,
     )
-    server.serve(
+    listening.serve(
         partial(_generator, args),
         settings,
         lambda url: console.stream(f"Serving {args.model} at {url}\n"),

@@ -14,10 +14,10 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from .. import kernels
 from ..checkpoint.loading import Checkpoint
+from ..engine.generation import Generator, Sampling
 from ..errors import InputError, first_line, some
 from ..models.settings import context_limit
 from ..progress import Progress
-from ..run.generation import Generator, Sampling
 from ..text.chat import render
 from .perplexity import DEFAULT_CONTEXT
 from .scoring import check_finite, logits_in_slices

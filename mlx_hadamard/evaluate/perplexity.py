@@ -16,12 +16,12 @@ from transformers import PreTrainedTokenizerBase
 from .. import kernels
 from ..cache.installing import cache_bits
 from ..checkpoint.loading import Checkpoint, PathLike
+from ..engine.api import loaded_limit
 from ..errors import InputError
 from ..models.hooks import borrowed
 from ..models.settings import context_limit
 from ..progress import Progress, silent
 from ..ranks import Ranks
-from ..run.api import loaded_limit
 from ..text.datasets import WIKITEXT2
 from ..text.documents import Text, as_text, read_dataset, read_documents
 from ..text.windows import bos_prefix, cut, tokenize

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from ..checkpoint.building import parameter_count
 from ..checkpoint.files import display_name, language_bytes
 from ..checkpoint.loading import PathLike
+from ..engine.generation import Generator, Sampling
 from ..models.settings import context_limit
 from ..progress import Progress
-from ..run.generation import Generator, Sampling
 from ..text.chat import template_problem
 from ..text.datasets import WIKITEXT2
 from .perplexity import open_pair, read_windows

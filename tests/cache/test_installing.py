@@ -10,7 +10,7 @@ from mlx_lm.models.cache import load_prompt_cache, make_prompt_cache, save_promp
 
 from mlx_hadamard import InputError, load, perplexity
 from mlx_hadamard.cache.packed import UNPACKED
-from mlx_hadamard.run.generation import Generator, Sampling
+from mlx_hadamard.engine.generation import Generator, Sampling
 from support.models import TEXT, cached_logits, edited
 from support.oracle import assert_close, kl, log_softmax
 

@@ -7,8 +7,8 @@ from mlx_lm.models.cache import make_prompt_cache
 import seeded
 import ways
 from mlx_hadamard.checkpoint.loading import Checkpoint
+from mlx_hadamard.engine.runner import Runner
 from mlx_hadamard.portable.recurrent import READS_PADDING
-from mlx_hadamard.run.runner import Runner
 from support.models import TOKENS
 from support.oracle import assert_close
 from sweep_architectures import small_config

@@ -8,8 +8,8 @@ import pytest
 
 from mlx_hadamard import kernels, perplexity
 from mlx_hadamard.cli import commands, console
+from mlx_hadamard.engine import generation
 from mlx_hadamard.kernels import installation, reference
-from mlx_hadamard.run import generation
 from support.models import config_of, edited
 
 QUICK = "--effort", "fast", "--calibration-tokens", 16
@@ -92,7 +92,7 @@ def test_control_codes_in_a_name_are_shown_as_text(cli, source, tmp_path, monkey
 def test_generated_control_codes_reach_a_pipe_but_no_terminal(
     cli, source, monkeypatch, terminal, shown
 ):
-    monkeypatch.setattr(generation.Speller, "add", lambda *_: f"é\t{CODES}.")
+    monkeypatch.setattr(generation.Detokenizer, "add", lambda *_: f"é\t{CODES}.")
     monkeypatch.setattr(type(sys.stdout), "isatty", lambda _: terminal)
     assert cli("generate", source(), "-p", "a", "-m", 1)[1] == f"é\t{shown}.\n"
 

@@ -9,8 +9,8 @@ import pytest
 
 from mlx_hadamard.cli import console
 from mlx_hadamard.cli.arguments import parse
-from mlx_hadamard.run.serving import server
-from mlx_hadamard.run.serving.scheduler import Scheduler
+from mlx_hadamard.engine.scheduler import Scheduler
+from mlx_hadamard.server import listening
 from stress_server import client_of
 
 
@@ -33,7 +33,7 @@ def serving(folder, *flags):
 
     with ThreadPoolExecutor(1) as thread:
         with (
-            mock.patch.object(server, "Scheduler", scheduler),
+            mock.patch.object(listening, "Scheduler", scheduler),
             mock.patch.object(console, "stream", events.put),
         ):
             (running := thread.submit(arguments.run, arguments)).add_done_callback(events.put)

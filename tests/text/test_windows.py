@@ -8,8 +8,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
 from mlx_hadamard.checkpoint.loading import Checkpoint
+from mlx_hadamard.engine.generation import Generator, Sampling
 from mlx_hadamard.evaluate.perplexity import read_windows
-from mlx_hadamard.run.generation import Generator, Sampling
 from mlx_hadamard.text import windows
 from support.models import TEXT, edited
 

@@ -6,7 +6,7 @@ import mlx.core as mx
 import pytest
 from tokenizers import Tokenizer
 
-from mlx_hadamard.run.sampling import Choice, Sampler
+from mlx_hadamard.engine.sampling import Choice, Sampler
 from support.models import edited
 from support.serving import serving
 

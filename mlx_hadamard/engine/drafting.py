@@ -5,25 +5,23 @@ models sample with the same noise, and a guess stands only if the model chooses 
 draft changes the speed and never the text.
 
 mlx-lm's loop trims wrong guesses from the cache, which a full sliding window silently refuses, and
-a recurrent state cannot do. Such layers go back to a copy here.
+a recurrent state cannot do. Here a snapshot takes any kind back.
 """
 
-import copy
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models.cache import KVCache, make_prompt_cache
+from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from ..cache.installing import leaves
-from ..cache.packed import RotatedKVCache
+from ..cache.rewinding import Cache, Snapshot, leaves
 from ..checkpoint.loading import Checkpoint
 from ..errors import InputError
 from ..models.settings import context_limit
-from .decoding import Cache, Text, Token
+from .decoding import Sequence, Token
 
 _MOST_REREAD = 8  # tokens that were right, but went when a cache was put back
 
@@ -43,7 +41,7 @@ class Draft:
     model: nn.Module
     limit: int  # of its context. Beyond it, nothing is guessed
     size: int  # of its vocabulary
-    layers: int  # of its cache, which follows the model's in a text's
+    layers: int  # of its cache, which follows the model's in a sequence's
 
     @classmethod
     def open(cls, checkpoint: Checkpoint, tokenizer: TokenizerWrapper) -> "Draft":
@@ -64,7 +62,8 @@ class _Reader:
 
     def __init__(self, model: nn.Module | Draft, cache: Cache, held: int) -> None:
         self._model, self.cache, self.held = model, cache, held
-        self.mark()
+        self._snapshot: Snapshot | None = None
+        self._marked = held
 
     def read(self, known: list[int], coming: list[mx.array]) -> mx.array:
         """The logits of those tokens that the cache does not hold yet."""
@@ -73,24 +72,13 @@ class _Reader:
         self.held += tokens.size
         return self._model(tokens[None], cache=self.cache)[0]
 
-    def mark(self) -> None:
-        self._marked = self.held
-        self._copies = {
-            index: copy.deepcopy(layer)
-            for index, layer in enumerate(self.cache)
-            if any(type(leaf) not in (KVCache, RotatedKVCache) for leaf in leaves([layer]))
-        }
+    def mark(self, ahead: int) -> None:
+        self._snapshot, self._marked = Snapshot(self.cache, ahead), self.held
 
     def forget_after(self, count: int) -> None:
-        if self.held > count:
-            count = self._marked if self._copies else count
-            for index, layer in enumerate(self.cache):
-                if index in self._copies:
-                    self.cache[index] = self._copies[index]
-                else:
-                    layer.trim(self.held - count)
-            self.held = count
-        self._copies = {}
+        if self._snapshot and self.held > count:
+            self.held -= self._snapshot.rewind(self.held - self._marked, self.held - count)
+        self._snapshot = None
 
     def catch_up(self, known: list[int]) -> None:
         if self.held < len(known):
@@ -98,58 +86,60 @@ class _Reader:
 
 
 class Speculation:
-    """A decoder of one text. `size` is that of the model's vocabulary."""
+    """A decoder of one sequence. `size` is that of the model's vocabulary."""
 
-    def __init__(self, model: nn.Module, size: int, draft: Draft, text: Text) -> None:
-        self.texts, self._size, self._draft_limit = [text], size, draft.limit
-        self._model = _Reader(model, text.cache[: -draft.layers], text.held)
-        self._draft = _Reader(draft, text.cache[-draft.layers :], text.held)
+    def __init__(self, model: nn.Module, size: int, draft: Draft, sequence: Sequence) -> None:
+        self.sequences, self._size, self._draft_limit = [sequence], size, draft.limit
+        self._model = _Reader(model, sequence.cache[: -draft.layers], sequence.held)
+        self._draft = _Reader(draft, sequence.cache[-draft.layers :], sequence.held)
         self._long_rope_from = model.long_rope.trained if hasattr(model, "long_rope") else 0
-        text.cache = []
+        sequence.cache = []
 
-    def _guess_count(self, text: Text) -> int:
+    def _guess_count(self, sequence: Sequence) -> int:
         """As many as can be checked in one pass that computes what single steps would."""
-        length, held = len(text.tokens), self._model.held
+        length, held = len(sequence.tokens), self._model.held
         if length - held > _MOST_REREAD:
             return 0
-        ends = [length + text.num_draft_tokens, text.longest - 1, self._draft_limit]
+        ends = [length + sequence.num_draft_tokens, sequence.longest - 1, self._draft_limit]
         ends += [held + x.undoable() for x in leaves(self._model.cache) if hasattr(x, "undoable")]
         ends.append(self._long_rope_from if length <= self._long_rope_from else math.inf)
         return max(int(min(ends)) - length, 0)
 
-    def _guesses(self, text: Text) -> list[mx.array]:
+    def _guesses(self, sequence: Sequence) -> list[mx.array]:
         guesses: list[mx.array] = []
-        for _ in range(self._guess_count(text)):
-            logits = self._draft.read(text.tokens, guesses)[-1, : self._size]
+        for _ in range(count := self._guess_count(sequence)):
+            logits = self._draft.read(sequence.tokens, guesses)[-1, : self._size]
             if not guesses:
-                self._draft.mark()
+                self._draft.mark(count)
             if logits.size < self._size:
                 logits = mx.pad(logits, (0, self._size - logits.size), constant_values=-mx.inf)
-            guesses.append(text.sampler.choose(logits, text.tokens, guesses).token)
+            guesses.append(sequence.sampler.choose(logits, sequence.tokens, guesses).token)
             mx.async_eval(guesses[-1])
         return guesses
 
-    def step(self) -> list[tuple[Text, Token]]:
-        (text,) = self.texts
-        if guesses := self._guesses(text):
-            self._model.mark()
-        logits = self._model.read(text.tokens, guesses)[-len(guesses) - 1 :]
-        choices = [text.sampler.choose(x, text.tokens, guesses[:n]) for n, x in enumerate(logits)]
+    def step(self) -> list[tuple[Sequence, Token]]:
+        (sequence,) = self.sequences
+        if guesses := self._guesses(sequence):
+            self._model.mark(len(sequence.tokens) + len(guesses) - self._model.held)
+        logits = self._model.read(sequence.tokens, guesses)[-len(guesses) - 1 :]
+        choices = [
+            sequence.sampler.choose(x, sequence.tokens, guesses[:n]) for n, x in enumerate(logits)
+        ]
         mx.eval(choices)
         made = []
         for choice, guess in zip(choices, [*(x.item() for x in guesses), None], strict=True):
-            made.append((text, token := text.add(choice)))
-            text.from_draft += token.id == guess
+            made.append((sequence, token := sequence.add(choice)))
+            sequence.from_draft += token.id == guess
             if token.id != guess or token.finish_reason:
                 break
         for reader in self._model, self._draft:
-            reader.forget_after(len(text.tokens) - 1)
+            reader.forget_after(len(sequence.tokens) - 1)
         return made
 
-    def release(self, leaving: Collection[Text]) -> None:
-        for text in leaving:
-            known = text.tokens[:-1]
+    def release(self, leaving: Collection[Sequence]) -> None:
+        for sequence in leaving:
+            known = sequence.tokens[:-1]
             self._model.catch_up(known)
             self._draft.catch_up(known[: self._draft_limit])
-            text.cache, text.held = self._model.cache + self._draft.cache, len(known)
-            self.texts.remove(text)
+            sequence.cache, sequence.held = self._model.cache + self._draft.cache, len(known)
+            self.sequences.remove(sequence)

@@ -18,8 +18,8 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 import mlx_hadamard
 from mlx_hadamard.checkpoint.loading import Checkpoint
-from mlx_hadamard.run.decoding import Batch
-from mlx_hadamard.run.serving import routes, server
+from mlx_hadamard.engine.decoding import Batch
+from mlx_hadamard.server import listening, routes
 from mlx_hadamard.text.chat import render
 from stress_server import CHAT, TEXT, client_of, odd_requests, status_of
 from support.models import cached_logits, edited, stock
@@ -238,7 +238,7 @@ def test_64_clients_at_once_get_their_own_answers(client):
 def test_a_trellis_checkpoint_is_served_in_batches(source, converted, monkeypatch, bits):
     folder = converted(source("qwen2", num_hidden_layers=1, intermediate_size=128), mode="trellis")
     step, sizes = Batch.step, []
-    monkeypatch.setattr(Batch, "step", lambda x: sizes.append(len(x.texts)) or step(x))
+    monkeypatch.setattr(Batch, "step", lambda x: sizes.append(len(x.sequences)) or step(x))
     prompts = [list(range(10, 10 + length)) for length in (70, 4, 45)]
     with serving(folder, *(("--kv-bits", bits) if bits else ())) as client:
         answer = client.completions.create(model="", prompt=prompts, max_tokens=6, logprobs=0)
@@ -299,7 +299,7 @@ def test_no_answer_shows_a_local_path(client, folder, monkeypatch, caplog):
     assert answer() == answer("/v1/completions") == 200
     for target, name, status in (
         (Batch, "step", 500),
-        (routes, "Order", 500),
+        (routes, "Pending", 500),
         (TokenizerWrapper, "apply_chat_template", 400),
     ):
         with monkeypatch.context() as patch:
@@ -317,7 +317,7 @@ def test_a_huge_request_keeps_no_other_waiting(client, monkeypatch):
             answered.wait(60)
         return render(messages, *rest, **settings)
 
-    monkeypatch.setattr("mlx_hadamard.run.prompts.render", slowly)
+    monkeypatch.setattr("mlx_hadamard.engine.prompts.render", slowly)
     body = json.dumps({"messages": MESSAGES * 8000})
     with ThreadPoolExecutor(1) as thread:
         huge = thread.submit(send, client, "POST", "/v1/chat/completions", body)
@@ -343,7 +343,7 @@ def test_listening_beyond_loopback_without_a_key_warns(cli, monkeypatch, address
         def getsockname(self):
             return address, 8080
 
-    monkeypatch.setattr(server, "_listen", lambda *_: Unbound())
+    monkeypatch.setattr(listening, "_listen", lambda *_: Unbound())
     assert ("without --api-key" in cli("serve", Path(__file__).parent, *flags)[2]) == warns
 
 

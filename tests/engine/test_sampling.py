@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from mlx_lm import sample_utils
 
-from mlx_hadamard.run.sampling import Penalty, Sampler, Sampling
+from mlx_hadamard.engine.sampling import Penalty, Sampler, Sampling
 from support.oracle import log_softmax
 
 LOGITS = mx.array([1.0, 3.0, -1.0, 2.6, 0.0, 2.0, 1.5, -0.5])

@@ -16,12 +16,13 @@ from dataclasses import dataclass, replace
 
 from aiohttp import web
 
-from ... import kernels
-from ...errors import InputError
-from ..generation import Generator, wired
+from .. import kernels
+from ..engine.generation import Generator, wired
+from ..engine.prompt_cache import PromptCache
+from ..engine.scheduler import Scheduler
+from ..errors import InputError
 from .access import Access
 from .routes import MOST_OPEN_REQUESTS, Routes
-from .scheduler import Scheduler
 
 _CONNECTIONS = 8 * MOST_OPEN_REQUESTS
 _IDLE_CONNECTION_SECONDS = 300  # longer than clients keep theirs, so that they close first
@@ -105,7 +106,9 @@ def serve(
         generator = load()
         # A cache is copied to be continued, so a third leaves room for the largest and its copy.
         most = kernels.free_memory() // 3 if settings.cache_bytes is None else settings.cache_bytes
-        scheduler = Scheduler(generator.runner, settings.concurrency, most)
+        scheduler = Scheduler(
+            runner := generator.runner, PromptCache(runner, most), settings.concurrency
+        )
         routes = Routes(settings.name, generator, scheduler, small, large)
         application = routes.application(access)
         with _answering(application, listener), wired(generator.runner.model):

@@ -9,16 +9,16 @@ from mlx_lm.models.cache import KVCache, make_prompt_cache
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from .. import kernels
-from ..cache.installing import leaves
 from ..cache.packed import RotatedKVCache
-from .decoding import Batch, Cache, Decoder, Text, compute
+from ..cache.rewinding import Cache, leaves
+from .decoding import Batch, Decoder, Sequence, compute
 from .drafting import Draft, Speculation, vocabulary_size
 from .sampling import Sampler, Sampling
 
-_RUN, _PACKED_RUN = 2048, 512  # the tokens of a prompt that are read in one pass
+_CHUNK, _PACKED_CHUNK = 2048, 512  # tokens of prefill in one pass
 
 
-def _plain(cache: Cache) -> bool:
+def _dense(cache: Cache) -> bool:
     return all(isinstance(layer, KVCache) for layer in leaves(cache))
 
 
@@ -31,8 +31,8 @@ class Runner:
         self._spared = {*tokenizer.encode("\n", add_special_tokens=False), *self._end_tokens}
         layers = list(leaves(make_prompt_cache(model)))
         self.packed = any(isinstance(layer, RotatedKVCache) for layer in layers)
-        self.plain = _plain(layers) and (not draft or _plain(make_prompt_cache(draft.model)))
-        self.run_length = _PACKED_RUN if self.packed else _RUN
+        self.dense = _dense(layers) and (not draft or _dense(make_prompt_cache(draft.model)))
+        self.chunk_size = _PACKED_CHUNK if self.packed else _CHUNK
 
     @cached_property
     def batches(self) -> bool:
@@ -50,13 +50,13 @@ class Runner:
     def vocabulary_size(self) -> int:
         return vocabulary_size(self.model)
 
-    def start(self, prompt: list[int], sampling: Sampling, cache: Cache, held: int) -> Text:
+    def start(self, prompt: list[int], sampling: Sampling, cache: Cache, held: int) -> Sequence:
         """`cache` holds the first `held` tokens of the prompt. If that is none, it is not used."""
         if not held:
             cache = make_prompt_cache(self.model)
             cache = cache + make_prompt_cache(self.draft.model) if self.draft else cache
         asked = math.inf if sampling.max_tokens == -1 else len(prompt) + sampling.max_tokens
-        return Text(
+        return Sequence(
             tokens=list(prompt),
             cache=cache,
             held=held,
@@ -66,21 +66,21 @@ class Runner:
             num_draft_tokens=sampling.num_draft_tokens,
         )
 
-    def read(self, text: Text, until: int) -> None:
-        """One run of the prompt, which ends at `until` or at a multiple of the run length."""
-        start, cache = text.held, text.cache
-        end = min(until, start - start % self.run_length + self.run_length)
-        tokens = mx.array([text.tokens[start:end]])
+    def prefill(self, sequence: Sequence, until: int) -> None:
+        """One chunk of the prompt, which ends at `until` or at a multiple of the chunk size."""
+        start, cache = sequence.held, sequence.cache
+        end = min(until, start - start % self.chunk_size + self.chunk_size)
+        tokens = mx.array([sequence.tokens[start:end]])
         if draft := self.draft:
             if start < draft.limit:
                 draft(tokens[:, : draft.limit - start], cache[-draft.layers :])
             cache = cache[: -draft.layers]
         self.model(tokens, cache=cache)
-        compute(text.cache)
+        compute(sequence.cache)
         mx.clear_cache()
-        text.held = end
+        sequence.held = end
 
-    def decoder(self, text: Text) -> Decoder:
+    def decoder(self, sequence: Sequence) -> Decoder:
         if self.draft:
-            return Speculation(self.model, self.vocabulary_size, self.draft, text)
-        return Batch(self.model, text)
+            return Speculation(self.model, self.vocabulary_size, self.draft, sequence)
+        return Batch(self.model, sequence)

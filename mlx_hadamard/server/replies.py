@@ -4,9 +4,9 @@ import itertools
 import time
 import uuid
 
-from ...version import __version__
-from ..spelling import starts_character
-from .answers import Json, Piece
+from ..engine.detokenizer import starts_character
+from ..version import __version__
+from .output_parser import Delta, Json
 
 
 class Reply:
@@ -21,14 +21,14 @@ class Reply:
             "system_fingerprint": f"mlx-hadamard-{__version__}",
         }
 
-    def _message(self, piece: Piece, first: bool) -> Json:
+    def _message(self, delta: Delta, first: bool) -> Json:
         message: Json = {"role": "assistant"} if first else {}
-        if piece.content or not self._stream:
-            message["content"] = piece.content or (None if piece.calls else "")
-        if piece.reasoning:
-            message["reasoning"] = piece.reasoning
-        if piece.calls:
-            message["tool_calls"] = piece.calls
+        if delta.content or not self._stream:
+            message["content"] = delta.content or (None if delta.calls else "")
+        if delta.reasoning:
+            message["reasoning"] = delta.reasoning
+        if delta.calls:
+            message["tool_calls"] = delta.calls
         return message
 
     def _columns(self, index: int, scores: list[Json]) -> Json:
@@ -45,19 +45,19 @@ class Reply:
             "text_offset": offsets,
         }
 
-    def _choice(self, index: int, piece: Piece) -> Json:
+    def _choice(self, index: int, delta: Delta) -> Json:
         first = index not in self._offsets
         self._offsets.setdefault(index, 0)
-        logprobs = {"content": piece.logprobs} if piece.logprobs else None
-        choice = {"index": index, "finish_reason": piece.finish_reason, "logprobs": logprobs}
+        logprobs = {"content": delta.logprobs} if delta.logprobs else None
+        choice = {"index": index, "finish_reason": delta.finish_reason, "logprobs": logprobs}
         if self._chat:
-            return choice | {"delta" if self._stream else "message": self._message(piece, first)}
+            return choice | {"delta" if self._stream else "message": self._message(delta, first)}
         if logprobs:
-            logprobs |= self._columns(index, piece.logprobs)
-        return choice | {"text": piece.content}
+            logprobs |= self._columns(index, delta.logprobs)
+        return choice | {"text": delta.content}
 
-    def of(self, pieces: dict[int, Piece]) -> Json:
-        return self._head | {"choices": [self._choice(*pair) for pair in pieces.items()]}
+    def of(self, deltas: dict[int, Delta]) -> Json:
+        return self._head | {"choices": [self._choice(*pair) for pair in deltas.items()]}
 
 
 def usage(prompt: int, cached: int, completion: int) -> Json:

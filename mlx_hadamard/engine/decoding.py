@@ -1,8 +1,8 @@
-"""Texts in the making, and the step that gives each text of a batch its next token."""
+"""Sequences in the making, and the step that gives each sequence of a batch its next token."""
 
 import math
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, NamedTuple, Protocol
@@ -11,11 +11,10 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import ArraysCache
 
-from ..cache.installing import leaves
+from ..cache.rewinding import Cache, leaves
 from ..errors import InputError
 from .sampling import Choice, Sampler
 
-Cache = list[Any]
 _TIDY_EVERY = 256  # steps
 _FREE_PADDING = 8192  # tokens
 
@@ -28,7 +27,7 @@ class Token(NamedTuple):
 
 
 @dataclass(eq=False, kw_only=True)
-class Text:
+class Sequence:
     tokens: list[int]  # the prompt, and the answer so far
     cache: Cache  # empty while a decoder has it
     held: int  # how many of the tokens are in the cache
@@ -56,25 +55,20 @@ def check_finite(token: Token) -> None:
 
 
 class Decoder(Protocol):
-    """Continues texts whose caches hold all but their last token."""
+    """Continues sequences whose caches hold all but their last token."""
 
-    texts: list[Text]
+    sequences: list[Sequence]
 
-    def step(self) -> list[tuple[Text, Token]]:
-        """At least one more token of each text. A text that has finished must then be released."""
+    def step(self) -> list[tuple[Sequence, Token]]:
+        """At least one more token of each sequence. One that has finished must then be released."""
 
-    def release(self, leaving: Collection[Text]) -> None:
-        """Give these texts their caches back, and go on without them."""
+    def release(self, leaving: Collection[Sequence]) -> None:
+        """Give these sequences their caches back, and go on without them."""
 
 
-def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+def shared_length(first: Iterable[Any], second: Iterable[Any]) -> int:
     """How far two sequences agree from their start."""
     return sum(takewhile(bool, map(operator.eq, first, second)))
-
-
-def trimmable(cache: Cache) -> bool:
-    """mlx-lm's chunked cache says that it is, even after it has dropped its first tokens."""
-    return all(x.is_trimmable() and not getattr(x, "start_position", 0) for x in leaves(cache))
 
 
 def compute(cache: Cache) -> None:
@@ -93,58 +87,60 @@ def _extracted(cache: Cache, index: int) -> Cache:
 class Batch:
     """A decoder that starts each step before it waits for the last, so that the device never idles.
 
-    A text that is alone keeps its plain cache, which a back end can decode faster.
+    A sequence that is alone keeps its plain cache, which a back end can decode faster.
     """
 
-    def __init__(self, model: nn.Module, text: Text) -> None:
-        self.texts, self._model, self._steps = [text], model, 0
-        self._cache, text.cache = text.cache, []
-        logits = model(mx.array([text.tokens[-1:]]), cache=self._cache)
-        self._choices = [text.sampler.choose(logits[0, -1], text.tokens, [])]
+    def __init__(self, model: nn.Module, sequence: Sequence) -> None:
+        self.sequences, self._model, self._steps = [sequence], model, 0
+        self._cache, sequence.cache = sequence.cache, []
+        logits = model(mx.array([sequence.tokens[-1:]]), cache=self._cache)
+        self._choices = [sequence.sampler.choose(logits[0, -1], sequence.tokens, [])]
         mx.async_eval(self._choices)
 
     def _joinable(self) -> Cache:
-        return self._cache if len(self.texts) > 1 else [c.merge([c]) for c in self._cache]
+        return self._cache if len(self.sequences) > 1 else [c.merge([c]) for c in self._cache]
 
-    def fits(self, text: Text) -> bool:
-        """Rows are padded to the longest, so one long text would multiply the memory of many."""
-        lengths = [len(each.tokens) for each in (*self.texts, text)]
+    def fits(self, sequence: Sequence) -> bool:
+        """Rows are padded to the longest, so a long one would multiply the memory of many."""
+        lengths = [len(each.tokens) for each in (*self.sequences, sequence)]
         return max(lengths) * len(lengths) <= 2 * sum(lengths) + _FREE_PADDING
 
     def absorb(self, other: "Batch") -> None:
         self._cache = self._joinable()
         for ours, theirs in zip(self._cache, other._joinable(), strict=True):
             ours.extend(theirs)
-        self.texts += other.texts
+        self.sequences += other.sequences
         self._choices += other._choices
 
-    def step(self) -> list[tuple[Text, Token]]:
-        rows = list(zip(self.texts, self._choices, strict=True))
+    def step(self) -> list[tuple[Sequence, Token]]:
+        rows = list(zip(self.sequences, self._choices, strict=True))
         inputs = mx.stack([choice.token for choice in self._choices])
         logits = self._model(inputs, cache=self._cache)
         self._choices = [
-            text.sampler.choose(logits[index, -1], text.tokens, [choice.token])
-            for index, (text, choice) in enumerate(rows)
+            sequence.sampler.choose(logits[index, -1], sequence.tokens, [choice.token])
+            for index, (sequence, choice) in enumerate(rows)
         ]
         mx.async_eval(self._choices)
         self._steps += 1
         if self._steps % _TIDY_EVERY == 0:
             compute(self._cache)  # an offset that no layer reads is an ever longer lazy sum
             mx.clear_cache()
-        return [(text, text.add(choice)) for text, choice in rows]
+        return [(sequence, sequence.add(choice)) for sequence, choice in rows]
 
-    def release(self, leaving: Collection[Text]) -> None:
-        kept = [index for index, text in enumerate(self.texts) if text not in leaving]
-        for index, text in enumerate(self.texts):
-            if text in leaving:
-                text.cache = _extracted(self._cache, index) if len(self.texts) > 1 else self._cache
-                text.held = len(text.tokens)
+    def release(self, leaving: Collection[Sequence]) -> None:
+        kept = [index for index, sequence in enumerate(self.sequences) if sequence not in leaving]
+        for index, sequence in enumerate(self.sequences):
+            if sequence in leaving:
+                sequence.cache = (
+                    _extracted(self._cache, index) if len(self.sequences) > 1 else self._cache
+                )
+                sequence.held = len(sequence.tokens)
         if not kept:
             self._cache = []
-        elif len(kept) == 1 < len(self.texts):
+        elif len(kept) == 1 < len(self.sequences):
             self._cache = _extracted(self._cache, kept[0])
-        elif len(kept) < len(self.texts):
+        elif len(kept) < len(self.sequences):
             for layer in self._cache:
                 layer.filter(kept)
-        self.texts = [self.texts[index] for index in kept]
+        self.sequences = [self.sequences[index] for index in kept]
         self._choices = [self._choices[index] for index in kept]

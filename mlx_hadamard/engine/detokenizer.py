@@ -21,7 +21,7 @@ def starts_character(byte: int) -> bool:
     return byte & 0xC0 != 0x80
 
 
-class Speller:
+class Detokenizer:
     """The text of one answer. End tokens have none, nor has the padding of a vocabulary.
 
     SentencePiece drops the space that starts a text. So each token is decoded after those before

@@ -7,7 +7,7 @@ from mlx_lm.tuner.utils import load_adapters
 
 from mlx_hadamard import load
 from mlx_hadamard.checkpoint.loading import Checkpoint
-from mlx_hadamard.run.generation import Generator, Sampling
+from mlx_hadamard.engine.generation import Generator, Sampling
 from support.adapters import write_adapter
 from support.models import TOKENS, edited, stock
 from support.oracle import assert_close
@@ -71,7 +71,12 @@ def test_a_reused_cache_gives_the_same_answers_as_a_fresh_one(source, kind):
     checkpoint = Checkpoint.open(source(kind))
     reused, start = Generator.open(checkpoint, Sampling(5)), list(range(40, 52))
     reused.complete(start)
-    for prompt in [*reused._cached, 60, 61], [*start, 70], start, [9, *start]:
+    for prompt in (
+        [*reused.prompt_cache._entries[0].tokens, 60, 61],
+        [*start, 70],
+        start,
+        [9, *start],
+    ):
         assert (
             reused.complete(prompt).text
             == Generator.open(checkpoint, Sampling(5)).complete(prompt).text

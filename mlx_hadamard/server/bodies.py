@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from ...errors import first_line
-from ...text.chat import Message
-from ..prompts import check_template_args
-from ..sampling import MOST_DRAFT_TOKENS, Penalty, Sampling
+from ..engine.prompts import check_template_args
+from ..engine.sampling import MOST_DRAFT_TOKENS, Penalty, Sampling
+from ..errors import first_line
+from ..text.chat import Message
 
 MOST_CHOICES, _MOST_ALTERNATIVES = 128, 20  # as at OpenAI
 _LARGEST = 1e6  # of a bias or a penalty, so that the logits stay finite
@@ -30,7 +30,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 }
 
 
-class Refusal(Exception):
+class APIError(Exception):
     """An answer other than 200, with the fields of OpenAI's errors."""
 
     def __init__(
@@ -118,7 +118,7 @@ class _StreamOptions(_Fields):
     include_usage: bool = False
 
 
-class Request(_Fields):
+class Body(_Fields):
     """OpenAI's fields and mlx-lm's. None stands for the command line's setting."""
 
     model: str | None = None
@@ -151,21 +151,21 @@ class Request(_Fields):
         try:
             fields = _without_nulls(json.loads(body))
         except (ValueError, RecursionError) as error:
-            raise Refusal(f"The body is not JSON: {first_line(error)}") from None
+            raise APIError(f"The body is not JSON: {first_line(error)}") from None
         if not isinstance(fields, dict):
-            raise Refusal("The body must be a JSON object.")
+            raise APIError("The body must be a JSON object.")
         for name, harmless in _UNSUPPORTED.items():
             if name in fields and fields[name] not in harmless:
                 cure = "".join(f", or send {json.dumps(value)}" for value in harmless)
                 message = f"This server cannot honour that {name}. Leave it out{cure}."
-                raise Refusal(message, name, code="unsupported_parameter")
+                raise APIError(message, name, code="unsupported_parameter")
         try:
             return cls.model_validate(fields)
         except pydantic.ValidationError as errors:
             first = errors.errors(include_url=False, include_input=False)[0]
             place, cause = ".".join(map(str, first["loc"])), first["msg"]
             cause = cause.removeprefix("Value error, ").rstrip(".")
-            raise Refusal(f"{place}: {cause}.", str(first["loc"][0])) from None
+            raise APIError(f"{place}: {cause}.", str(first["loc"][0])) from None
 
     def _alternatives(self) -> int | None:
         """In a text completion, `logprobs` is their number."""
@@ -178,7 +178,7 @@ class Request(_Fields):
         bias = {int(token): shift for token, shift in self.logit_bias.items()}
         if outside := [token for token in bias if not 0 <= token < size]:
             message = f"logit_bias: {outside[0]} is no token. They run from 0 to {size - 1}."
-            raise Refusal(message, "logit_bias")
+            raise APIError(message, "logit_bias")
         given: dict[str, Any] = dict(
             max_tokens=self.max_completion_tokens or self.max_tokens,
             temp=self.temperature,
@@ -200,7 +200,7 @@ class Request(_Fields):
         return [replace(usual, **_without_nulls(given), seed=seed) for seed in seeds]
 
 
-class TextRequest(Request):
+class TextBody(Body):
     prompt: Annotated[
         list[str | list[int]],
         Field(min_length=1, max_length=MOST_CHOICES),
@@ -218,7 +218,7 @@ def _checked_as(kind: type[_Fields]) -> AfterValidator:
     return AfterValidator(check)
 
 
-class ChatRequest(Request):
+class ChatBody(Body):
     messages: Annotated[
         list[Annotated[Message, _checked_as(_Message)]], Field(min_length=1, max_length=1 << 15)
     ]

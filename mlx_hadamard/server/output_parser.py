@@ -8,9 +8,9 @@ from typing import Any
 from mlx_lm.generate import TextStateMachine, make_text_state_machine
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from ..decoding import Token
-from ..spelling import Speller
-from .requests import ChatRequest, Request
+from ..engine.decoding import Token
+from ..engine.detokenizer import Detokenizer
+from .bodies import Body, ChatBody
 
 Json = dict[str, Any]
 _OPENING = 11  # tokens at the end of a prompt, among which a template may open the reasoning
@@ -18,7 +18,7 @@ _LOWEST = -9999.0  # OpenAI's log-probability of the impossible: JSON has no inf
 
 
 @dataclass
-class Piece:
+class Delta:
     """An answer, or a stretch of one."""
 
     content: str = ""
@@ -27,7 +27,7 @@ class Piece:
     logprobs: list[Json] = field(default_factory=list)
     finish_reason: str | None = None
 
-    def extend(self, other: "Piece") -> None:
+    def extend(self, other: "Delta") -> None:
         self.content += other.content
         self.reasoning += other.reasoning
         self.calls += other.calls
@@ -43,24 +43,24 @@ def _first_part(tokenizer: TokenizerWrapper, prompt: list[int]) -> str:
     return tokenizer.response_initial_state or ("reasoning" if thinks else "normal")
 
 
-def stop_finder(request: Request) -> TextStateMachine:
-    return TextStateMachine({"normal": [(stop, None) for stop in request.stop]})
+def stop_finder(body: Body) -> TextStateMachine:
+    return TextStateMachine({"normal": [(stop, None) for stop in body.stop]})
 
 
-class Answer:
+class OutputParser:
     """Text that may be the start of a stop string or of a marker is held back until it is known."""
 
     def __init__(
         self,
         tokenizer: TokenizerWrapper,
-        request: Request,
+        body: Body,
         prompt: list[int],
         stops: TextStateMachine,
         scored: bool,
     ) -> None:
         self._tokenizer, self._scored = tokenizer, scored
-        self._chat = request if isinstance(request, ChatRequest) else None
-        self._speller = Speller(tokenizer, () if self._chat else prompt)
+        self._chat = body if isinstance(body, ChatBody) else None
+        self._detokenizer = Detokenizer(tokenizer, () if self._chat else prompt)
         self._part = _first_part(tokenizer, prompt) if self._chat else "normal"
         markers = make_text_state_machine(tokenizer) if self._chat else TextStateMachine()
         self._stops, self._markers = stops.make_state(), markers.make_state(self._part)
@@ -68,7 +68,7 @@ class Answer:
         self.tokens = 0
 
     def _score(self, token: int, logprob: float) -> Json:
-        raw = self._speller.bytes_of(token)
+        raw = self._detokenizer.bytes_of(token)
         text, logprob = raw.decode(errors="replace"), max(logprob, _LOWEST)
         return {"id": token, "token": text, "bytes": list(raw), "logprob": logprob}
 
@@ -90,46 +90,46 @@ class Answer:
             return []
         return calls if self._chat.parallel_tool_calls else calls[:1]
 
-    def _end_call(self, piece: Piece, marker: str, whole: bool = True) -> None:
+    def _end_call(self, delta: Delta, marker: str, whole: bool = True) -> None:
         """A call that is cut off, or that does not parse, is given as the text that it is."""
         if calls := self._parsed_calls() if whole else []:
-            piece.calls += [{"index": n} | call for n, call in enumerate(calls, self._calls)]
+            delta.calls += [{"index": n} | call for n, call in enumerate(calls, self._calls)]
             self._calls += len(calls)
         else:
-            piece.content += self._tokenizer.tool_call_start + self._call + marker
+            delta.content += self._tokenizer.tool_call_start + self._call + marker
         self._call = ""
 
-    def _sort(self, piece: Piece, segments: list[tuple[str, str]]) -> None:
+    def _sort(self, delta: Delta, segments: list[tuple[str, str]]) -> None:
         for part, text in segments:
             if self._part == "tool" != part:
-                self._end_call(piece, self._tokenizer.tool_call_end)
+                self._end_call(delta, self._tokenizer.tool_call_end)
             self._part = part
             if part == "tool":
                 self._call += text
             elif part == "reasoning":
-                piece.reasoning += text
+                delta.reasoning += text
             elif part == "normal":
-                piece.content += text
+                delta.content += text
 
-    def add(self, token: Token) -> Piece:
+    def add(self, token: Token) -> Delta:
         self.tokens += 1
-        piece = Piece(finish_reason=token.finish_reason)
+        delta = Delta(finish_reason=token.finish_reason)
         if self._scored and token.finish_reason != "stop":
             others = [self._score(*pair) for pair in token.alternatives]
-            piece.logprobs.append(self._score(token.id, token.score) | {"top_logprobs": others})
-        self._stops, text, state = TextStateMachine.step(self._stops, self._speller.add(token))
+            delta.logprobs.append(self._score(token.id, token.score) | {"top_logprobs": others})
+        self._stops, text, state = TextStateMachine.step(self._stops, self._detokenizer.add(token))
         if state is None:
-            piece.finish_reason = "stop"
-        elif piece.finish_reason:
+            delta.finish_reason = "stop"
+        elif delta.finish_reason:
             text += TextStateMachine.flush(self._stops)[1]
         self._markers, segments = TextStateMachine.split(self._markers, text)
-        self._sort(piece, segments)
+        self._sort(delta, segments)
         if self._chat and self._calls and not self._chat.parallel_tool_calls:
-            piece.finish_reason = "stop"
-        elif piece.finish_reason:
-            self._sort(piece, [(self._part, TextStateMachine.flush(self._markers)[1])])
+            delta.finish_reason = "stop"
+        elif delta.finish_reason:
+            self._sort(delta, [(self._part, TextStateMachine.flush(self._markers)[1])])
             if self._part == "tool":  # some models end a call with the end of the answer
-                self._end_call(piece, "", whole=piece.finish_reason == "stop")
-        if self._calls and piece.finish_reason == "stop":
-            piece.finish_reason = "tool_calls"
-        return piece
+                self._end_call(delta, "", whole=delta.finish_reason == "stop")
+        if self._calls and delta.finish_reason == "stop":
+            delta.finish_reason = "tool_calls"
+        return delta

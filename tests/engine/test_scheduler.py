@@ -1,4 +1,4 @@
-"""The scheduler, turn by turn, so that who shares a batch with whom is not left to chance."""
+"""The scheduler, step by step, so that who shares a batch with whom is not left to chance."""
 
 import mlx.core as mx
 import numpy as np
@@ -6,9 +6,10 @@ import pytest
 from mlx_lm.models.cache import ArraysCache, KVCache, RotatingKVCache
 
 from mlx_hadamard.checkpoint.loading import Checkpoint
-from mlx_hadamard.run import decoding
-from mlx_hadamard.run.generation import Generator, Sampling
-from mlx_hadamard.run.serving.scheduler import Job, Scheduler
+from mlx_hadamard.engine import decoding
+from mlx_hadamard.engine.generation import Generator, Sampling
+from mlx_hadamard.engine.prompt_cache import PromptCache
+from mlx_hadamard.engine.scheduler import Request, Scheduler
 from support.models import cached_logits, edited
 from support.oracle import log_softmax
 
@@ -19,12 +20,12 @@ class Asked:
     def __init__(self, scheduler, prompt, count=3):
         self.tokens, self.failures = [], []
         sampling = Sampling(count, temp=3, seed=len(prompt), logprobs=0)
-        self.job = Job(prompt, sampling, self.tokens.append, self.failures.append)
-        scheduler.submit([self.job])
+        self.request = Request(prompt, sampling, self.tokens.append, self.failures.append)
+        scheduler.submit([self.request])
 
     def check(self, logits_of):
         """`logits_of` gets the whole text, and the length of the prompt."""
-        prompt, (ids, scores, *_) = self.job.prompt, zip(*self.tokens, strict=True)
+        prompt, (ids, scores, *_) = self.request.prompt, zip(*self.tokens, strict=True)
         logits = logits_of(mx.array([[*prompt, *ids[:-1]]]), len(prompt))[0, -len(ids) :]
         assert scores == pytest.approx(log_softmax(logits)[range(len(ids)), ids], abs=1e-3)
         assert self.tokens[-1].finish_reason and not self.failures
@@ -32,15 +33,15 @@ class Asked:
 
 def scheduled(folder, bits=None, concurrency=8, cache_bytes=1 << 30, **more):
     runner = Generator.open(Checkpoint.open(folder, cache_bits=bits), Sampling(), **more).runner
-    return Scheduler(runner, concurrency, cache_bytes), runner
+    return Scheduler(runner, PromptCache(runner, cache_bytes), concurrency), runner
 
 
 def drain(scheduler):
     """Returns the size of the largest batch."""
     sizes = [0]
     while scheduler.busy:
-        scheduler.turn()
-        sizes += [len(decoder.texts) for decoder in scheduler._decoders]
+        scheduler.step()
+        sizes += [len(decoder.sequences) for decoder in scheduler._decoders]
     return max(sizes)
 
 
@@ -80,7 +81,7 @@ def test_texts_take_turns_where_the_model_cannot_batch(source, monkeypatch, kind
         monkeypatch.delattr(cache, "merge")
     asked = [Asked(scheduler, TOKENS[:size], 6) for size in (3, 90, 1, 85)]
     for _ in range(3):
-        scheduler.turn()
+        scheduler.step()
     assert len(scheduler._decoders) > 1 and drain(scheduler) == 1
     for each in asked:
         each.check(uncached(source(kind)))
@@ -103,7 +104,7 @@ def test_a_prompt_starts_from_what_it_shares_with_earlier_ones(source, kind, cac
     asked = [answered(scheduler, TOKENS[:100]) for _ in range(2)]
     turn = TOKENS[:100] + [token.id for token in asked[0].tokens] + [4] * (kind != "qwen2")
     asked += [answered(scheduler, x) for x in (turn, *(TOKENS[:70] + [n] * 20 for n in (2, 3)))]
-    assert [each.job.cached for each in asked] == cached
+    assert [each.request.cached for each in asked] == cached
     for each in asked[1:]:
         each.check(uncached(source(kind)))
 
@@ -113,9 +114,9 @@ def test_a_packed_answer_does_not_depend_on_what_was_asked_before(source):
     found = []
     for cache_bytes in 0, 1 << 30:
         scheduler, runner = scheduled(source("qwen2"), (2, 2), cache_bytes=cache_bytes)
-        runner.run_length = 64
+        runner.chunk_size = 64
         found.append([answered(scheduler, prompt) for prompt in prompts])
-    assert [[x.job.cached for x in each] for each in found] == [[0] * 4, [0, 149, 128, 0]]
+    assert [[x.request.cached for x in each] for each in found] == [[0] * 4, [0, 149, 128, 0]]
     assert [x.tokens for x in found[0]] == [x.tokens for x in found[1]]
 
 
@@ -123,13 +124,13 @@ def test_jobs_in_line_read_what_they_share_once(source):
     scheduler, _ = scheduled(source("qwen2"))
     asked = [Asked(scheduler, TOKENS[:80] + [n] * 3, 6) for n in range(3)]
     drain(scheduler)
-    assert [each.job.cached for each in asked] == [0, 80, 80]
+    assert [each.request.cached for each in asked] == [0, 80, 80]
 
 
 def test_the_prompt_cache_drops_the_oldest_beyond_its_bytes(source):
     one = 2 * 2 * 2 * 256 * 32 * 4  # layers, sides, heads, tokens in a buffer, channels, bytes
     scheduler, _ = scheduled(source("qwen2"), cache_bytes=2 * one + 1000)
-    cached = [answered(scheduler, [n] * 10).job.cached for n in (5, 6, 5, 7, 5, 6)]
+    cached = [answered(scheduler, [n] * 10).request.cached for n in (5, 6, 5, 7, 5, 6)]
     assert cached == [0, 0, 9, 0, 9, 0] and scheduler.prompt_cache.nbytes == 2 * one
 
 
@@ -139,24 +140,24 @@ def test_drafted_jobs_take_turns_and_reuse_both_caches(source):
     asked = [Asked(scheduler, TOKENS[:size], 8) for size in (20, 9)]
     drain(scheduler)
     asked.append(answered(scheduler, TOKENS[:30]))
-    assert asked[-1].job.cached == 20
+    assert asked[-1].request.cached == 20
     for each in asked:
         each.check(uncached(folder))
 
 
 def test_a_cancelled_job_stops_wherever_it_is(source):
     scheduler, runner = scheduled(source("qwen2"))
-    runner.run_length = 16
+    runner.chunk_size = 16
     kept, decoded, read, waiting = (
         Asked(scheduler, TOKENS[n : n + size], 12) for n, size in enumerate([3, 4, 100, 5])
     )
     for _ in range(4):
-        scheduler.turn()
+        scheduler.step()
     for each in decoded, read, waiting:
-        each.job.cancelled = True
+        each.request.cancelled = True
     drain(scheduler)
     assert [len(each.tokens) for each in (decoded, read, waiting)] == [3, 0, 0]
-    assert answered(scheduler, read.job.prompt).job.cached == 32
+    assert answered(scheduler, read.request.prompt).request.cached == 32
     kept.check(uncached(source("qwen2")))
 
 
@@ -181,10 +182,10 @@ def test_an_error_ends_at_most_its_batch(source, monkeypatch, method, failed):
     scheduler, _ = scheduled(source("qwen2"))
     asked = [Asked(scheduler, TOKENS[n : n + 5], 6) for n in range(4)]
     for _ in range(2):
-        scheduler.turn()
+        scheduler.step()
     with monkeypatch.context() as patch:
         patch.setattr(decoding.Batch, method, fail)
-        scheduler.turn()
+        scheduler.step()
     drain(scheduler)
     assert [len(each.failures) for each in asked] == [*failed, 0]
     assert "Memory ran out" in asked[2].failures[0]

@@ -9,11 +9,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import seeded
 from mlx_hadamard.checkpoint.loading import Checkpoint
+from mlx_hadamard.engine.decoding import Token
+from mlx_hadamard.engine.detokenizer import Detokenizer
+from mlx_hadamard.engine.sampling import Choice, Sampler
 from mlx_hadamard.evaluate.report import make_report
 from mlx_hadamard.progress import silent
-from mlx_hadamard.run.decoding import Token
-from mlx_hadamard.run.sampling import Choice, Sampler
-from mlx_hadamard.run.spelling import Speller
 from support.models import edited
 from support.serving import serving
 
@@ -56,8 +56,10 @@ def reciting(model, monkeypatch):
 
 
 def spelled(tokenizer, prompt, tokens):
-    speller, ends = Speller(tokenizer, prompt), [None] * (len(tokens) - 1) + ["length"]
-    return "".join(speller.add(Token(x, 0, [], end)) for x, end in zip(tokens, ends, strict=True))
+    detokenizer, ends = Detokenizer(tokenizer, prompt), [None] * (len(tokens) - 1) + ["length"]
+    return "".join(
+        detokenizer.add(Token(x, 0, [], end)) for x, end in zip(tokens, ends, strict=True)
+    )
 
 
 def test_a_text_may_be_cut_into_prompt_and_completion_at_any_token(model):

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from mlx_hadamard.checkpoint.loading import Checkpoint
-from mlx_hadamard.run.generation import Generator, Sampling
-from mlx_hadamard.run.sampling import Penalty
+from mlx_hadamard.engine.generation import Generator, Sampling
+from mlx_hadamard.engine.sampling import Penalty
 from support.models import edited
 from support.oracle import normal
 
@@ -31,7 +31,9 @@ def test_a_draft_changes_no_token(source, tmp_path, kind, bits, temp):
     sampling = Sampling(24, temp, seed=1, logit_bias={1: -100}, frequency=Penalty(1))
     plain, drafted = (Generator.open(model, sampling, draft=x) for x in (None, draft))
     wanted, found = plain.complete(PROMPT), drafted.complete(PROMPT)
-    assert found.text == wanted.text and drafted._cached == plain._cached[:-1]
+    assert found.text == wanted.text
+    ours, theirs = (x.prompt_cache._entries[0].tokens for x in (drafted, plain))
+    assert ours == theirs[:-1]
     assert 0 < found.tokens_from_draft < 17  # of 18 guesses, if all were right
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from .requests import Refusal
+from .bodies import APIError
 
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+?)\.?)(?::\d*)?")
 # No web site can have these names. Containers reach their host's loopback by the last two.
@@ -53,13 +53,13 @@ class Access:
     def _check_sender(self, http: web.Request) -> None:
         if not all(map(self._allows, http.headers.getall("Origin", ()))):
             message = "This web page may not use the server. Name it in --allowed-origins."
-            raise Refusal(message, status=403, code="origin_not_allowed")
+            raise APIError(message, status=403, code="origin_not_allowed")
         if not all(map(self._answers_to, http.headers.getall("Host", ()))):
             message = (
                 "The server does not answer to this host name. Use localhost, or name the "
                 "proxy's URL in --allowed-origins."
             )
-            raise Refusal(message, status=403, code="host_not_allowed")
+            raise APIError(message, status=403, code="host_not_allowed")
 
     def check(self, http: web.Request) -> None:
         self._check_sender(http)
@@ -69,7 +69,7 @@ class Access:
         given, wanted = (x.encode(errors="surrogateescape") for x in (key.strip(), self.api_key))
         if scheme.lower() != "bearer" or not hmac.compare_digest(given, wanted):
             message = "Send the server's API key, as `Authorization: Bearer KEY`."
-            raise Refusal(message, status=401, code="invalid_api_key")
+            raise APIError(message, status=401, code="invalid_api_key")
 
     async def allow(self, http: web.Request, response: web.StreamResponse) -> None:
         origin = "*" if "*" in self.origins else http.headers.get("Origin")

@@ -1,28 +1,30 @@
 """Completes a prompt, or holds a conversation."""
 
 import contextlib
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.generate import wired_limit
-from mlx_lm.models.cache import trim_prompt_cache
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from ..checkpoint.loading import Checkpoint, PathLike
 from ..errors import InputError
 from ..models.settings import context_limit
 from .api import adapted_model
-from .decoding import Cache, Text, Token, check_finite, shared_length, trimmable
+from .decoding import Token
+from .detokenizer import Detokenizer
 from .drafting import Draft
+from .prompt_cache import PromptCache
 from .prompts import Prompts, TemplateRefuses
 from .runner import Runner
 from .sampling import Sampling
-from .spelling import Speller
+from .scheduler import Request, Scheduler
 
 Messages = list[dict[str, str]]
 
@@ -48,6 +50,10 @@ def wired(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def _raise(error: Exception) -> NoReturn:
+    raise error
+
+
 class Generator:
     """A model with its cache. A prompt that starts like the last one reuses the work."""
 
@@ -63,8 +69,7 @@ class Generator:
         self.runner = Runner(model, tokenizer, limit, draft)
         self.prompts = Prompts(tokenizer, limit, template_args or {})
         self.sampling = sampling
-        self._cache: Cache = []
-        self._cached: list[int] = []
+        self.prompt_cache = PromptCache(self.runner, math.inf, single=True)
 
     @classmethod
     def open(
@@ -97,47 +102,34 @@ class Generator:
                 "`generate --ignore-chat-template` goes without it."
             ) from None
 
-    def _start(self, prompt: list[int]) -> Text:
-        """With the cache cut back to what it shares with `prompt`."""
-        cache, cached = self._cache, self._cached
-        self._cache, self._cached = [], []  # until a run finishes, the cache is unknown
-        shared = shared_length(cached, prompt[:-1])
-        if shared < len(cached) and not trimmable(cache):
-            shared = 0
-        trim_prompt_cache(cache, len(cached) - shared)
-        return self.runner.start(prompt, self.sampling, cache, shared)
-
-    def _tokens(self, text: Text) -> Iterator[Token]:
-        while text.held < len(text.tokens) - 1:
-            self.runner.read(text, len(text.tokens) - 1)
-        decoder = self.runner.decoder(text)
-        while decoder.texts:
-            for _, token in decoder.step():
-                check_finite(token)
-                yield token
-            if token.finish_reason:
-                decoder.release([text])
-        self._cache, self._cached = text.cache, text.tokens[: text.held]
-
     def complete(
         self, prompt: list[int], show: Callable[[str], object] = len, chat: bool = False
     ) -> Completion:
         """`show` gets each piece of text as it is made. Outside a `chat`, it joins the prompt's."""
         self.prompts.check(prompt)
-        text, speller = self._start(prompt), Speller(self.prompts.tokenizer, () if chat else prompt)
-        unread, pieces, times = len(prompt) - text.held, [], [time.perf_counter()]
+        detokenizer = Detokenizer(self.prompts.tokenizer, () if chat else prompt)
+        pieces: list[str] = []
+        times, reasons = [time.perf_counter()], []
+
+        def take(token: Token) -> bool:
+            times.append(time.perf_counter())
+            reasons.append(token.finish_reason)
+            pieces.append(detokenizer.add(token))
+            show(pieces[-1])
+            return False
+
+        scheduler = Scheduler(self.runner, self.prompt_cache, 1, on_error=_raise)
+        scheduler.submit([request := Request(prompt, self.sampling, take, len)])
         with wired(self.runner.model):
-            for token in self._tokens(text):
-                times.append(time.perf_counter())
-                pieces.append(speller.add(token))
-                show(pieces[-1])
+            while scheduler.busy:
+                scheduler.step()
         return Completion(
             text="".join(pieces),
             prompt_tokens=len(prompt),
-            prompt_tokens_per_second=unread / (times[1] - times[0]),
+            prompt_tokens_per_second=(len(prompt) - request.cached) / (times[1] - times[0]),
             tokens=len(pieces),
             tokens_per_second=len(pieces) / (time.perf_counter() - times[1]),
-            finish_reason=str(token.finish_reason),
+            finish_reason=str(reasons[-1]),
             peak_memory_gb=mx.get_peak_memory() / 1e9,
-            tokens_from_draft=text.from_draft if self.runner.draft else None,
+            tokens_from_draft=request.from_draft if self.runner.draft else None,
         )

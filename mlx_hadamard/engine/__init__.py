@@ -1,0 +1,1 @@
+"""One scheduler under `generate`, `chat` and `serve`: sequences, prefill, sampling and drafts."""

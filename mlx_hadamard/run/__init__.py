@@ -1,1 +1,0 @@
-"""Internal. Loading, generating, chatting and serving."""

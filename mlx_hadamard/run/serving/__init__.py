@@ -1,1 +1,0 @@
-"""The OpenAI-compatible server: HTTP on a thread of its own, and MLX on the main thread."""
