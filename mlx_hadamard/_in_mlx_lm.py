@@ -8,11 +8,11 @@ from typing import Any
 import mlx.nn as nn
 
 from . import kernels
+from .model_file.assembly import rotated_model
+from .model_file.layers import extend
 from .models.acceleration import accelerate, main_dtype
-from .models.layers import adopt_experts, tune_layers
+from .models.layers import accelerate_layers, adopt_experts
 from .models.settings import Config
-from .portable.assembly import rotated_model
-from .portable.layers import extend
 
 
 class _AcceleratedOnceLoaded(nn.Module):
@@ -31,14 +31,14 @@ def model(config: Config) -> nn.Module:
     return empty
 
 
-class _TunedOnceLoaded(nn.Module):
+class _LayersAcceleratedOnceLoaded(nn.Module):
     def load_weights(self, *args: Any, **kwargs: Any) -> nn.Module:
         super().load_weights(*args, **kwargs)
-        tune_layers(self.language_model, kernels.compute_dtype(main_dtype(self)))
+        accelerate_layers(self.language_model, kernels.compute_dtype(main_dtype(self)))
         return self
 
 
 def tune_when_loaded(empty: nn.Module) -> None:
     """For a model of mlx-vlm, whose own code runs all but the linear layers."""
     adopt_experts(empty.language_model)
-    extend(empty, _TunedOnceLoaded)
+    extend(empty, _LayersAcceleratedOnceLoaded)

@@ -11,8 +11,8 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-import seeded
-from shapes import Config, Weights, dense_weights
+from scripts.shapes import Config, Weights, dense_weights
+from tests.support import seeded
 
 _VALUES_AT_ONCE = 1 << 24
 

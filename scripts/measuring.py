@@ -5,7 +5,6 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -14,9 +13,7 @@ import numpy as np
 from mlx_lm.generate import generate_step
 
 from mlx_hadamard import kernels
-from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.evaluate.scoring import logits_of
-from mlx_hadamard.models.acceleration import accelerate
 
 Row = dict[str, Any]
 
@@ -43,15 +40,6 @@ def decode_rate(model: nn.Module, prompt: mx.array, count: int, cache: Any = Non
     steps.close()
     mx.synchronize()
     return rate
-
-
-def in_float32(name: str | Path) -> nn.Module:
-    """On a GPU, rounding the activations to 16 bits would add a KL of its own."""
-    checkpoint = Checkpoint.open(name)
-    model = checkpoint.plain_model()
-    if not kernels.on_cpu():
-        model.set_dtype(mx.float32)
-    return accelerate(model, checkpoint.config)
 
 
 @kernels.recycling_buffers(2 << 30)

@@ -10,9 +10,9 @@ from mlx.utils import tree_flatten
 
 from mlx_hadamard import kernels
 from mlx_hadamard.checkpoint.building import build, empty_model
+from mlx_hadamard.model_file.model import CONFIG_KEY, MODEL_TYPE
+from mlx_hadamard.model_file.trellis import BAND, Run, TrellisLayout
 from mlx_hadamard.models.families import family_of
-from mlx_hadamard.portable.model import CONFIG_KEY, MODEL_TYPE
-from mlx_hadamard.portable.trellis import BAND, Run, TrellisLayout
 
 Config = dict[str, Any]
 Weights = dict[str, mx.array]

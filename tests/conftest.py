@@ -13,14 +13,15 @@ import mlx.core as mx
 import pytest
 
 import mlx_hadamard
-import seeded
 from mlx_hadamard import kernels
 from mlx_hadamard.cli import main
-from mlx_hadamard.conversion import pipeline, reading
+from mlx_hadamard.conversion import pipeline
+from mlx_hadamard.conversion.source import reading
 from mlx_hadamard.kernels import selfcheck
 from mlx_hadamard.kernels.gpu import backend as gpu
-from support import cuda_shim, mended, metal_shim
+from support import seeded
 from support.models import TEXT, scale_gemma4_gains
+from support.shims import cuda_shim, mended, metal_shim
 from support.wrappers import write_wrapper
 
 

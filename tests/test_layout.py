@@ -3,13 +3,19 @@ import graphlib
 import importlib.util
 import re
 import sys
+from collections import Counter
 from pathlib import Path
 
+import mlx_lm.utils
+import pytest
+
 import mlx_hadamard
+from mlx_hadamard import compat
 
 ROOT = Path(mlx_hadamard.__file__).parent
+TESTS = Path(__file__).parent
 ORDER = [
-    "portable",
+    "model_file",
     "kernels",
     "rotate",
     "quant",
@@ -23,6 +29,7 @@ ORDER = [
     "server",
     "evaluate",
     "conversion",
+    "doctor",
     "cli",
 ]
 MODULES = {
@@ -50,9 +57,9 @@ def test_imports_point_only_up_the_list():
 
 
 def test_what_travels_needs_only_public_names_of_mlx_and_its_runtimes():
-    for path in (ROOT / "portable").glob("*.py"):
+    for path in (ROOT / "model_file").rglob("*.py"):
         names, source = list(imported(path)), path.read_text(encoding="utf-8")
-        outside = [name for name in names if name[:2] != ["mlx_hadamard", "portable"]]
+        outside = [name for name in names if name[:2] != ["mlx_hadamard", "model_file"]]
         assert {name[0] for name in outside} - sys.stdlib_module_names <= {"mlx", "mlx_lm"}, path
         assert not [name for name in names if name[-1].startswith("_")], path
         assert not re.findall(r"\b(?:mlx_lm|mx|nn)[\w.]*(?:\.|, \")_\w+", source), path
@@ -72,8 +79,38 @@ def test_only_codecs_and_kernels_look_inside_a_format():
     allowed = (
         "mlx_hadamard.kernels.",
         "mlx_hadamard.backends.",
+        "mlx_hadamard.doctor.diagnosis",
         "mlx_hadamard.quant.codecs.",
-        "mlx_hadamard.portable",
+        "mlx_hadamard.model_file",
     )
     for name, path in MODULES.items():
         assert name.startswith(allowed) or not inside.findall(path.read_text("utf-8")), name
+
+
+def test_no_folder_has_more_than_14_python_files():
+    files = (
+        path for top in (ROOT, TESTS, TESTS.with_name("scripts")) for path in top.rglob("*.py")
+    )
+    folder, count = Counter(path.parent for path in files).most_common(1)[0]
+    assert count <= 14, folder
+
+
+def test_the_tests_import_no_script():
+    for path in TESTS.rglob("*.py"):
+        assert not re.findall(r"^\s*(?:from|import) scripts\b", path.read_text("utf-8"), re.M), path
+
+
+def test_only_compat_names_what_is_private_in_mlx_lm():
+    for name, path in MODULES.items():
+        private = [x for x in imported(path) if x[0] in ("mlx", "mlx_lm") and x[-1][0] == "_"]
+        source = path.read_text("utf-8")
+        private += re.findall(
+            r"\b(?:mlx_lm[\w.]*|mx|nn|tokenizer|cache|rope)\._[a-zA-Z]\w*", source
+        )
+        assert not private or name == "mlx_hadamard.compat", name
+
+
+def test_a_name_that_mlx_lm_has_dropped_is_a_clear_error(monkeypatch):
+    monkeypatch.delattr(mlx_lm.utils, "_decode_tagged_floats")
+    with pytest.raises(RuntimeError, match="needs mlx_lm.utils._decode_tagged_floats.*Upgrade"):
+        compat.decode_tagged_floats({})

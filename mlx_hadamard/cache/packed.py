@@ -29,7 +29,7 @@ from ..kernels import (
     Scheme,
     affine_matrix,
 )
-from ..portable.transform import rotate
+from ..model_file.transform import rotate
 from ..quant.codecs.affine import round_at_once
 from ..rotate.balance import seeded_signs
 from .packed_batch import CacheRows
@@ -86,7 +86,7 @@ def _started(x: mx.array, bits: int) -> CachedTokens:
     return CachedTokens(x, packed, x[:, :, :0], mx.ones((*x.shape[:2], 1, size)), 0)
 
 
-def _settled(tokens: CachedTokens, queries: mx.array | None) -> CachedTokens:
+def _with_due_packed(tokens: CachedTokens, queries: mx.array | None) -> CachedTokens:
     """With every whole step packed that is no longer recent."""
     count = (tokens.precise.shape[2] - FIRST - RECENT) // STEP * STEP
     first, x, recent = mx.split(tokens.precise, [FIRST, FIRST + count], axis=2)
@@ -144,30 +144,30 @@ class RotatedKVCache(compat.BaseCache):
     def sides(self) -> list[CachedTokens]:
         """The keys and the values."""
         if not self._room:
-            return self.settled
-        count = self.offset - self.settled[0].length
-        pairs = zip(self.settled, self._room, strict=True)
+            return self.stored
+        count = self.offset - self.stored[0].length
+        pairs = zip(self.stored, self._room, strict=True)
         return [replace(side, precise=x[:, :, :count]) for side, x in pairs]
 
     @sides.setter
     def sides(self, sides: list[CachedTokens]) -> None:
-        self.settled = sides  # while there is room, their precise tokens are not the latest
+        self.stored = sides  # while there is room, their precise tokens are not the latest
         self._room: list[mx.array] = []
 
     def own_room(self) -> list[mx.array]:
         """Buffers for all the precise keys and values, if a kernel may append to them."""
         return self._room if self in _appenders else []
 
-    def appended(self, settled: list[CachedTokens], room: list[mx.array]) -> None:
+    def appended(self, stored: list[CachedTokens], room: list[mx.array]) -> None:
         """A kernel has put one more token into `room`."""
-        self.settled, self._room, self.offset = settled, room, self.offset + 1
+        self.stored, self._room, self.offset = stored, room, self.offset + 1
         _appenders.add(self)
-        if self.offset - settled[0].length == MOST_PRECISE:
+        if self.offset - stored[0].length == MOST_PRECISE:
             self._advance(self.sides, 0)
 
     def _extend(self, *new: mx.array) -> list[CachedTokens]:
         """The keys and values as the `new` tokens read them: those are all still precise."""
-        if self.settled:
+        if self.stored:
             sides = [
                 replace(side, precise=mx.concatenate([side.precise, x], axis=2))
                 for side, x in zip(self.sides, new, strict=True)
@@ -183,7 +183,7 @@ class RotatedKVCache(compat.BaseCache):
         if sides[0].precise.shape[2] >= MOST_PRECISE and UNPACKED not in self._bits:
             energy = self._query_energy
             queries = energy.sum(axis=2, keepdims=True) if energy.ndim else None
-            self.sides = list(map(_settled, sides, (queries, None)))
+            self.sides = list(map(_with_due_packed, sides, (queries, None)))
             _owners.add(self)
 
     def owns_buffers(self) -> bool:
@@ -226,7 +226,7 @@ class RotatedKVCache(compat.BaseCache):
         return self.offset
 
     def empty(self) -> bool:
-        return not self.settled
+        return not self.stored
 
     @property
     def nbytes(self) -> int:

@@ -11,14 +11,14 @@ from mlx.utils import tree_flatten
 from .. import kernels
 from ..errors import InputError, first_line, some
 from ..kernels import Scheme, reference
+from ..model_file.assembly import rotated_model
+from ..model_file.corrections.table import corrected
+from ..model_file.layers import TRANSFORM_TENSORS
+from ..model_file.model import CONFIG_KEY, MODEL_TYPE
+from ..model_file.stock import architecture
 from ..models.families import family_of
 from ..models.layers import matrix_of
 from ..models.settings import Config, base_config
-from ..portable.assembly import rotated_model
-from ..portable.corrections import corrected
-from ..portable.layers import TRANSFORM_TENSORS
-from ..portable.model import CONFIG_KEY, MODEL_TYPE
-from ..portable.stock import architecture
 from ..quant.codecs.registry import codec_of, packed_matrix, scheme_of, stored_scheme
 from . import packs
 from .huggingface.tensors import for_model

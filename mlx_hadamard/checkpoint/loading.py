@@ -1,4 +1,4 @@
-"""Opens a rotated, an ordinary MLX or a Hugging Face model, and puts it on the tuned path."""
+"""Opens a rotated, an ordinary MLX or a Hugging Face model, and puts it on the fast path."""
 
 import os
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 from ..cache.installing import CacheBits, pack_caches
 from ..errors import InputError, first_line
 from ..kernels import mpsgraph
+from ..model_file.adapters import guarded
+from ..model_file.model import CONFIG_KEY, MODEL_TYPE
+from ..model_file.unwrapping import FLAT_WRAPPERS, unwrapped_config, unwrapped_weights
 from ..models.acceleration import accelerate
 from ..models.settings import Config, base_config
-from ..portable.adapters import guarded
-from ..portable.model import CONFIG_KEY, MODEL_TYPE
-from ..portable.unwrapping import FLAT_WRAPPERS, unwrapped_config, unwrapped_weights
 from ..validation import checks_arguments
 from .building import Weights, build, in_mlx_lm
 from .config import read_config, with_stop_tokens

@@ -4,8 +4,8 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_unflatten
 
+from ..model_file.layers import Rotated, RotatedEmbedding
 from ..models.layers import matrix_of
-from ..portable.layers import Rotated, RotatedEmbedding
 
 PACK_TYPE = "prism_hadamard_qwen35"
 

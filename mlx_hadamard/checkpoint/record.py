@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveInt
 
 from ..errors import InputError
+from ..model_file.model import CONFIG_KEY, FORMAT_VERSION, MODEL_TYPE
 from ..models.settings import Config
-from ..portable.model import CONFIG_KEY, FORMAT_VERSION, MODEL_TYPE
 from ..validation import Record, parsed
 from .limits import MAX_VOCABULARY
 

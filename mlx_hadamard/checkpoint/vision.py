@@ -9,11 +9,11 @@ import mlx.nn as nn
 
 from .. import kernels
 from ..errors import InputError, first_line
+from ..model_file.assembly import layer_steps
+from ..model_file.in_mlx_vlm import ModelConfig, hide_layers, link_files, vision_model
+from ..model_file.model import MODEL_TYPE, assembled
 from ..models.acceleration import main_dtype
-from ..models.layers import adopt_experts, tune_layers
-from ..portable.assembly import layer_steps
-from ..portable.in_mlx_vlm import ModelConfig, hide_layers, link_files, vision_model
-from ..portable.model import MODEL_TYPE, assembled
+from ..models.layers import accelerate_layers, adopt_experts
 from .config import read_json
 from .loading import Checkpoint
 
@@ -87,5 +87,5 @@ def load_with_tower(checkpoint: Checkpoint) -> tuple[nn.Module, Any]:
         )
     if kernels.on_cpu():
         adopt_experts(model.language_model)
-        tune_layers(model, kernels.compute_dtype(main_dtype(model)))
+        accelerate_layers(model, kernels.compute_dtype(main_dtype(model)))
     return model, processor

@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 
+from ..doctor.installation import unused_cuda
 from ..errors import InputError
 from ..kernels import explain_failure
-from ..kernels.installation import unused_cuda
 from . import console
 from .arguments import parse
 

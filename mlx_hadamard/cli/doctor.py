@@ -9,8 +9,8 @@ import mlx_lm
 from rich.console import Console
 from rich.table import Column, Table
 
-from ..kernels import installation
-from ..kernels.diagnosis import Check, check_kernels
+from ..doctor import installation
+from ..doctor.diagnosis import Check, check_kernels
 from ..version import __version__
 from . import console
 
@@ -28,7 +28,7 @@ def _print_checks(checks: list[Check]) -> None:
 
 def doctor(args: Namespace) -> int:
     """Exits with 1 if there is something to mend."""
-    facts = {
+    metadata = {
         "mlx-hadamard": __version__,
         "mlx": mx.__version__,  # type: ignore[attr-defined]
         "mlx-lm": mlx_lm.__version__,
@@ -44,9 +44,9 @@ def doctor(args: Namespace) -> int:
         if check.problem
     ]
     if args.json:
-        console.print_json(facts | {"kernels": list(map(asdict, checks)), "problems": problems})
+        console.print_json(metadata | {"kernels": list(map(asdict, checks)), "problems": problems})
     else:
-        console.print_rows(facts)
+        console.print_rows(metadata)
         if checks:
             _print_checks(checks)
         print("", *problems or ["Nothing to mend."], sep="\n")

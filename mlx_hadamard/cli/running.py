@@ -19,6 +19,7 @@ from ..engine.images import complete_with_images
 from ..engine.prompts import check_template_args
 from ..engine.sampling import Sampling
 from ..errors import InputError, some
+from ..validation import in_bytes
 from . import console
 
 _KEY_VARIABLE = "MLX_HADAMARD_API_KEY"
@@ -61,12 +62,10 @@ def _generate(parser: Parser) -> None:
 
 
 def _size(text: str) -> int:
-    import pydantic  # here, since other commands need not wait for it
-
     try:
-        return int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(text))
-    except ValueError:
-        raise ArgumentTypeError(f"{text!r} is not a size such as 500MB or 4GiB") from None
+        return 0 if text == "0" else in_bytes(text, "it")
+    except InputError as error:
+        raise ArgumentTypeError(str(error)) from None
 
 
 def _serve(parser: Parser) -> None:

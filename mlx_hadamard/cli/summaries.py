@@ -3,7 +3,7 @@
 import shlex
 
 from ..conversion.api import Conversion
-from ..conversion.forecast.estimate import Choice, Estimate
+from ..conversion.forecast.estimate import Alternative, Estimate
 from ..evaluate.comparison import Compared
 from ..evaluate.tasks import Metric
 from . import console
@@ -52,7 +52,7 @@ def print_conversions(results: list[Conversion], repo: str | None) -> None:
     )
 
 
-def _sizes(plan: Estimate | Choice) -> dict[str, str]:
+def _sizes(plan: Estimate | Alternative) -> dict[str, str]:
     return {
         "Size": console.amount(plan.bytes),
         "Bits per weight": f"{plan.bits_per_weight:.2f}",

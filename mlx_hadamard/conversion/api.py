@@ -15,17 +15,17 @@ from ..errors import InputError
 from ..progress import Countdown, Progress, silent
 from ..ranks import Ranks
 from ..text.documents import as_text
-from ..validation import checks_arguments
+from ..validation import checks_arguments, in_bytes
 from . import pipeline
+from .arguments import Arguments, open_jobs
 from .calibrate.saved import check_destination
 from .forecast.estimate import estimate
+from .forecast.memory import RECYCLED_BYTES
 from .forecast.schedule import schedule
-from .memory import RECYCLED_BYTES
 from .notes import Notes
-from .outputs import in_bytes, outputs
+from .outputs import outputs
+from .publish.upload import check_upload, upload
 from .recipe import make_calibration, make_target
-from .request import Request, open_jobs
-from .write.upload import check_upload, upload
 from .write.workspace import workspace
 
 
@@ -145,7 +145,7 @@ def convert(
         )
         for each in sizes
     ]
-    request = Request(
+    request = Arguments(
         model=model,
         revision=revision,
         trusted=trust_remote_code,
@@ -177,7 +177,7 @@ def convert(
 
 
 def _run(
-    request: Request,
+    request: Arguments,
     repos: list[str],
     private: bool,
     ranks: Ranks,
@@ -211,7 +211,7 @@ def _run(
         made = list(zip(written, request.folders, strict=False))
         results = ranks.from_first(
             [
-                asdict(model.verdict) | {"path": str(path), "seconds": seconds}
+                asdict(model.metrics) | {"path": str(path), "seconds": seconds}
                 for model, path in made
             ]
         )

@@ -8,7 +8,6 @@ import mlx.core as mx
 from ..kernels import Scheme
 from ..models.settings import context_limit
 from ..progress import Progress
-from ..quant.codecs.registry import codec_of
 from ..ranks import Ranks
 from .notes import Notes
 from .recipe import EFFORTS, TOKENS_PER_COLUMN, Calibration, Target
@@ -55,19 +54,20 @@ class Job:
         """
         calibration, target = self.calibration, self.target
         enough = calibration.tokens >= TOKENS_PER_COLUMN * self.source.layout.width
-        portable = target.rotation == "fused" and target.scheme and not calibration.images
+        portable = target.plan.in_weights and target.scheme and not calibration.images
         return calibration.refines or bool(portable and enough and calibration.effort != "fast")
 
     @property
     def takes_gradients(self) -> bool:
         """Whether the source's sensitivity is measured."""
-        if self.target.scheme and codec_of(self.target.scheme).weighs_rows:
+        if self.target.format.uses_gradients:
             return self.calibration.effort != "fast"
         return bool(self.target.bpw)
 
     @property
     def without_gradients(self) -> str:
         """The flags that avoid that."""
-        by_rows = self.target.scheme and codec_of(self.target.scheme).weighs_rows
         budget = "--size" if self.target.size else "--bpw"
-        return "--effort fast" if by_rows else f"--bits instead of {budget}"
+        return (
+            "--effort fast" if self.target.format.uses_gradients else f"--bits instead of {budget}"
+        )

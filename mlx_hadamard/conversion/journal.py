@@ -39,7 +39,7 @@ def fingerprint(settings: object, files: list[Path]) -> str:
 def _is_whole(path: Path) -> bool:
     try:
         with safe_open(path, framework="numpy") as file:
-            return "facts" in (file.metadata() or {})
+            return "metadata" in (file.metadata() or {})
     except SafetensorError:
         return False
 
@@ -65,13 +65,13 @@ class Journal:
     def size(self) -> int:
         return sum(path.stat().st_size for path in self._folder.iterdir()) if self._folder else 0
 
-    def save(self, name: str, facts: Any, tensors: Weights | None = None) -> None:
+    def save(self, name: str, metadata: Any, tensors: Weights | None = None) -> None:
         if self._folder is None:
             return
         unfinished, ordered = self._folder / "unfinished", dict(sorted((tensors or {}).items()))
         with unfinished.open("wb") as file:
             try:
-                mx.save_safetensors(file, ordered, {"facts": json.dumps(facts)})
+                mx.save_safetensors(file, ordered, {"metadata": json.dumps(metadata)})
             except RuntimeError as error:
                 raise OSError(f"Could not write {unfinished}. Is the disk full? {error}") from None
             file.flush()
@@ -86,7 +86,7 @@ class Journal:
         """What this rank saved under `name`, or None."""
         if self._folder is None or not self.path(name).exists():
             return None
-        return json.loads(read_header(self.path(name))[0]["__metadata__"]["facts"])
+        return json.loads(read_header(self.path(name))[0]["__metadata__"]["metadata"])
 
     def tensors(self, name: str) -> Weights:
         tensors = dict(mx.load(str(self.path(name))))  # type: ignore[arg-type]
@@ -123,9 +123,9 @@ class SharedJournal(Journal):
         paths = [journal.path(name) for journal in self._journals]
         return next(filter(Path.exists, paths), paths[0])
 
-    def save(self, name: str, facts: Any, tensors: Weights | None = None) -> None:
+    def save(self, name: str, metadata: Any, tensors: Weights | None = None) -> None:
         for journal in self._journals:
-            journal.save(name, facts, tensors)
+            journal.save(name, metadata, tensors)
 
     def forget(self, name: str) -> None:
         for journal in self._journals:

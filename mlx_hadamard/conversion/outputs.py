@@ -1,16 +1,11 @@
 """The outputs that one conversion makes: one, or with lists of sizes one for each."""
 
-import re
 from collections.abc import Sequence
-from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import InputError
-
-_UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
-_UNITS |= {"KIB": 2**10, "MIB": 2**20, "GIB": 2**30, "TIB": 2**40}
-_MOST_BYTES = 1 << 62  # above any model, so a larger size asks for the same
+from ..validation import in_bytes
 
 
 class Output(NamedTuple):
@@ -27,13 +22,6 @@ class Output(NamedTuple):
                 f"Several outputs are named after one folder, and {given} has no name."
             )
         return given.with_name(given.name + self.suffix)
-
-
-def in_bytes(size: float | str, flag: str = "--size") -> int:
-    found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", str(size), re.IGNORECASE | re.ASCII)
-    if not found or found[2].upper() not in _UNITS or not (count := Decimal(found[1])):
-        raise InputError(f"{flag} must be like 12GB, 11.5GiB, 800MB or 750MiB, not {size!r}.")
-    return min(max(int(count * _UNITS[found[2].upper()]), 1), _MOST_BYTES)
 
 
 def _is_list(value: object) -> bool:

@@ -7,33 +7,33 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from .budget.choice import choose_allotments
-from .budget.costs import recall_costs
-from .calibrate.corpus import Corpus, recall_corpus
-from .calibrate.sensitivity import recall_sensitivity
+from .budget.choice import choose_allocations
+from .budget.costs import load_or_compute_costs
+from .calibrate.corpus import Corpus, load_or_compute_corpus
+from .calibrate.sensitivity import load_or_compute_sensitivity
+from .check.held_out import HeldOut
+from .check.stock import score_stock
+from .check.verify import Metrics, verify
 from .job import Job
 from .journal import Journal, SharedJournal
 from .notes import Notes
 from .preparing import prepare
-from .reading import check_reading
+from .publish.card import write_card
+from .publish.upload import Destination, reserve
 from .refine.selection import refine
 from .solve.stages import Solving, solve_stages
-from .write.card import write_card
-from .write.held_out import HeldOut
+from .source.reading import check_reading
 from .write.inventory import file_names
 from .write.model import patch_model, write_model
 from .write.side_files import copy_side_files
-from .write.stock import score_stock
 from .write.tokenizer import check_tokenizer
-from .write.upload import Destination, reserve
-from .write.verify import Verdict, verify
 from .write.workspace import Workspace
 
 
 @dataclass(frozen=True)
 class Written:
     folder: Path
-    verdict: Verdict
+    metrics: Metrics
     files: list[str]
 
 
@@ -41,11 +41,14 @@ def _solve(outputs: list[tuple[Job, Journal]], corpus: Corpus) -> None:
     """These have one source. What the first measures of it, the others find in the journal."""
     shared, plans = SharedJournal([journal for _, journal in outputs]), []
     for job, journal in outputs:
-        sensitivity, allotted = recall_sensitivity(job, corpus.calibration, shared, journal), {}
+        sensitivity, allocated = (
+            load_or_compute_sensitivity(job, corpus.calibration, shared, journal),
+            {},
+        )
         if job.target.bpw:
-            costs = recall_costs(job, corpus.calibration, sensitivity, shared)
-            allotted = choose_allotments(costs, job)
-        plans.append(Solving(job, journal, sensitivity, allotted))
+            costs = load_or_compute_costs(job, corpus.calibration, sensitivity, shared)
+            allocated = choose_allocations(costs, job)
+        plans.append(Solving(job, journal, sensitivity, allocated))
     solve_stages(plans, corpus.calibration)
 
 
@@ -57,9 +60,9 @@ def _write(job: Job, journal: Journal, work: Workspace, corpus: Corpus) -> Writt
     if job.refits and (patch := refine(job, folder, corpus, journal)):
         patch_model(job, journal, folder, patch)
     held_out = HeldOut(job.original, corpus.held_out)
-    verdict = verify(job, folder, held_out)
-    write_card(folder, job, corpus.calibration.size, verdict, score_stock(job, held_out))
-    return Written(folder, verdict, file_names(folder))
+    metrics = verify(job, folder, held_out)
+    write_card(folder, job, corpus.calibration.size, metrics, score_stock(job, held_out))
+    return Written(folder, metrics, file_names(folder))
 
 
 def run(jobs: list[Job], works: list[Workspace], uploads: list[Destination]) -> list[Written]:
@@ -69,7 +72,7 @@ def run(jobs: list[Job], works: list[Workspace], uploads: list[Destination]) -> 
         reserve(destination)
     if works:
         check_reading(common)
-    corpus = recall_corpus(common, SharedJournal(journals))
+    corpus = load_or_compute_corpus(common, SharedJournal(journals))
     by_source = defaultdict(list)
     for job, journal in zip(jobs, journals, strict=True):
         job.notes.lines += common.notes.lines

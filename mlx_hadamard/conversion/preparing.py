@@ -9,12 +9,12 @@ from ..text.documents import text_files
 from .budget.choice import check_budget
 from .calibrate.corpus import CORPUS_ENTRY
 from .calibrate.sampling import check_sampler
-from .extras.images import check_images, image_files
+from .components.images import check_images, image_files
+from .forecast.resources import check_resources
+from .forecast.size_plan import size_plan
 from .job import Job
 from .journal import Journal, SharedJournal, fingerprint
-from .outline import outline
 from .recipe import matches
-from .resources import check_resources
 from .solve.stages import stage_entry
 from .solve.unrounded import unrounded_entry
 from .source.opening import refuse_non_finite
@@ -48,7 +48,7 @@ def _journal(job: Job, work: Workspace | None) -> Journal:
 
 def check_target(job: Job) -> None:
     """Refuse what this model cannot be made into, on any machine."""
-    quantized = outline(job).schemes if job.target.layer_bits else {}
+    quantized = size_plan(job).schemes if job.target.layer_bits else {}
     for pattern, _ in job.target.layer_bits:
         if not any(matches(pattern, path) for path in quantized):
             names = some({path.rpartition(".")[2] for path in quantized}, 20)

@@ -13,12 +13,12 @@ import mlx.core as mx
 from ..checkpoint.loading import PathLike
 from ..errors import InputError, check_choice
 from ..kernels import Scheme
-from ..quant.codecs.protocol import Use
+from ..quant.codecs.protocol import Capabilities, MatrixInfo
 from ..quant.codecs.registry import asked_scheme, codec_name, codec_of
 from ..text.documents import Text
+from .rotation.plans import ROTATIONS, RotationPlan
 
 ACTIVATION_BITS = (4, 8)
-ROTATIONS = ("online", "fused", "none")
 DTYPES = {"float16": mx.float16, "bfloat16": mx.bfloat16, "float32": mx.float32}
 # Refitting has an unknown for each of a layer's columns, so part of what it finds is noise. With
 # this many tokens for each, that part is half, and so half of its correction is taken.
@@ -75,6 +75,14 @@ class Target:
     size: int | None = None  # of all the weight files. Once the source is open, it sets `bpw`
     layer_bits: tuple[tuple[str, int], ...] = ()  # patterns of paths, each with its bits
 
+    @property
+    def plan(self) -> RotationPlan:
+        return ROTATIONS[self.rotation]
+
+    @property
+    def format(self) -> Capabilities:
+        return codec_of(self.scheme).capabilities if self.scheme else Capabilities()
+
     def pinned(self, path: str) -> Scheme | None:
         """The scheme that `--layer-bits` asks for this layer. The last match counts."""
         for pattern, bits in reversed(self.layer_bits):
@@ -112,7 +120,7 @@ def make_calibration(
 
 def _check_budget(bpw: float | None, size: int | None, scheme: Scheme | None) -> None:
     both = bpw is not None and size is not None
-    if both or scheme is None or not codec_of(scheme).alternatives(Use((64, 128))):
+    if both or scheme is None or not codec_of(scheme).alternatives(MatrixInfo((64, 128))):
         raise InputError(
             f"{'--bpw' if size is None else '--size'} chooses the bits and group sizes itself. "
             "Give it alone, or with --mode trellis."
@@ -151,8 +159,11 @@ def make_target(
     if not quantize and (bits, group_size, mode) != (None, None, "affine"):
         raise InputError("Bits, a group size or a mode cannot be given for an unquantized model.")
     scheme = asked_scheme(mode, bits, group_size) if quantize else None
-    if scheme and (reason := codec_of(scheme).refused_rotations.get(rotation)):
-        raise InputError(f"--mode {mode} cannot have --rotation {rotation}: {reason}.")
+    if scheme and not codec_of(scheme).capabilities.native and not ROTATIONS[rotation].at_run_time:
+        raise InputError(
+            f"--mode {mode} cannot have --rotation {rotation}: that makes a model for any MLX "
+            f"runtime, and MLX itself cannot read {mode} codes."
+        )
     if (bpw, size) != (None, None):
         _check_budget(bpw, size, None if (bits, group_size) != (None, None) else scheme)
     if layer_bits:

@@ -21,7 +21,7 @@ from ..cache.rewinding import Cache, Snapshot, leaves
 from ..checkpoint.loading import Checkpoint
 from ..errors import InputError
 from ..models.settings import context_limit
-from .decoding import Sequence, Token
+from .batching import Sequence, Token
 
 _MOST_REREAD = 8  # tokens that were right, but went when a cache was put back
 

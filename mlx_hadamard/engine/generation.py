@@ -17,7 +17,7 @@ from ..checkpoint.loading import Checkpoint, PathLike
 from ..errors import InputError
 from ..models.settings import context_limit
 from .api import adapted_model
-from .decoding import Token
+from .batching import Token
 from .detokenizer import Detokenizer
 from .drafting import Draft
 from .prompt_cache import PromptCache

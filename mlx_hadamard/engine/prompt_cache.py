@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from mlx_lm.models.cache import trim_prompt_cache
 
 from ..cache.rewinding import Cache, trimmable
-from .decoding import Sequence, compute, shared_length
+from .batching import Sequence, compute, shared_length
 from .runner import Runner
 
 _MOST_ENTRIES = 32

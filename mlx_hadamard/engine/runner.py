@@ -11,7 +11,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from .. import kernels
 from ..cache.packed import RotatedKVCache
 from ..cache.rewinding import Cache, leaves
-from .decoding import Batch, Decoder, Sequence, compute
+from .batching import Batch, Decoder, Sequence, compute
 from .drafting import Draft, Speculation, vocabulary_size
 from .sampling import Sampler, Sampling
 

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from .. import kernels
 from ..errors import InputError, first_line
-from .decoding import Batch, Decoder, Sequence, Token, check_finite
+from .batching import Batch, Decoder, Sequence, Token, check_finite
 from .prompt_cache import PromptCache
 from .runner import Runner
 from .sampling import Sampling

@@ -27,7 +27,7 @@ from .page import check_page, write_page
 from .perplexity import check_vocabulary, read_windows
 from .reference import Remembered
 from .scoring import RECYCLED_BYTES, check_finite, logits_in_slices, perplexity_of, token_scores
-from .stock import Rounded
+from .stock import StockRounded
 
 STOCK = "mlx_lm.convert -q"
 _STAGE = "Scoring"
@@ -76,7 +76,7 @@ def _stock(original: Checkpoint) -> _Entrant:
     quantized = any(map(scheme_of, original.plain_model().modules()))
     if quantized or "hadamard" in original.config["model_type"]:
         raise InputError("--stock rounds the reference, so that must be the unquantized original.")
-    rounded = Rounded(**vars(original))
+    rounded = StockRounded(**vars(original))
     size = size_of_file(_tensor_bytes(rounded.plain_model()))
     return _Entrant(STOCK, rounded, size, size)
 

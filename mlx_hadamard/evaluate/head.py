@@ -17,7 +17,7 @@ from ..models.layers import EMBEDDINGS, LINEARS, matrix_of
 
 
 @dataclass(frozen=True)
-class Head:
+class SeparateHead:
     model: nn.Module
     layer: nn.Module
 
@@ -44,7 +44,7 @@ class Head:
             return self.model(mx.zeros((1, 2), mx.int32)).squeeze(0)
 
 
-def _runs_apart(head: Head) -> bool:
+def _runs_apart(head: SeparateHead) -> bool:
     """This is lazy, and computes nothing."""
     x = mx.zeros((1, 3, matrix_of(head.layer).shape[1]))
     try:
@@ -54,10 +54,10 @@ def _runs_apart(head: Head) -> bool:
         return False
 
 
-def large_head(model: object, least_vocabulary: int) -> Head | None:
+def large_head(model: object, least_vocabulary: int) -> SeparateHead | None:
     """The layer that makes all of the model's logits, if there is one of that many rows."""
     for layer in model.modules() if isinstance(model, nn.Module) else ():
-        head = Head(model, layer)
+        head = SeparateHead(model, layer)
         large = isinstance(layer, (*LINEARS, *EMBEDDINGS)) and head.vocabulary >= least_vocabulary
         if large and _runs_apart(head):
             return head

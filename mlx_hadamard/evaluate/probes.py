@@ -9,10 +9,10 @@ import numpy as np
 
 from .. import kernels
 from ..checkpoint.loading import Checkpoint
+from ..model_file.model import CONFIG_KEY
 from ..models.acceleration import accelerate
 from ..models.hooks import Hook, hooked
 from ..models.layers import EXPERTS, LINEARS, rotation_of
-from ..portable.model import CONFIG_KEY
 
 
 @dataclass(frozen=True)

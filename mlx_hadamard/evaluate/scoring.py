@@ -16,7 +16,7 @@ from ..cache.packed import packing_points
 from ..errors import InputError
 from ..progress import Progress
 from ..ranks import ONE_RANK, Ranks
-from .head import Head, large_head
+from .head import SeparateHead, large_head
 
 RECYCLED_BYTES = 320 << 20  # of freed buffers, that MLX may keep
 _PIECE = 2048  # a longer window is read in pieces, through a cache
@@ -69,7 +69,7 @@ def _in_slices(pieces: Iterator[mx.array]) -> Iterator[mx.array]:
         del logits  # before the next are made
 
 
-def head_in_slices(head: Head, x: mx.array) -> Iterator[mx.array]:
+def head_in_slices(head: SeparateHead, x: mx.array) -> Iterator[mx.array]:
     rows = _rows_within(_logits_at_once(), head.vocabulary)
     return _in_slices(head.logits(x[:, at : at + rows]) for at in range(0, x.shape[1], rows))
 

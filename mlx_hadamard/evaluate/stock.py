@@ -17,7 +17,7 @@ _DEFAULT = Scheme(4, 64)
 
 
 @dataclass(frozen=True)
-class Rounded(Checkpoint):
+class StockRounded(Checkpoint):
     """Its weights are lazy, so each is rounded when it is first used."""
 
     scheme: Scheme = _DEFAULT

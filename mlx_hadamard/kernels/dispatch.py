@@ -22,7 +22,9 @@ from .tracing import transforming, wanted_gradients
 
 Operation = TypeVar("Operation", bound=Callable[..., Any])
 
-_enabled = ContextVar("tuned", default=os.environ.get("MLX_HADAMARD_KERNELS") != "reference")
+_enabled = ContextVar(
+    "kernels enabled", default=os.environ.get("MLX_HADAMARD_KERNELS") != "reference"
+)
 
 
 def compute_dtype(stored: mx.Dtype) -> mx.Dtype:
@@ -43,7 +45,7 @@ def backend() -> ModuleType | None:
 
 @contextlib.contextmanager
 def differentiating(ranges: bool = False) -> Iterator[None]:
-    """Keep tuned kernels on inside `mx.grad`. Nothing else may trace meanwhile.
+    """Keep fast kernels on inside `mx.grad`. Nothing else may trace meanwhile.
 
     Matrices get no gradient, except with `ranges` the tensors that their codec trains.
     """
@@ -64,7 +66,7 @@ def reference_only() -> Iterator[None]:
         _enabled.reset(token)
 
 
-def tuned(reference: Operation) -> Operation:
+def dispatched(reference: Operation) -> Operation:
     """`reference`, run by the back end's function of the same name unless that returns None."""
     name = reference.__name__
 

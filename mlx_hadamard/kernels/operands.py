@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import mlx.core as mx
 
-from ..portable.trellis import TrellisLayout
+from ..model_file.trellis import TrellisLayout
 
 Mask = mx.array | str | None
 

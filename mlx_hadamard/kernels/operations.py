@@ -3,35 +3,35 @@
 import mlx.core as mx
 
 from . import reference, token_ops
-from .dispatch import tuned
+from .dispatch import dispatched
 from .operands import Norm, Projection
 
-transform = tuned(reference.transform)
-linear = tuned(reference.linear)
-expert_linear = tuned(reference.expert_linear)
-look_up = tuned(reference.look_up)
-split_heads = tuned(reference.split_heads)
-attention = tuned(reference.attention)
-packed_attention = tuned(reference.packed_attention)
-route = tuned(token_ops.route)
-gated = tuned(token_ops.gated)
-combine = tuned(token_ops.combine)
-delta_rule = tuned(token_ops.delta_rule)
-cross_entropy = tuned(reference.cross_entropy)
-divergence = tuned(reference.divergence)
-sample = tuned(reference.sample)
-gram = tuned(reference.gram)
-sweep = tuned(reference.sweep)
-trellis_sweep = tuned(reference.trellis_sweep)
+transform = dispatched(reference.transform)
+linear = dispatched(reference.linear)
+expert_linear = dispatched(reference.expert_linear)
+look_up = dispatched(reference.look_up)
+split_heads = dispatched(reference.split_heads)
+attention = dispatched(reference.attention)
+packed_attention = dispatched(reference.packed_attention)
+route = dispatched(token_ops.route)
+gated = dispatched(token_ops.gated)
+combine = dispatched(token_ops.combine)
+delta_rule = dispatched(token_ops.delta_rule)
+cross_entropy = dispatched(reference.cross_entropy)
+divergence = dispatched(reference.divergence)
+sample = dispatched(reference.sample)
+gram = dispatched(reference.gram)
+sweep = dispatched(reference.sweep)
+trellis_sweep = dispatched(reference.trellis_sweep)
 
 
-@tuned
+@dispatched
 def normed_sum(x: mx.array, norm: Norm, residual: mx.array | None) -> mx.array:
     """`residual + norm(x)`, times the norm's factor for the sum."""
     return reference.saturated_sum(transform(x, norm), residual, norm.sum_factor)
 
 
-@tuned
+@dispatched
 def chosen_linear(x: mx.array, indices: mx.array, experts: Projection) -> mx.array:
     """`linear` with each expert of `indices`. `x` has a row for each, or one for each token."""
     x = transform(x, experts.before, experts.rotation)

@@ -1,4 +1,4 @@
-"""Every operation in plain MLX. These define what the tuned kernels must compute."""
+"""Every operation in plain MLX. These define what the fast kernels must compute."""
 
 import math
 from collections.abc import Callable
@@ -8,8 +8,8 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..portable.transform import rotate, round_activations
-from ..portable.trellis import trellis_rows, trellis_span
+from ..model_file.transform import rotate, round_activations
+from ..model_file.trellis import trellis_rows, trellis_span
 from .device import on_cuda
 from .operands import (
     CLIP,

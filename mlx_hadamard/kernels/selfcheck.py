@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 import mlx.core as mx
 import numpy as np
 
-from ..portable.trellis import BAND
+from ..model_file.trellis import BAND
 from .operands import (
     RANGE_DTYPE,
     SEGMENT,

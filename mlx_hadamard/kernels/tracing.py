@@ -1,6 +1,6 @@
 """Whether this thread is inside `mx.grad`, `mx.vmap`, `mx.compile` or the like.
 
-A plain tuned kernel has no derivative, and on the CPU it runs at once, so inside a transformation
+A plain fast kernel has no derivative, and on the CPU it runs at once, so inside a transformation
 it would lose a gradient without a word. MLX has no function that tells, so there are two ways:
 
 - Any MLX refuses to evaluate a traced array, with one error inside a transformation and with
@@ -63,7 +63,7 @@ def _detector() -> Detector:
         if (detector := make()) and _works(detector):
             return detector
     warnings.warn(
-        "The tuned kernels are off: they do not know this mlx. Upgrade mlx-hadamard.",
+        "The fast kernels are off: they do not know this mlx. Upgrade mlx-hadamard.",
         stacklevel=1,
     )
     return lambda: True
@@ -114,7 +114,7 @@ def finished_experts(y: mx.array, indices: mx.array, stack: Matrix) -> mx.array:
 
 
 def inference_graph(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`mx.compile(function)` with the tuned GPU kernels in it. Call it outside transformations."""
+    """`mx.compile(function)` with the fast GPU kernels in it. Call it outside transformations."""
 
     def traced(*args: mx.array) -> Any:
         token = _inference.set(True)

@@ -1,4 +1,4 @@
-"""The search for the closest trellis rings, in plain MLX. `portable/trellis.py` has the format.
+"""The search for the closest trellis rings, in plain MLX. `model_file/trellis.py` has the format.
 
 Without its lowest bits, a row's window is the start of the next row's. Those shared bits are a
 state, so Viterbi's algorithm finds the closest windows: it goes back through the rows, noting the
@@ -12,7 +12,7 @@ import functools
 
 import mlx.core as mx
 
-from ..portable.trellis import BAND, WIDEST_WINDOW, window_values
+from ..model_file.trellis import BAND, WIDEST_WINDOW, window_values
 from .rounding import first_columns
 
 

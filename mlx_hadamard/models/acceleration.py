@@ -9,11 +9,11 @@ from mlx.utils import tree_flatten
 
 from .. import kernels
 from ..errors import InputError
-from ..portable.layers import TRANSFORM_TENSORS
+from ..model_file.layers import TRANSFORM_TENSORS
 from .compiling import install_program, interpret_layers
 from .delta_rule import chunk_delta_rules
 from .families import family_of
-from .layers import evaluate_derived_arrays, remember_operands, tune_layers
+from .layers import accelerate_layers, evaluate_derived_arrays, remember_operands
 from .settings import Config, base_config, text_config
 
 _ACTIVATIONS: dict[str, Any] = {
@@ -47,7 +47,7 @@ def accelerate(
             "--gelu mpsgraph is for a model with tanh GELU and a fast path, such as Gemma or "
             "GPT-2. Use --gelu mlx, the default."
         )
-    tune_layers(model, kernels.compute_dtype(main_dtype(model)))
+    accelerate_layers(model, kernels.compute_dtype(main_dtype(model)))
     chunk_delta_rules(model)
     if family and function:
         activation = kernels.Activation(function, family.mlp.gated)

@@ -1,4 +1,4 @@
-"""Loads an adapter that `mlx_lm.lora` wrote. `portable/adapters.py` says whether it fits."""
+"""Loads an adapter that `mlx_lm.lora` wrote. `model_file/adapters.py` says whether it fits."""
 
 import os
 from pathlib import Path
@@ -9,7 +9,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import load_adapters
 
 from ..errors import InputError, some
-from ..portable.adapters import ADAPTER_MARK
+from ..model_file.adapters import ADAPTER_MARK
 
 _SETTINGS, _WEIGHTS = "adapter_config.json", "adapters.safetensors"
 

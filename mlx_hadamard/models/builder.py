@@ -10,11 +10,11 @@ from mlx_lm.models import rope_utils
 
 from .. import compat
 from ..kernels import Activation, Attention, Clamped, Heads, Norm, Projection, Prologue, Routing
-from ..portable.rope import ExactRope
+from ..model_file.corrections.rope import ExactRope
 from ..program import ops
 from ..program.ops import FIRST_RESULT, NONE, STREAM
 from .family import Family, Sublayer, assume, child
-from .layers import TunedExperts, TunedLinear, matrix_of, rotation_of, runs_only
+from .layers import KernelExperts, KernelLinear, matrix_of, rotation_of, runs_only
 from .stacking import Stacks
 
 
@@ -60,7 +60,7 @@ class LayerBuilder:
         )
 
     def stacked(self, modules: list[nn.Module]) -> Projection | None:
-        ours = all(runs_only(module, TunedLinear) for module in modules)
+        ours = all(runs_only(module, KernelLinear) for module in modules)
         return self.stacks.of(modules) if self.stacks and ours else None
 
     def linear(
@@ -130,7 +130,7 @@ class LayerBuilder:
         """Whether `experts` can run those at `path`."""
         module = self.module(path)
         stacks = module.gate_proj, module.up_proj, module.down_proj
-        return self.stacks is not None and all(runs_only(x, TunedExperts) for x in stacks)
+        return self.stacks is not None and all(runs_only(x, KernelExperts) for x in stacks)
 
     def experts(
         self,

@@ -16,14 +16,14 @@ import mlx.nn as nn
 from .. import backends, kernels
 from ..cache import dense
 from ..kernels import Activation, Mask
-from ..portable.attention import Windowed
-from ..portable.layers import combined, extend
-from ..portable.long_rope import RereadsText
+from ..model_file.corrections.attention import Windowed
+from ..model_file.corrections.long_rope import RereadsText
+from ..model_file.layers import combined, extend
 from ..program import interpreter, ops
+from .baseline import Baseline
 from .builder import LayerBuilder
 from .family import Family, Unsupported, assume
 from .layers import evaluate_derived_arrays, is_linear, is_unpatched
-from .snapshot import Snapshot
 from .stacking import Stacks
 
 
@@ -90,19 +90,19 @@ class Compiled:
             self.obstacle = str(error)
         evaluate_derived_arrays(self.program, model)
         self._children, self._call = [*model.values()], _below_program(type(model)).__call__
-        self._snapshot = Snapshot([model.model, *_in_layers(model, self._family).values()])
+        self._baseline = Baseline([model.model, *_in_layers(model, self._family).values()])
 
     def current(self, model: nn.Module, edits: bool = True) -> ops.Program | None:
         """The program of the model as it is now, if it has one."""
-        snapshot, children = self._snapshot, model.values()
+        baseline, children = self._baseline, model.values()
         same = len(children) == len(self._children) and all(
             map(operator.is_, children, self._children)
         )
         same = same and _below_program(type(model)).__call__ is self._call
-        if not (same and snapshot.same_arrays(edits) and snapshot.same_code()):
+        if not (same and baseline.same_arrays(edits) and baseline.same_code()):
             if kernels.transforming():  # the new arrays are traced, and the old may come back
                 return None
-            snapshot.edits.lay_out()
+            baseline.edits.lay_out()
             self._stacks.drop_changed()
             self._compile(model)
         return self.program

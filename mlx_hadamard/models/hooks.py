@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..portable.layers import extend
+from ..model_file.layers import extend
 from .layers import EMBEDDINGS
 
 # Called with the module's own method, then the arguments. Returns what the module should.

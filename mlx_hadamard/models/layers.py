@@ -11,9 +11,9 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.mla import QuantizedMultiLinear
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
-from .. import kernels, portable
+from .. import kernels, model_file
 from ..kernels import Matrix, Rotation, Scheme, affine_matrix
-from ..portable.layers import (
+from ..model_file.layers import (
     HOT_BITS,
     Rotated,
     RoundsInput,
@@ -22,16 +22,16 @@ from ..portable.layers import (
     with_hot_rows,
     with_mean_product,
 )
-from ..portable.trellis_layers import TrellisCoded
+from ..model_file.trellis_layers import TrellisCoded
 from ..quant.codecs.registry import packed_matrix, scheme_of
-from .snapshot import Edits
+from .baseline import Edits
 
 LINEARS = (nn.Linear, nn.QuantizedLinear)
 EMBEDDINGS = (nn.Embedding, nn.QuantizedEmbedding)
 EXPERTS = (SwitchLinear, QuantizedSwitchLinear)
 ROTATABLE = (*LINEARS, *EMBEDDINGS, *EXPERTS)
 # Where the code lies whose result a program knows.
-_OWN_CODE = (*nn.__path__, *mlx_lm.__path__, *portable.__path__, __file__)
+_OWN_CODE = (*nn.__path__, *mlx_lm.__path__, *model_file.__path__, __file__)
 
 
 def _stock_calls() -> tuple[object, ...]:
@@ -79,7 +79,7 @@ class _Remembering(nn.Module):
         return operands
 
 
-class TunedLinear(_Remembering):
+class KernelLinear(_Remembering):
     """Mixin for a linear layer, rotated or not."""
 
     def __call__(self, x: mx.array) -> mx.array:
@@ -95,10 +95,10 @@ class TunedLinear(_Remembering):
         return with_mean_product(self, x, y)
 
 
-class TunedEmbedding(TunedLinear):
+class KernelEmbedding(KernelLinear):
     """Mixin for an embedding, rotated or not."""
 
-    as_linear = TunedLinear.product
+    as_linear = KernelLinear.product
 
     @property
     def dtype(self) -> mx.Dtype:
@@ -112,7 +112,7 @@ class TunedEmbedding(TunedLinear):
         return (rows + self.row_mean if "row_mean" in self else rows).astype(self.dtype)
 
 
-class TunedExperts(_Remembering):
+class KernelExperts(_Remembering):
     """Mixin for a stack of experts, rotated or not."""
 
     def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
@@ -153,17 +153,17 @@ def _underlying(layer: nn.Module) -> type:
     return kind
 
 
-def tune_layers(model: nn.Module, dtype: mx.Dtype) -> None:
-    """Make `model` compute in `dtype` through the kernels. Its matrices stay as they are stored."""
+def accelerate_layers(model: nn.Module, dtype: mx.Dtype) -> None:
+    """Make `model` compute in `dtype` through the kernels. Matrices stay as they are stored."""
     for _, layer in model.named_modules():
         kind = _underlying(layer)  # a subclass may compute something else, so it is left alone
         if kind in LINEARS:
-            extend(layer, TunedLinear)
+            extend(layer, KernelLinear)
         elif kind in EMBEDDINGS:
-            extend(layer, TunedEmbedding)
+            extend(layer, KernelEmbedding)
             layer.dtype_name = str(dtype).rpartition(".")[2]
         elif kind in EXPERTS and getattr(layer, "global_scale", None) is None:
-            extend(layer, TunedExperts)
+            extend(layer, KernelExperts)
         elif kind is QuantizedMultiLinear and kernels.on_cuda():
             extend(layer, _UnpackedHeads)
         if kernels.on_cpu():
@@ -171,7 +171,7 @@ def tune_layers(model: nn.Module, dtype: mx.Dtype) -> None:
 
 
 def adopt_experts(model: nn.Module) -> None:
-    """mlx-vlm has copies of mlx-lm's classes of experts, which `tune_layers` would pass over."""
+    """mlx-vlm has copies of mlx-lm's classes of experts, which would not be accelerated."""
     own = {kind.__name__: kind for kind in EXPERTS}
     for layer in model.modules():
         layer.__class__ = own.get(type(layer).__name__, type(layer))

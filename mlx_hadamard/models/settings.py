@@ -1,8 +1,8 @@
 """Looks things up in a model's config."""
 
-from ..portable.model import CONFIG_KEY, MODEL_TYPE
-from ..portable.stock import Config as Config
-from ..portable.stock import text_config as text_config
+from ..model_file.model import CONFIG_KEY, MODEL_TYPE
+from ..model_file.stock import Config as Config
+from ..model_file.stock import text_config as text_config
 
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
 

@@ -7,8 +7,8 @@ import mlx.nn as nn
 
 from ..kernels import Projection
 from ..quant.codecs.registry import stack
+from .baseline import Baseline
 from .layers import matrix_of, rotation_of
-from .snapshot import Snapshot
 
 
 def _same_rotation(first: nn.Module, other: nn.Module) -> bool:
@@ -37,7 +37,7 @@ def _stacked(layers: list[nn.Module]) -> Projection | None:
 class _Stack(NamedTuple):
     layers: list[nn.Module]
     projection: Projection
-    snapshot: Snapshot
+    baseline: Baseline
 
 
 class Stacks:
@@ -55,8 +55,8 @@ class Stacks:
                 return made.projection
         if self.closed or (projection := _stacked(layers)) is None:
             return None
-        self._made.append(_Stack(layers, projection, Snapshot(layers)))
+        self._made.append(_Stack(layers, projection, Baseline(layers)))
         return projection
 
     def drop_changed(self) -> None:
-        self._made = [made for made in self._made if made.snapshot.same_arrays()]
+        self._made = [made for made in self._made if made.baseline.same_arrays()]

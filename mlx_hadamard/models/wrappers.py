@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ..portable.unwrapping import FLAT_WRAPPERS
+from ..model_file.unwrapping import FLAT_WRAPPERS
 from .settings import Config
 
 
@@ -19,7 +19,7 @@ class Wrapper:
     projectors: str | None
     renames: tuple[tuple[str, str], ...] = ()  # from transformers' names, without their `model.`
     has_head: bool = False  # mlx-vlm wants the head's tensors even if they are the embedding's
-    respelled: Callable[[Config], Config] = dict  # gives the config as mlx-vlm reads it
+    remapped: Callable[[Config], Config] = dict  # gives the config as mlx-vlm reads it
 
     def stored_name(self, name: str) -> str | None:
         """The name in mlx-vlm of a source's tensor, or None if it is in none of the parts."""
@@ -67,7 +67,7 @@ _QWEN3 = Wrapper(
     parts=("vision_tower",),
     projectors=r"vision_tower\.(merger|deepstack_merger_list\.\d+)\.linear_fc2",
     renames=((r"^(language_model\.)?visual\.", "vision_tower."),),
-    respelled=_qwen_config,
+    remapped=_qwen_config,
 )
 _IDEFICS3 = Wrapper(
     parts=("vision_model", "connector"),
@@ -81,9 +81,9 @@ WRAPPERS = {
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"), _QWEN3),
     **dict.fromkeys(
         ("qwen2_vl", "qwen2_5_vl"),
-        replace(_QWEN3, projectors=r"vision_tower\.merger\.mlp\.2", respelled=_qwen2_config),
+        replace(_QWEN3, projectors=r"vision_tower\.merger\.mlp\.2", remapped=_qwen2_config),
     ),
-    "gemma3": replace(_LLAVA, projectors=None, has_head=True, respelled=_gemma3_config),
+    "gemma3": replace(_LLAVA, projectors=None, has_head=True, remapped=_gemma3_config),
     "gemma4": Wrapper(
         parts=("vision_tower", "embed_vision", "audio_tower", "embed_audio"),
         projectors=None,

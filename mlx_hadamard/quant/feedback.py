@@ -24,7 +24,7 @@ from .. import kernels
 from ..kernels import Matrix, Scheme
 from ..ranks import ONE_RANK, Ranks
 from ..rotate.rows import Tensor
-from .codecs.protocol import Columns, Tensors, Use
+from .codecs.protocol import Columns, MatrixInfo, Tensors
 from .codecs.registry import codec_of, stack
 from .factors import Factors, divided
 
@@ -132,14 +132,14 @@ def quantize_each(
     scheme: Scheme,
     dtype: mx.Dtype,
     *,
-    use: Use | None = None,
+    info: MatrixInfo | None = None,
     ranks: Ranks = ONE_RANK,
 ) -> list[Matrix]:
     """Pack matrices of one shape by `scheme`, side by side. The `ranks` share their rows.
 
     The factors must be for the scheme's group size.
     """
-    arranged = [codec_of(scheme).arranged(x, use or Use(x.shape)) for x in weights]
+    arranged = [codec_of(scheme).arranged(x, info or MatrixInfo(x.shape)) for x in weights]
     unit, width = arranged[0].unit, weights[0].shape[1]
     step = max(rows_at_once(width) // unit, 1) * unit
 

@@ -8,7 +8,7 @@ from typing import Any
 from mlx_lm.generate import TextStateMachine, make_text_state_machine
 from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-from ..engine.decoding import Token
+from ..engine.batching import Token
 from ..engine.detokenizer import Detokenizer
 from .bodies import Body, ChatBody
 

@@ -5,7 +5,7 @@ import re
 from functools import partial
 
 from .. import compat
-from ..engine.decoding import Token
+from ..engine.batching import Token
 from ..engine.prompts import Prompts, PromptTooLong
 from ..engine.sampling import Sampling
 from ..engine.scheduler import Request

@@ -9,12 +9,12 @@ import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import BatchKVCache, make_prompt_cache, trim_prompt_cache
 
-import seeded
 from mlx_hadamard import kernels, load
 from mlx_hadamard.backends.cuda import step
 from mlx_hadamard.cache.packed import RotatedKVCache
 from mlx_hadamard.kernels.gpu import cuda
 from mlx_hadamard.models import layers
+from support import seeded
 from support.models import TOKENS, stock
 from support.oracle import distance
 

@@ -4,14 +4,13 @@ import mlx.core as mx
 import pytest
 from mlx_lm.models.cache import make_prompt_cache
 
-import seeded
-import ways
 from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.engine.runner import Runner
-from mlx_hadamard.portable.recurrent import READS_PADDING
+from mlx_hadamard.model_file.corrections.recurrent import READS_PADDING
+from support import seeded, ways
 from support.models import TOKENS
 from support.oracle import assert_close
-from sweep_architectures import small_config
+from support.small_configs import small_config
 
 _CHANGES = {
     "falcon_mamba": dict(model_type="falcon_mamba"),

@@ -13,10 +13,10 @@ from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.models.prism_hadamard_qwen35 import hadamard_rotate
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
-import seeded
 from mlx_hadamard import load, perplexity
 from mlx_hadamard.checkpoint.loading import Checkpoint
-from mlx_hadamard.models.layers import TunedLinear
+from mlx_hadamard.models.layers import KernelLinear
+from support import seeded
 from support.models import TOKENS, cached_logits, stock
 from support.oracle import assert_close, distance, log_softmax, normal
 
@@ -104,7 +104,7 @@ def test_a_hadamard_pack_runs_on_the_kernels_with_mlx_lms_logits(cli, text, tmp_
     folder = write_pack(tmp_path / "pack", schema)
     model, theirs = load(folder)[0], stock(folder)
     layer = model.layers[0].mlp.down_proj
-    assert isinstance(layer, TunedLinear) and layer.block == 512
+    assert isinstance(layer, KernelLinear) and layer.block == 512
     theirs.set_dtype(mx.float32)  # on a CPU it would add up its products in float16
     assert distance(cached_logits(model), theirs(TOKENS)) < 1e-2
     assert perplexity(folder, text, windows=1, context=32, reference=folder).kl == 0

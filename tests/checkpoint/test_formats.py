@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from mlx_hadamard import InputError, kernels, load
-from mlx_hadamard.portable.model import FORMAT_VERSION
-from support import mended
+from mlx_hadamard.model_file.model import FORMAT_VERSION
 from support.models import TOKENS, cached_logits, edited, stock
 from support.oracle import assert_close
+from support.shims import mended
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 DOWN = "model.layers.0.mlp.down_proj"

@@ -11,11 +11,11 @@ from mlx_lm.models.cache import (
     trim_prompt_cache,
 )
 
-import ways
 from mlx_hadamard import load
-from seeded_sources import TOKENS, long_rope
+from support import ways
 from support.models import stock
 from support.oracle import assert_close, distance
+from support.recorded.sources import TOKENS, long_rope
 
 TOKENS = mx.array(TOKENS)
 LIMIT = 16

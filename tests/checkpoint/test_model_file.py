@@ -7,7 +7,7 @@ import types
 
 import pytest
 
-from mlx_hadamard.conversion.write.model_file import MODEL_FILE, model_file_source
+from mlx_hadamard.conversion.write.model_code import MODEL_FILE, model_file_source
 from support.models import config_of
 
 

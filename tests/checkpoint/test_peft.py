@@ -1,4 +1,4 @@
-"""PEFT adapters, against what PEFT gave for them when `check_peft.py --record` ran."""
+"""PEFT adapters, against what PEFT gave for them when `checks/adapters.py --record` ran."""
 
 import functools
 import json
@@ -9,14 +9,14 @@ import mlx_lm
 import numpy as np
 import pytest
 
-import seeded
 from mlx_hadamard import InputError, convert, kernels, load
 from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.checkpoint.peft import algebra
 from mlx_hadamard.checkpoint.vision import load_with_tower
-from seeded_adapters import RECORD, values, write_adapter, write_base
-from seeded_sources import TOKENS, log_probabilities
+from support import seeded
 from support.models import config_of, edited, stock, weights_of
+from support.recorded.adapters import RECORD, values, write_adapter, write_base
+from support.recorded.sources import TOKENS, log_probabilities
 
 CASES = json.loads(RECORD.read_text())
 QUICK = dict(effort="fast", calibration_tokens=16, quantize=False)

@@ -10,20 +10,20 @@ import numpy as np
 import pytest
 from transformers import Qwen2_5_VLConfig
 
-import seeded_sources
-import ways
 from mlx_hadamard import InputError, convert, load
 from mlx_hadamard.checkpoint.config import read_config
 from mlx_hadamard.checkpoint.huggingface.settings import for_mlx_lm
 from mlx_hadamard.checkpoint.huggingface.unsupported import check_settings
 from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.conversion.calibrate import layerwise
+from mlx_hadamard.model_file.corrections.table import corrected
 from mlx_hadamard.models.settings import context_limit
 from mlx_hadamard.models.wrappers import WRAPPERS
-from mlx_hadamard.portable.corrections import corrected
-from seeded_sources import SOURCES, log_probabilities
+from support import ways
 from support.models import config_of, edited, stock, weights_of
 from support.oracle import assert_close, distance
+from support.recorded import sources as seeded_sources
+from support.recorded.sources import SOURCES, log_probabilities
 
 RECORDED = json.loads(seeded_sources.RECORD.read_text())
 TOKENS = mx.array(seeded_sources.TOKENS)
@@ -198,7 +198,7 @@ def test_transformers_reads_a_scaled_rope_in_the_layout_for_mlx_vlm():
     rope = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=32)
     inner = dict(max_position_embeddings=128, rope_parameters=rope | {"mrope_section": [4, 2, 2]})
     config = for_mlx_lm(dict(model_type="qwen2_5_vl", text_config=inner, vision_config={}))
-    read = Qwen2_5_VLConfig.from_dict(WRAPPERS["qwen2_5_vl"].respelled(config)).text_config
+    read = Qwen2_5_VLConfig.from_dict(WRAPPERS["qwen2_5_vl"].remapped(config)).text_config
     assert read.rope_parameters.items() >= rope.items() and read.max_position_embeddings == 128
 
 

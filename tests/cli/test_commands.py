@@ -8,8 +8,9 @@ import pytest
 
 from mlx_hadamard import kernels, perplexity
 from mlx_hadamard.cli import commands, console
+from mlx_hadamard.doctor import installation
 from mlx_hadamard.engine import generation
-from mlx_hadamard.kernels import installation, reference
+from mlx_hadamard.kernels import reference
 from support.models import config_of, edited
 
 QUICK = "--effort", "fast", "--calibration-tokens", 16
@@ -123,7 +124,7 @@ def test_a_log_gets_the_time_left(capsys, monkeypatch):
     assert capsys.readouterr().err == "Solving\nSolving: 25%, 0:01:00 left\n"
 
 
-@pytest.mark.skipif(kernels.backend() is None, reason="this device has no tuned kernels")
+@pytest.mark.skipif(kernels.backend() is None, reason="this device has no fast kernels")
 def test_doctor_times_the_kernels_and_finds_a_wrong_one(cli, monkeypatch):
     monkeypatch.setattr(installation, "problems", list)
     status, output, _ = cli("doctor", "--json")

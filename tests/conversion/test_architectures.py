@@ -7,11 +7,11 @@ import mlx.nn as nn
 import pytest
 from mlx.utils import tree_flatten
 
-import seeded
 from mlx_hadamard import InputError, convert, load
 from mlx_hadamard.checkpoint.building import dense_weights, empty_model
 from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.models.families import FAMILIES
+from support import seeded
 from support.models import (
     TEXT,
     TOKENS,

@@ -7,8 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from mlx_hadamard import InputError, convert, progress
-from mlx_hadamard.conversion import resources
-from mlx_hadamard.conversion.forecast import estimate
+from mlx_hadamard.conversion.forecast import estimate, resources
 from mlx_hadamard.progress import Countdown, Expected
 from support.models import weights_of
 

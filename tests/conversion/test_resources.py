@@ -7,8 +7,8 @@ import mlx.core as mx
 import pytest
 
 from mlx_hadamard import InputError, convert, kernels, load
-from mlx_hadamard.conversion import resources
 from mlx_hadamard.conversion.calibrate import sampling
+from mlx_hadamard.conversion.forecast import resources
 from mlx_hadamard.conversion.notes import Notes
 from mlx_hadamard.conversion.source.opening import open_source
 from mlx_hadamard.kernels import device

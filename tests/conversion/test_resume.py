@@ -182,7 +182,7 @@ def test_the_shards_keep_every_tensor_aligned(tmp_path):
         "c": mx.ones(1, mx.float16),
         "d": mx.array(7),
     }
-    mx.save_safetensors(str(tmp_path / "part"), tensors, {"facts": ""})
+    mx.save_safetensors(str(tmp_path / "part"), tensors, {"metadata": ""})
     shards.write_shards(tmp_path, shards.Contents(stages=[tmp_path / "part.safetensors"]), 8)
     header, start = shards.read_header(tmp_path / "model.safetensors")
     for name, x in mx.load(str(tmp_path / "model.safetensors")).items():

@@ -7,13 +7,13 @@ import mlx.core as mx
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-import seeded
 from mlx_hadamard.checkpoint.loading import Checkpoint
-from mlx_hadamard.engine.decoding import Token
+from mlx_hadamard.engine.batching import Token
 from mlx_hadamard.engine.detokenizer import Detokenizer
 from mlx_hadamard.engine.sampling import Choice, Sampler
 from mlx_hadamard.evaluate.report import make_report
 from mlx_hadamard.progress import silent
+from support import seeded
 from support.models import edited
 from support.serving import serving
 

@@ -6,7 +6,7 @@ import pytest
 from mlx_lm.models.cache import ArraysCache, KVCache, RotatingKVCache
 
 from mlx_hadamard.checkpoint.loading import Checkpoint
-from mlx_hadamard.engine import decoding
+from mlx_hadamard.engine import batching
 from mlx_hadamard.engine.generation import Generator, Sampling
 from mlx_hadamard.engine.prompt_cache import PromptCache
 from mlx_hadamard.engine.scheduler import Request, Scheduler
@@ -88,7 +88,7 @@ def test_texts_take_turns_where_the_model_cannot_batch(source, monkeypatch, kind
 
 
 def test_a_long_text_does_not_pad_many_short_ones(source, monkeypatch):
-    monkeypatch.setattr(decoding, "_FREE_PADDING", 0)
+    monkeypatch.setattr(batching, "_FREE_PADDING", 0)
     scheduler, _ = scheduled(source("qwen2"))
     asked = [Asked(scheduler, TOKENS[n : n + size], 8) for n, size in enumerate([100, 2, 2, 2])]
     assert drain(scheduler) == 2
@@ -184,7 +184,7 @@ def test_an_error_ends_at_most_its_batch(source, monkeypatch, method, failed):
     for _ in range(2):
         scheduler.step()
     with monkeypatch.context() as patch:
-        patch.setattr(decoding.Batch, method, fail)
+        patch.setattr(batching.Batch, method, fail)
         scheduler.step()
     drain(scheduler)
     assert [len(each.failures) for each in asked] == [*failed, 0]

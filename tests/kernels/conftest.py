@@ -3,12 +3,12 @@ import sys
 import mlx.core as mx
 import pytest
 
-import support.nvrtc
+import support.shims.nvrtc
 from mlx_hadamard import kernels
 from mlx_hadamard.kernels import reference, selfcheck
 from mlx_hadamard.kernels.gpu import backend as gpu
 from mlx_hadamard.kernels.gpu import nvrtc
-from support import metal_shim
+from support.shims import metal_shim
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def backend(request, monkeypatch):
     if request.param == "metal":
         yield Strict(request.getfixturevalue("shimmed_metal"))
     elif request.param == "tuned":
-        yield Strict(kernels.backend() or pytest.skip("this device has no tuned kernels"))
+        yield Strict(kernels.backend() or pytest.skip("this device has no fast kernels"))
     else:
         kernels.backend()  # for its BLAS
         yield reference
@@ -49,6 +49,6 @@ def cuda_compiler(monkeypatch, tmp_path):
         pytest.skip("NVRTC needs Linux")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     if not kernels.on_cuda():
-        monkeypatch.setattr(nvrtc, "_library", support.nvrtc.library)
+        monkeypatch.setattr(nvrtc, "_library", support.shims.nvrtc.library)
         monkeypatch.setattr(nvrtc, "architecture", lambda: 90)
     return nvrtc

@@ -10,9 +10,9 @@ import pytest
 from mlx_hadamard import InputError, kernels, load
 from mlx_hadamard.kernels import mpsgraph, selfcheck
 from mlx_hadamard.kernels.cpu.buffers import address
-from support import fake_mpsgraph as fake
 from support.models import TOKENS, cached_logits
 from support.oracle import FUNCTIONS, assert_close, normal, wide
+from support.shims import fake_mpsgraph as fake
 
 
 @pytest.fixture(params=["numpy", "apple"])

@@ -9,7 +9,7 @@ from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
 
 from mlx_hadamard import compat, load
 from mlx_hadamard.checkpoint.loading import Checkpoint
-from mlx_hadamard.models import snapshot
+from mlx_hadamard.models import baseline
 from mlx_hadamard.models.compiling import program_of
 from support.models import TOKENS, cached_logits, stock
 from support.oracle import assert_close, distance
@@ -88,7 +88,7 @@ def test_each_of_several_edits_through_one_reference_counts_and_only_in_that_cop
 def test_a_decoding_step_does_not_search_the_layers(source, monkeypatch):
     model, searched = load(source())[0], []
     model(FEW, cache=(cache := make_prompt_cache(model)))
-    monkeypatch.setattr(snapshot.Edits, "happened", lambda self: searched.append(self))
+    monkeypatch.setattr(baseline.Edits, "happened", lambda self: searched.append(self))
     model(FEW[:, :1], cache=cache)
     assert len(searched) == 2  # the embedding's own few arrays, at each end
 

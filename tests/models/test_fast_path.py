@@ -7,11 +7,11 @@ import mlx_lm
 import pytest
 from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
 
-import seeded
 from mlx_hadamard import kernels, load
 from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.kernels import selfcheck
 from mlx_hadamard.models.compiling import program_of
+from support import seeded
 from support.models import TOKENS, cached_logits, stock
 from support.oracle import assert_close, distance
 

@@ -3,7 +3,7 @@ import mlx.nn as nn
 import pytest
 
 from mlx_hadamard.checkpoint.loading import Checkpoint
-from mlx_hadamard.conversion.source.survey import survey
+from mlx_hadamard.conversion.source.trace import trace
 from mlx_hadamard.models.hooks import hooked
 from support.models import TOKENS
 
@@ -19,4 +19,4 @@ def test_hooks_end_with_their_statement_even_after_an_error():
 def test_a_model_is_the_same_after_its_survey(source):
     model = Checkpoint.open(source("mixtral")).plain_model()
     before = model(TOKENS)
-    assert survey(model) == survey(model) and mx.array_equal(model(TOKENS), before)
+    assert trace(model) == trace(model) and mx.array_equal(model(TOKENS), before)

@@ -10,9 +10,9 @@ import mlx_lm.fuse
 import pytest
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
-import seeded
 from mlx_hadamard import load
 from mlx_hadamard.checkpoint.loading import Checkpoint
+from support import seeded
 from support.adapters import write_adapter
 from support.models import TOKENS, cached_logits, stock
 from support.oracle import assert_close, distance

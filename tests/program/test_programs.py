@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 from mlx_lm.models.cache import KVCache, make_prompt_cache
 
-import seeded
 from mlx_hadamard import backends, kernels, load
 from mlx_hadamard.backends import graphs
 from mlx_hadamard.cache.packed import RotatedKVCache
 from mlx_hadamard.models.compiling import program_of
 from mlx_hadamard.program import interpreter
-from seeded_sources import LONG_TOKENS, PROGRAMS_RECORD, log_probabilities
+from support import seeded
 from support.oracle import assert_close
+from support.recorded.sources import LONG_TOKENS, PROGRAMS_RECORD, log_probabilities
 
 RECORDED = json.loads(PROGRAMS_RECORD.read_text())
 TOKENS = mx.array(LONG_TOKENS)

@@ -5,7 +5,7 @@ import pytest
 from mlx_hadamard.kernels import Scheme, dequantize
 from mlx_hadamard.quant import feedback
 from mlx_hadamard.quant.codecs.packing import pack_bits
-from mlx_hadamard.quant.codecs.protocol import Use
+from mlx_hadamard.quant.codecs.protocol import MatrixInfo
 from mlx_hadamard.quant.codecs.registry import codec_of
 from mlx_hadamard.quant.factors import factorize
 from mlx_hadamard.quant.feedback import quantize, quantize_each
@@ -105,13 +105,13 @@ def test_slices_of_a_tall_matrix_give_the_same_codes(monkeypatch):
 
 @pytest.mark.parametrize("asked", [Scheme(3, 64), SCHEMES[-2], Scheme(3, 32, "trellis")], ids=str)
 def test_matrices_side_by_side_get_the_codes_that_each_gets_alone(asked):
-    use, size = Use((100, 128), effort="fast"), asked.group_size
+    use, size = MatrixInfo((100, 128), effort="fast"), asked.group_size
     scheme, weights = codec_of(asked).fitted(use), list(normal(3, 100, 128))
     first, last = (x.T @ x for x in (correlated(300, 128), correlated(200, 128)[:, ::-1]))
     hessians = mx.stack([first, mx.zeros_like(first), last])
-    together = quantize_each(weights, factorize(hessians, size), scheme, mx.float16, use=use)
+    together = quantize_each(weights, factorize(hessians, size), scheme, mx.float16, info=use)
     for weight, hessian, found in zip(weights, hessians, together, strict=True):
-        alone = quantize(weight, factorize(hessian, size), scheme, mx.float16, use=use)
+        alone = quantize(weight, factorize(hessian, size), scheme, mx.float16, info=use)
         assert (dequantize(found, mx.float32) == dequantize(alone, mx.float32)).mean() > 0.9
 
 

@@ -5,7 +5,7 @@ import pytest
 from mlx_hadamard import kernels
 from mlx_hadamard.kernels import Scheme
 from mlx_hadamard.quant import feedback
-from mlx_hadamard.quant.codecs.protocol import Use
+from mlx_hadamard.quant.codecs.protocol import MatrixInfo
 from mlx_hadamard.quant.codecs.registry import codec_of, stack
 from mlx_hadamard.quant.factors import factorize
 from mlx_hadamard.quant.feedback import quantize
@@ -14,9 +14,9 @@ from support.oracle import assert_close, distance, normal, wide
 
 
 def solved(weight, bits=3, factor=None, **known):
-    use = Use(weight.shape, **{"effort": "fast"} | known)
+    use = MatrixInfo(weight.shape, **{"effort": "fast"} | known)
     scheme = codec_of(Scheme(bits, 32, "trellis")).fitted(use)
-    return quantize(weight, factor, scheme, mx.float16, use=use)
+    return quantize(weight, factor, scheme, mx.float16, info=use)
 
 
 @pytest.mark.parametrize(("bits", "most"), [(2, 1.24), (3, 1.27), (4, 1.34), (6, 1.55)])

@@ -18,10 +18,10 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 import mlx_hadamard
 from mlx_hadamard.checkpoint.loading import Checkpoint
-from mlx_hadamard.engine.decoding import Batch
+from mlx_hadamard.engine.batching import Batch
 from mlx_hadamard.server import listening, routes
 from mlx_hadamard.text.chat import render
-from stress_server import CHAT, TEXT, client_of, odd_requests, status_of
+from support.clients import CHAT, TEXT, client_of, odd_requests, status_of
 from support.models import cached_logits, edited, stock
 from support.oracle import log_softmax
 from support.serving import serving

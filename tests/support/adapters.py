@@ -5,7 +5,7 @@ from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from mlx_hadamard.checkpoint.loading import Checkpoint
-from mlx_hadamard.portable.adapters import guarded
+from mlx_hadamard.model_file.adapters import guarded
 from support.models import TOKENS
 from support.oracle import normal
 

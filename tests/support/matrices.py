@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_hadamard.kernels import Matrix, TrellisScheme, affine_matrix
-from mlx_hadamard.portable.trellis import Run, TrellisLayout
+from mlx_hadamard.model_file.trellis import Run, TrellisLayout
 from support.oracle import normal
 
 LOW, HIGH = (Run(1, 2, 10), Run(2, 7, 13)), (Run(1, 11, 16), Run(1, 16, 16), Run(1, 5, 12))

@@ -11,7 +11,7 @@ from mlx_hadamard.cli import console
 from mlx_hadamard.cli.arguments import parse
 from mlx_hadamard.engine.scheduler import Scheduler
 from mlx_hadamard.server import listening
-from stress_server import client_of
+from support.clients import client_of
 
 
 def _ctrl_c():

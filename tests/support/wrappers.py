@@ -1,10 +1,10 @@
-"""Seeded vision models, from the layouts that `scripts/check_vision.py --record` saved."""
+"""Seeded vision models, from the layouts that `checks/vision.py --record` saved."""
 
 import copy
 import json
 
-import seeded_wrappers
-from seeded_wrappers import END, IMAGE, SIDE, START
+from support.recorded import wrappers as seeded_wrappers
+from support.recorded.wrappers import END, IMAGE, SIDE, START
 
 RECORD = json.loads(seeded_wrappers.RECORD.read_text())
 _TEMPLATE = (

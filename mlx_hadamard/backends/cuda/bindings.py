@@ -13,7 +13,7 @@ import mlx.core as mx
 
 from ...cache import dense
 from ...cache.packed import RotatedKVCache
-from ...kernels.gpu.attend import Access
+from ...kernels.gpu.attend import CacheAccess
 from ...kernels.gpu.launches import packed_inputs
 from ...kernels.operands import MOST_PRECISE, STEP, Attention, CachedTokens, affine_matrix
 from ...program.interpreter import LayerCall
@@ -21,19 +21,19 @@ from .instructions import Form
 from .megakernel import Shape
 
 Arrays = Iterator[mx.array]
-_access = functools.cache(Access)
+_access = functools.cache(CacheAccess)
 
 
 def _packs_now(cache: Any) -> bool:
     """Whether this step's kernel is to pack the oldest precise tokens."""
-    keys = cache.settled[0]
+    keys = cache.stored[0]
     due = cache.offset + 1 - keys.length == MOST_PRECISE
     return due and keys.length < keys.packed.weight.shape[2] and cache.owns_buffers()
 
 
-def _packed_access(call: LayerCall, attention: Attention, x: Form) -> Access | None:
+def _packed_access(call: LayerCall, attention: Attention, x: Form) -> CacheAccess | None:
     cache = call.cache
-    if not (sides := cache.settled) or not sides[0].length or call.mask is not None:
+    if not (sides := cache.stored) or not sides[0].length or call.mask is not None:
         return None
     (keys, values), (batch, heads, _, size) = sides, sides[0].precise.shape
     if (batch, heads, size) != (x.shape[0], attention.heads.keys, attention.heads.size):
@@ -45,7 +45,7 @@ def _packed_access(call: LayerCall, attention: Attention, x: Form) -> Access | N
     return _access(False, False, call.query_scale is not None, renewed, packing)
 
 
-def access_of(call: LayerCall, attention: Attention, x: Form) -> Access | None:
+def access_of(call: LayerCall, attention: Attention, x: Form) -> CacheAccess | None:
     """None if the kernel cannot serve this cache or this mask."""
     cache, mask, heads = (call.kv_source or call).cache, call.mask, attention.heads
     if not dense.has_slots(cache):
@@ -97,7 +97,7 @@ class Bindings:
             self.shapes.append(offset.shape)
         self.scalars += written, length, capacity, offset if isinstance(offset, int) else 0, stride
 
-    def dense(self, call: LayerCall, access: Access) -> None:
+    def dense(self, call: LayerCall, access: CacheAccess) -> None:
         cache, per_row = call.cache, access.offset_per_row
         offset = copy.copy(cache.offset) if per_row else cache.offset  # `+=` may change the array
         written, length = dense.reserve(cache, access.renewed)
@@ -121,7 +121,7 @@ class Bindings:
 
         self._endings.append(end)
 
-    def shared(self, call: LayerCall, access: Access, source: LayerCall) -> None:
+    def shared(self, call: LayerCall, access: CacheAccess, source: LayerCall) -> None:
         """The megakernel itself passes on the keys and values."""
 
         def end(made: Arrays, _: Arrays) -> None:
@@ -131,10 +131,10 @@ class Bindings:
         if access.offset_per_row:
             self._endings.append(end)
 
-    def packed(self, call: LayerCall, access: Access) -> None:
+    def packed(self, call: LayerCall, access: CacheAccess) -> None:
         """New arrays cost MLX more than the step does, so most steps append to earlier ones."""
         cache = call.cache
-        sides = cache.sides if access.renewed else cache.settled
+        sides = cache.sides if access.renewed else cache.stored
         precise = [side.precise for side in sides] if access.renewed else cache.own_room()
         (batch, heads, capacity, size), far = precise[0].shape, sides[0].length
         near, packing = cache.offset - far, STEP * (access.renewed and _packs_now(cache))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from ...kernels.gpu import checked, token_ops
-from ...kernels.gpu.attend import Access, attend_new, example
+from ...kernels.gpu.attend import CacheAccess, attend_new, example
 from ...kernels.gpu.jit import MEGAKERNEL_THREADS, Launch
 from ...kernels.selfcheck import noise
 from ...program import ops
@@ -80,7 +80,7 @@ class _Emitter:
         return values[-1]
 
 
-def attending(layer: ops.Layer, form: Form, access: Access, whole: bool) -> Lowered | None:
+def attending(layer: ops.Layer, form: Form, access: CacheAccess, whole: bool) -> Lowered | None:
     """The `whole` layer, or only its attention, from q, k and v."""
     assert isinstance(layer.mixer, ops.Attend)
     attention, emitter = layer.mixer.attention, _Emitter()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from ...kernels.gpu.attend import Access
+from ...kernels.gpu.attend import CacheAccess
 from ...kernels.selfcheck import noise, trusted
 from ...program import ops
 from ...program.interpreter import LayerCall, after_mixer, before_mixer
@@ -24,7 +24,7 @@ _MOST_LAYERS = MOST_PARAMETERS // 64
 
 class _Ready(NamedTuple):
     call: LayerCall
-    access: Access | None  # None for a recurrent layer
+    access: CacheAccess | None  # None for a recurrent layer
     lowered: Lowered
 
 

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 
+from ...model_file.corrections.rope import rope_of_layer
 from ...models.settings import Config
-from ...portable.rope import rope_of_layer
-from .respelling import full_attention_interval
+from .remapping import full_attention_interval
 
 
 def _other_than(key: str, computed: object) -> Callable[[Config], bool]:

@@ -5,11 +5,11 @@ import re
 from typing import Any
 
 from ...errors import InputError, first_line, some
+from ...model_file.model import CONFIG_KEY, MODEL_TYPE
+from ...model_file.stock import architecture, language_kind
 from ...models.settings import Config, base_config, text_config
-from ...portable.model import CONFIG_KEY, MODEL_TYPE
-from ...portable.stock import architecture, language_kind
 from .classes import as_transformers_reads, default_config, language_class, own_fields
-from .respelling import respelled
+from .remapping import remapped
 from .rope_keys import completed_rope, older_rope_keys, without_repeated_scaling
 
 _TYPE_ALIASES = {"qwen3_5_text": "qwen3_5", "qwen3_5_moe_text": "qwen3_5_moe"}
@@ -79,7 +79,7 @@ def for_mlx_lm(stated: Config) -> Config:
     if settings.get("model_type") == "ministral":  # Mistral with a window in some of its layers
         settings["model_type"] = "mistral"
     if config_class is not None:
-        settings = respelled(settings)
+        settings = remapped(settings)
     if config.get("text_config"):
         config = config | {"text_config": settings}
         if config["model_type"] in ("gemma3", "gemma4", "gemma4_unified"):  # read only out here

@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
+from ...model_file.corrections.heads import ALWAYS_TIED
+from ...model_file.stock import language_kind
 from ...models.settings import Config, base_config, text_config
-from ...portable.heads import ALWAYS_TIED
-from ...portable.stock import language_kind
 from ..headers import same_tensor, stored_tensors
 from .classes import default_config, language_class
 

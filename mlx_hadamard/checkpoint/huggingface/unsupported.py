@@ -7,12 +7,12 @@ import sys
 from typing import Any
 
 from ...errors import InputError
+from ...model_file.corrections import attention
+from ...model_file.corrections.feed_forward import ACTIVATION_FUNCTIONS, activation_key
+from ...model_file.corrections.heads import ALWAYS_TIED
+from ...model_file.corrections.rope import ROPE_TYPES, WITH_ROPE_INTERLEAVE, rope_of_layer
+from ...model_file.stock import architecture, language_kind
 from ...models.settings import Config, base_config, text_config
-from ...portable import attention
-from ...portable.feed_forward import ACTIVATION_FUNCTIONS, activation_key
-from ...portable.heads import ALWAYS_TIED
-from ...portable.rope import ROPE_TYPES, WITH_ROPE_INTERLEAVE, rope_of_layer
-from ...portable.stock import architecture, language_kind
 from .classes import default_config, language_class, own_fields
 from .differences import differing_keys
 from .ties import FLAG

@@ -1,4 +1,4 @@
 """Internal. Merges a PEFT adapter into the tensors of its base model, as they are read.
 
-The result is the model that PEFT runs. `scripts/check_peft.py` compares the two.
+The result is the model that PEFT runs. `python -m scripts.checks.adapters` compares the two.
 """

@@ -10,8 +10,8 @@ from collections import defaultdict
 import mlx.core as mx
 
 from ...errors import InputError, first_line, some
+from ...model_file.model import CONFIG_KEY
 from ...models.settings import Config, text_config
-from ...portable.model import CONFIG_KEY
 from ..files import ADAPTER_WEIGHTS, read_tensors
 from ..huggingface.ties import FLAG, head_and_embedding, with_setting
 from .algebra import merged_dtype, plus_product, with_magnitudes

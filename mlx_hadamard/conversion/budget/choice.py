@@ -8,9 +8,9 @@ import numpy as np
 from ...errors import InputError
 from ...quant.allocation import choose
 from ...quant.codecs.registry import codec_of
+from ..forecast.size_plan import SizePlan, copied_layers, extra_bytes, size_plan
 from ..job import Job
-from ..outline import Outline, copied_layers, extra_bytes, outline
-from ..solve.plan import Allotment
+from ..solve.plan import Allocation
 from .costs import Costs, Unit
 
 _DOUBT = 0.6  # the log of the largest factor by which a cost is tempered
@@ -59,12 +59,12 @@ def _refuse_below(job: Job, least_bytes: int) -> None:
     raise InputError(f"{pinned} model cannot be made smaller than {least}.")
 
 
-def reach(job: Job, found: Outline) -> tuple[int, int]:
+def reach(job: Job, found: SizePlan) -> tuple[int, int]:
     """The least and the most bytes that a budget can give the quantized layers."""
     assert job.target.scheme is not None
     codec, least, most = codec_of(job.target.scheme), 0, 0
     for path, scheme in found.schemes.items():
-        alternatives = {} if job.target.pinned(path) else codec.alternatives(found.uses[path])
+        alternatives = {} if job.target.pinned(path) else codec.alternatives(found.infos[path])
         schemes = [s for each in alternatives.values() for s in each] or [scheme]
         sizes = [_times_counted(job, path) * found.layer_bytes(path, s) for s in schemes]
         least, most = least + min(sizes), most + max(sizes)
@@ -73,7 +73,7 @@ def reach(job: Job, found: Outline) -> tuple[int, int]:
 
 def check_budget(job: Job) -> None:
     """Refuse before any work a budget that the tensors alone would exceed."""
-    found = outline(job)
+    found = size_plan(job)
     if not found.schemes:
         raise InputError(_NOTHING_TO_CHOOSE)
     _refuse_below(job, reach(job, found)[0] + sum(found.others.values()))
@@ -81,20 +81,20 @@ def check_budget(job: Job) -> None:
 
 def _without_pinned(costs: Costs, job: Job) -> Costs:
     """The layers of `--layer-bits` leave their units, and count among the other bytes."""
-    found, units, other_bytes = outline(job), [], costs.other_bytes
+    found, units, other_bytes = size_plan(job), [], costs.other_bytes
     for unit in costs.units:
         pinned = [path for path in unit.paths if job.target.pinned(path)]
         other_bytes += sum(_times_counted(job, path) * found.layer_bytes(path) for path in pinned)
         if free := tuple(path for path in unit.paths if path not in pinned):
             options = {}
-            for allotment, (size, cost) in unit.options.items():
-                left = size - sum(found.layer_bytes(path, allotment.scheme) for path in pinned)
-                options[allotment] = left, cost * left / size
+            for allocation, (size, cost) in unit.options.items():
+                left = size - sum(found.layer_bytes(path, allocation.scheme) for path in pinned)
+                options[allocation] = left, cost * left / size
             units.append(replace(unit, paths=free, options=options))
     return Costs(units, other_bytes)
 
 
-def choose_allotments(costs: Costs, job: Job) -> dict[str, Allotment]:
+def choose_allocations(costs: Costs, job: Job) -> dict[str, Allocation]:
     """For each layer that can be quantized, unless `--layer-bits` names it."""
     if not costs.units:
         raise InputError(_NOTHING_TO_CHOOSE)

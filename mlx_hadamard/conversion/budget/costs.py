@@ -17,7 +17,7 @@ import numpy as np
 from ... import kernels
 from ...checkpoint.headers import header_bytes_at_most
 from ...kernels import Scheme
-from ...quant.codecs.protocol import Use
+from ...quant.codecs.protocol import MatrixInfo
 from ...quant.codecs.registry import codec_of, scheme_from
 from ...quant.factors import Factors, factorize
 from ...quant.feedback import quantize
@@ -31,8 +31,8 @@ from ..rotation.groups import Group
 from ..rotation.stage import rotate_stage
 from ..solve.groups import stored
 from ..solve.hot import hot_bytes, remaining_errors
-from ..solve.plan import Allotment, matrices
-from ..solve.uses import use_of
+from ..solve.matrix_info import matrix_info
+from ..solve.plan import Allocation, matrices
 
 _SAMPLED_ROWS = 64
 _CAPPED_SHARE = 0.001  # of the tokens
@@ -41,10 +41,10 @@ _FILE_BYTES = 48  # of a shard's header, besides its tensors
 
 @dataclass(frozen=True)
 class Unit:
-    """Layers that share a scheme, and the bytes and the KL that each allotment would cost."""
+    """Layers that share a scheme, and the bytes and the KL that each allocation would cost."""
 
     paths: tuple[str, ...]
-    options: dict[Allotment, tuple[int, float]]
+    options: dict[Allocation, tuple[int, float]]
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Costs:
     @classmethod
     def from_plain(cls, plain: Any) -> "Costs":
         units = [
-            Unit(tuple(paths), {Allotment(scheme_from(s), hot): tuple(c) for s, hot, c in options})
+            Unit(tuple(paths), {Allocation(scheme_from(s), hot): tuple(c) for s, hot, c in options})
             for paths, options in plain[0]
         ]
         return cls(units, plain[1])
@@ -79,34 +79,36 @@ def _capped_mean(by_token: Any) -> float:
     return float(np.minimum(by_token, np.quantile(by_token, 1 - _CAPPED_SHARE)).mean())
 
 
-def _cost(path: str, use: Use, error: mx.array, x: mx.array | None, found: Sensitivity) -> float:
+def _cost(
+    path: str, info: MatrixInfo, error: mx.array, x: mx.array | None, found: Sensitivity
+) -> float:
     """The KL of an `error` in some of the rows, times the energy of all of them. `x` is inputs."""
-    size = math.prod(use.shape)
+    size = math.prod(info.shape)
     if not found.outputs:
         return _energy(error) * size
-    cost = _capped_mean(found.lookups.get(path, 0)) * _energy(error) / use.shape[-2]
+    cost = _capped_mean(found.lookups.get(path, 0)) * _energy(error) / info.shape[-2]
     if x is not None and path in found.outputs:
         squares, prices = np.array(mx.square(x @ error.T).sum(axis=1)), found.outputs[path]
-        experts = math.prod(use.shape[:-2])
+        experts = math.prod(info.shape[:-2])
         paired = (
             prices[: len(squares)]
             if experts == 1 and len(prices) >= len(squares)
             else prices.mean()
         )
         cost += _capped_mean(paired * squares) / experts
-    assert use.energies is not None
-    return float(cost * use.energies.mean() * size / 2)
+    assert info.energies is not None
+    return float(cost * info.energies.mean() * size / 2)
 
 
-def _with_energies(use: Use, weight: Rows) -> Use:
-    return replace(use, energies=row_energies(weight).reshape(-1, use.shape[-2]).mean(axis=0))
+def _with_energies(info: MatrixInfo, weight: Rows) -> MatrixInfo:
+    return replace(info, energies=row_energies(weight).reshape(-1, info.shape[-2]).mean(axis=0))
 
 
 def _units(stage: Stage, group: Group, found: Sensitivity, job: Job) -> Iterator[Unit]:
     assert job.target.scheme is not None
     codec, hessian = codec_of(job.target.scheme), group.hessian()
     weights = {path: rows_of(stage.weights[f"{path}.weight"]) for path in group.paths}
-    uses = {p: _with_energies(use_of(stage, p, job, found), w) for p, w in weights.items()}
+    infos = {p: _with_energies(matrix_info(stage, p, job, found), w) for p, w in weights.items()}
     x = group.sample() if group.statistics else None
 
     @functools.lru_cache(maxsize=1)
@@ -118,17 +120,17 @@ def _units(stage: Stage, group: Group, found: Sensitivity, job: Job) -> Iterator
         sample = weight[:: max(len(weight) // _SAMPLED_ROWS, 1)][:_SAMPLED_ROWS]
         packed = quantize(sample, factor(tried.group_size), tried, job.dtype)
         error = sample - kernels.dequantize(packed, mx.float32)
-        return _cost(path, uses[path], error, x, found) / _energy(sample)
+        return _cost(path, infos[path], error, x, found) / _energy(sample)
 
-    for paths in zip(group.paths) if codec.weighs_rows else [group.paths]:
+    for paths in zip(group.paths) if codec.capabilities.mixes_rates else [group.paths]:
         options = {}
-        for tried, others in codec.alternatives(uses[paths[0]]).items():
+        for tried, others in codec.alternatives(infos[paths[0]]).items():
             cost = sum(cost_of(path, tried) for path in paths)
             for scheme, relative in others.items():
-                size = sum(codec_of(scheme).stored_bytes(uses[p].shape, job.dtype) for p in paths)
-                options[Allotment(scheme)] = size, cost * relative
+                size = sum(codec_of(scheme).stored_bytes(infos[p].shape, job.dtype) for p in paths)
+                options[Allocation(scheme)] = size, cost * relative
         unit = Unit(paths, options)
-        yield unit if codec.weighs_rows else _with_hot_rows(unit, stage, job.dtype)
+        yield unit if codec.capabilities.mixes_rates else _with_hot_rows(unit, stage, job.dtype)
 
 
 def _with_hot_rows(unit: Unit, stage: Stage, dtype: mx.Dtype) -> Unit:
@@ -152,7 +154,7 @@ def _other_bytes(stage: Stage, units: list[Unit], job: Job) -> int:
         width = rest.pop(f"{path}.weight").shape[-1]
         names = "weight", *codec_of(scheme).parts
         headers += sum(header_bytes_at_most(f"{path}.{name}") for name in names)
-        if not stage.path and job.target.rotation == "online":  # more text may decide to centre it
+        if not stage.path and job.target.plan.at_run_time:  # more text may decide to centre it
             rest[f"{path}.row_mean"] = mx.zeros(width)
     tensors = stored(rest, job.source.precise, job.dtype)
     return headers + sum(x.nbytes + header_bytes_at_most(name) for name, x in tensors.items())
@@ -169,7 +171,7 @@ def measure_costs(job: Job, windows: np.ndarray, found: Sensitivity) -> Costs:
     def visit(stage: Stage) -> None:
         stage = replace(stage, token_counts=token_counts)  # of the whole text
         paths = matrices(stage, Notes(silent=True))
-        paths = [path for path in paths if codec.alternatives(use_of(stage, path, job, found))]
+        paths = [path for path in paths if codec.alternatives(matrix_info(stage, path, job, found))]
         own: list[Unit] = []
         for rotated in rotate_stage(stage, paths, job):
             stage = stage.with_tensors(rotated.tensors)
@@ -184,7 +186,9 @@ def measure_costs(job: Job, windows: np.ndarray, found: Sensitivity) -> Costs:
     return Costs(units, sum(others))
 
 
-def recall_costs(job: Job, windows: np.ndarray, found: Sensitivity, journal: Journal) -> Costs:
+def load_or_compute_costs(
+    job: Job, windows: np.ndarray, found: Sensitivity, journal: Journal
+) -> Costs:
     """The costs that an earlier run measured, or else new ones."""
     saved = journal.once("costs", job.notes, lambda _: measure_costs(job, windows, found).plain())
     return Costs.from_plain(saved)

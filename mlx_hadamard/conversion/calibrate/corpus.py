@@ -107,7 +107,7 @@ def _draw(job: Job, notes: Notes) -> tuple[list[list[int]], int, int]:
     return drawn[: calibration.rounds * count].tolist(), count, held
 
 
-def recall_corpus(job: Job, journal: Journal) -> Corpus:
+def load_or_compute_corpus(job: Job, journal: Journal) -> Corpus:
     """The text that an earlier run drew, or else a new one."""
     drawn, count, held = journal.once(CORPUS_ENTRY, job.notes, partial(_draw, job))
     if job.save_calibration and job.ranks.rank == 0:

@@ -29,7 +29,7 @@ from ...ranks import ONE_RANK, Ranks
 from ...rotate.rows import Tensor
 from ..journal import Journal
 from ..source.opening import Source
-from ..source.survey import Survey
+from ..source.trace import Trace
 from .slices import Slicer
 from .statistics import SAMPLE_TOKENS, Moments, RoutedInputs, Statistics
 
@@ -68,7 +68,7 @@ class Bookmark:
             self._saved_at = time.monotonic()
 
 
-def read_outer_weights(model: nn.Module, layout: Survey) -> None:
+def read_outer_weights(model: nn.Module, layout: Trace) -> None:
     """Likewise all outside the decoder layers, but for a separate head, which is not computed."""
     modules = dict(model.named_modules())
     for name, tensor in tree_flatten(model.parameters()):
@@ -148,7 +148,7 @@ class _Pending:
         )
 
 
-def windows_at_once(layout: Survey, length: int) -> int:
+def windows_at_once(layout: Trace, length: int) -> int:
     tokens = min(_VALUES_AT_ONCE // layout.widest, 2048) if kernels.on_cpu() else 4096
     inside = (shape for path, shape in layout.shapes.items() if layout.stage_of(path))
     largest = max((shape[-2] * shape[-1] for shape in inside), default=1)

@@ -27,9 +27,9 @@ from ... import kernels
 from ...errors import first_line
 from ...models.hooks import Hook, hooked
 from ...models.layers import EMBEDDINGS, EXPERTS, matrix_of
+from ..forecast.resources import recycling_activations
 from ..job import Job
 from ..journal import Journal
-from ..resources import recycling_activations
 from .backward import Scalar, backward_pass
 from .statistics import SAMPLE_TOKENS
 
@@ -159,11 +159,11 @@ def _measure_into(journal: Journal, job: Job, windows: np.ndarray, own: Journal)
         problem = first_line(error)
     arrays = [(kind, path, x) for kind, each in vars(found).items() for path, x in each.items()]
     values = np.concatenate([np.zeros(1), *(x for *_, x in arrays)], dtype=np.float32)
-    facts = {"problem": problem, "arrays": [(kind, path, len(x)) for kind, path, x in arrays]}
-    journal.save(_ENTRY, facts, {"values": mx.array(values)})
+    metadata = {"problem": problem, "arrays": [(kind, path, len(x)) for kind, path, x in arrays]}
+    journal.save(_ENTRY, metadata, {"values": mx.array(values)})
 
 
-def recall_sensitivity(
+def load_or_compute_sensitivity(
     job: Job, windows: np.ndarray, journal: Journal, own: Journal
 ) -> Sensitivity:
     """Rank 0 measures it, unless an earlier run has, and hands it to the others.
@@ -175,10 +175,10 @@ def recall_sensitivity(
         return found
     if first and journal.read(_ENTRY) is None:
         _measure_into(journal, job, windows, own)
-    facts, at = journal.broadcast(_ENTRY), 1
+    metadata, at = journal.broadcast(_ENTRY), 1
     values = np.array(job.ranks.joined(journal.tensors(_ENTRY)["values"] if first else mx.zeros(0)))
-    if facts["problem"]:
-        job.notes.add(f"Bits are spread evenly: the model has no gradient. ({facts['problem']})")
-    for kind, path, size in facts["arrays"]:
+    if metadata["problem"]:
+        job.notes.add(f"Bits are spread evenly: the model has no gradient. ({metadata['problem']})")
+    for kind, path, size in metadata["arrays"]:
         getattr(found, kind)[path], at = values[at : at + size].astype(np.float64), at + size
     return found

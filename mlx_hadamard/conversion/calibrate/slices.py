@@ -7,12 +7,12 @@ import mlx.core as mx
 from mlx.utils import tree_map, tree_map_with_path
 
 from ...models.hooks import Hook
-from ..source.survey import Survey
+from ..source.trace import Trace
 
 
 @dataclass(frozen=True)
 class Slicer:
-    layout: Survey
+    layout: Trace
     windows: int
 
     def axis(self, x: Any) -> int | None:

@@ -4,24 +4,24 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from ...checkpoint.hollow import shapes_only
+from ...checkpoint.headers_only import shapes_only
 from ...errors import InputError
 from ...models.settings import context_limit
 from ...quant.codecs.registry import asked_scheme, codec_name
+from ..arguments import Arguments, open_jobs
 from ..budget.choice import budget_bytes, reach
 from ..calibrate.corpus import check_text
 from ..calibrate.sampling import cache_bytes
-from ..extras.images import image_files
+from ..components.images import image_files
 from ..job import Job
-from ..memory import memory_by_step
 from ..notes import Notes
-from ..outline import copied_layers, extra_bytes, language_file_bytes, outline
 from ..preparing import check_machine, check_target
-from ..request import Request, open_jobs
-from ..resources import disk_needed
-from ..sizes import sizes_of
 from ..write.workspace import check_output
+from .memory import memory_by_step
+from .resources import disk_needed
 from .schedule import schedule
+from .size_plan import copied_layers, extra_bytes, language_file_bytes, size_plan
+from .sizes import sizes_of
 
 _CONTEXT = 4096
 _PROMPT_TOKENS_AT_ONCE = 512
@@ -31,7 +31,7 @@ _USUAL_BITS, _USUAL_TRELLIS_BPW = (3, 4, 6, 8), (2.5, 3, 4)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Choice:
+class Alternative:
     """Another size, if it were made alone with the same other settings."""
 
     flags: str
@@ -55,12 +55,12 @@ class Estimate:
     disk_bytes: int
     download_bytes: int
     seconds: float
-    usual_sizes: tuple[Choice, ...]
+    usual_sizes: tuple[Alternative, ...]
 
 
 def _file_bytes(job: Job) -> tuple[int, int]:
     """Of the language model, and of all the weight files."""
-    found = outline(job)
+    found = size_plan(job)
     language = language_file_bytes(job, found)
     copies = sum(map(found.layer_bytes, found.schemes.keys() & copied_layers(job)))
     copies += sum(found.others.get(f"{path}.weight", 0) for path in copied_layers(job))
@@ -89,14 +89,14 @@ def _seconds(jobs: list[Job]) -> float:
     return sum(sum(stage.seconds) for stage in schedule(jobs))
 
 
-def _usual_sizes(job: Job, context: int) -> tuple[Choice, ...]:
+def _usual_sizes(job: Job, context: int) -> tuple[Alternative, ...]:
     """Those of them that this model can have."""
     plain = replace(job.target, bpw=None, size=None)
     targets = {
         f"--bits {bits}": replace(plain, scheme=asked_scheme("affine", bits, None))
         for bits in _USUAL_BITS
     }
-    for bpw in _USUAL_TRELLIS_BPW if plain.rotation == "online" else ():
+    for bpw in _USUAL_TRELLIS_BPW if plain.plan.at_run_time else ():
         scheme = asked_scheme("trellis", None, None)
         targets[f"--mode {codec_name(scheme)} --bpw {bpw}"] = replace(plain, scheme=scheme, bpw=bpw)
     choices = []
@@ -107,7 +107,7 @@ def _usual_sizes(job: Job, context: int) -> tuple[Choice, ...]:
             continue
         language, size = _file_bytes(other)
         choices.append(
-            Choice(
+            Alternative(
                 flags=flags,
                 bytes=size,
                 bits_per_weight=8 * language / job.source.parameters,
@@ -127,7 +127,7 @@ def _context(asked: int | None, job: Job) -> int:
     return asked
 
 
-def _obstacles(request: Request, jobs: list[Job]) -> list[str]:
+def _obstacles(request: Arguments, jobs: list[Job]) -> list[str]:
     """Why the conversion would be refused here and now. The plan may be for another machine."""
     place = next(filter(Path.exists, request.folders[0].resolve().parents))
     checks = [partial(check_machine, jobs, place, 0)]
@@ -141,7 +141,7 @@ def _obstacles(request: Request, jobs: list[Job]) -> list[str]:
     return found
 
 
-def estimate(request: Request, context: int | None) -> list[Estimate]:
+def estimate(request: Arguments, context: int | None) -> list[Estimate]:
     with shapes_only(request.model, request.revision, request.trusted) as (folder, download):
         try:
             jobs = open_jobs(replace(request, model=folder), Notes(silent=True))

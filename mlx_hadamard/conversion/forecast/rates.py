@@ -10,7 +10,7 @@ import numpy as np
 
 from ... import kernels
 from ...kernels import Matrix, Scheme
-from ...quant.codecs.protocol import Use
+from ...quant.codecs.protocol import MatrixInfo
 from ...quant.codecs.registry import codec_of
 from ...quant.factors import factorize
 from ...quant.feedback import quantize
@@ -103,10 +103,10 @@ def solving(asked: Scheme, effort: str, dtype: mx.Dtype) -> Rate:
     factor = factorize(mx.eye(_SOLVED_WIDTH), asked.group_size)
 
     def solve(weight: mx.array) -> object:
-        use = Use(weight.shape, effort=effort)
-        scheme = codec_of(asked).fitted(use)
+        info = MatrixInfo(weight.shape, effort=effort)
+        scheme = codec_of(asked).fitted(info)
         assert scheme is not None
-        return quantize(weight, factor, scheme, dtype, use=use).tensors
+        return quantize(weight, factor, scheme, dtype, info=info).tensors
 
     found = _rate(_SOLVED_WIDTH, mx.float32, solve)
     return Rate(found.each_call / _SOLVED_WIDTH, found.each_value)

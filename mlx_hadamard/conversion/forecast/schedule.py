@@ -1,6 +1,6 @@
 """The time of each stage of a conversion: its work, counted from shapes, at this device's rates.
 
-The factors count passes. `scripts/benchmark_memory.py` times the same stages:
+The factors count passes. `python -m scripts.benchmarks.memory` times the same stages:
 run it after changing one.
 """
 
@@ -12,15 +12,14 @@ from dataclasses import dataclass, replace
 from ...kernels import Scheme
 from ...progress import Expected
 from ...quant import feedback
-from ...quant.codecs.registry import codec_of
 from ..calibrate.sampling import held_whole, sampler_bytes
 from ..calibrate.statistics import SAMPLE_TOKENS
+from ..check import held_out
 from ..job import Job
-from ..memory import sampled_batches
 from ..recipe import EFFORTS
-from ..sizes import Sizes, refitted_paths, sizes_of
-from ..write import held_out
 from . import rates
+from .memory import sampled_batches
+from .sizes import Sizes, refitted_paths, sizes_of
 
 _DISK_BYTES_PER_SECOND = 2e9
 _READING_TOKENS = 128
@@ -94,7 +93,7 @@ class _Clock:
         total = self.passing(4 * self.sizes.weights(self.paths[stage]))  # balancing and rotating
         if (scheme := job.target.scheme) is None:
             return total
-        if job.target.bpw and codec_of(scheme).weighs_rows:  # its search grows with the rate
+        if job.target.bpw and job.target.format.search_grows:
             scheme = replace(scheme, bits=min(max(round(job.target.bpw), 2), 8))
         for path in self.paths[stage]:
             *stack, rows, width = self.sizes.shape(path)
@@ -117,7 +116,7 @@ class _Clock:
         rate = rates.solving(_TRIED, job.calibration.effort, job.dtype)
         column = rate.each_call + _TRIED_ROWS * (rate.each_value + self.multiplying(tokens))
         trial = self.factoring(stage, False) + column * sum(self.sizes.shape(p)[-1] for p in paths)
-        tries = 1 if codec_of(job.target.scheme).weighs_rows else 3
+        tries = 1 if job.target.format.mixes_rates else 3
         return (
             self.calibrating(stage, tokens)
             + self.passing(4 * self.sizes.weights(paths))

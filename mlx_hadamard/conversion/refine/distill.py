@@ -15,9 +15,9 @@ from mlx.utils import tree_flatten, tree_unflatten
 from ... import kernels
 from ...checkpoint.building import Weights
 from ...models.hooks import borrowed
+from ..forecast.resources import recycling_activations
 from ..job import Job
 from ..journal import Journal
-from ..resources import recycling_activations
 from .trainable import Trainable
 
 # Adam's noise adds up like a random walk. This is how far, in rounding steps, it may wander.

@@ -136,10 +136,10 @@ def _corrected(
     ridge = factorize(hessian, 1, _RIDGE)
     correction = divided(correction, ridge) if ridge else mx.zeros_like(correction)
     for path in paths:
-        (dense, use), scheme = layer.unrounded[path], matrix_of(layer.linears[path]).scheme
+        (dense, info), scheme = layer.unrounded[path], matrix_of(layer.linears[path]).scheme
         assert scheme is not None
         aim = dense + (correction if writes else dense @ correction)
-        new = quantize(aim, factorize(hessian, scheme.group_size), scheme, job.dtype, use=use)
+        new = quantize(aim, factorize(hessian, scheme.group_size), scheme, job.dtype, info=info)
         tensors |= {f"{path}.{name}": x for name, x in new.tensors.items()}
     return tensors
 

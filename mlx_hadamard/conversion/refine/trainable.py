@@ -37,7 +37,7 @@ class Trainable:
         self._start: dict[str, Weights] = {}  # by the path of a module, and the tensor's own name
         for path, module in sorted(self._modules.items()):
             own = [name for name in _VECTORS if _is_vector(module, name)]
-            own += codec_of(scheme).trained if (scheme := scheme_of(module)) else ()
+            own += codec_of(scheme).capabilities.trained if (scheme := scheme_of(module)) else ()
             self._start[path] = {name: module[name] for name in own if f"{path}.{name}" in names}
 
     def zeros(self) -> list[mx.array]:

@@ -22,13 +22,13 @@ from ...models.families import family_of
 from ...models.family import Family
 from ...models.settings import Config
 from ...rotate.residual import even_groups, groups_of_similar_gain, mixing_matrix
-from ..extras.finding import stored_extras
-from ..extras.tensors import projector_tensors
+from ..components.finding import stored_extras
+from ..components.tensors import projector_tensors
 from ..notes import Notes
 from ..recipe import Target
 from ..source.opening import Source
 from ..source.packed import kept_experts
-from ..source.survey import survey
+from ..source.trace import trace
 
 
 @dataclass(frozen=True)
@@ -58,15 +58,15 @@ def _left_out(kind: str, family: Family | None) -> str:
 
 def _check_projectors(source: Source) -> None:
     """Images enter the residual stream too, so the layers that give them must be rotated."""
-    if not source.extras.towers:
+    if not source.components.towers:
         return
     stored, names = stored_extras(source.checkpoint), projector_tensors(source)
-    widths = {stored[source.extras.towers[name]].shape[0] for name in names}
+    widths = {stored[source.components.towers[name]].shape[0] for name in names}
     if widths != {source.layout.width}:
         raise InputError(
             "--rotation fused must rotate the projector that writes images into the residual "
             f"stream, and finds none of width {source.layout.width} among "
-            f"{some({name.partition('.')[0] for name in source.extras.towers})}. "
+            f"{some({name.partition('.')[0] for name in source.components.towers})}. "
             "Use --rotation online or none, or pass --text-only."
         )
 
@@ -205,7 +205,7 @@ def fuse_residual(source: Source, target: Target, notes: Notes) -> Source:
     q = mx.array(mixing_matrix(groups, isinstance(norm, nn.LayerNorm), target.seed), mx.float32)
     old = source.checkpoint
     fused = _Fused(old.folder, config, wrapper=old.wrapper, original=old, q=q, kept_gain=kept_gain)
-    if source.extras.mtp:
+    if source.components.mtp:
         notes.add(
             "The heads for multi-token prediction are dropped, because they read the residual "
             "stream as it was before its rotation. --rotation online or none keeps them."
@@ -213,7 +213,7 @@ def fuse_residual(source: Source, target: Target, notes: Notes) -> Source:
     return replace(
         source,
         checkpoint=fused,
-        layout=survey(fused.plain_model()),
-        extras=replace(source.extras, mtp=()),
+        layout=trace(fused.plain_model()),
+        components=replace(source.components, mtp=()),
         residual_rotation=q,
     )

@@ -6,7 +6,6 @@ import mlx.core as mx
 
 from ...models.family import Family
 from ...models.layers import EMBEDDINGS, ROTATABLE
-from ...quant.codecs.registry import codec_of
 from ...rotate.balance import Transform, seeded_signs
 from ...rotate.hadamard import block_for
 from ...rotate.rows import Tensor, rows_of
@@ -49,7 +48,7 @@ def _rotate(stage: Stage, group: Group, target: Target) -> RotatedGroup:
     scales = input_scales(target, *energies(stage, group))
     signs, block = seeded_signs(len(scales), target.seed, owner), block_for(len(scales))
     rotated = transformed(stage, group, Transform(signs, scales, block))
-    if target.scheme and codec_of(target.scheme).weighs_rows:  # from format 3 on, they may be bytes
+    if target.format.format_version >= 3:  # from then on, they may be bytes
         signs = signs.astype(mx.int8)
     tensors |= rotated.tensors | {f"{owner}.signs": signs, f"{owner}.input_scales": scales}
     records = []

@@ -26,8 +26,8 @@ def rotate_stage(stage: Stage, paths: list[str], job: Job) -> Iterator[RotatedGr
     """The layers in `paths`, by their input. A group's weights are final once it is given."""
     _refuse_overflow(stage)
     family, groups = family_of(job.source.checkpoint.config), groups_of(stage, paths)
-    if job.target.rotation == "online":
+    if job.target.plan.at_run_time:
         return rotate_online(stage, groups, family, job.target)
-    if job.target.rotation == "fused":
+    if job.target.plan.in_weights:
         return fold_scales(stage, groups, family, job)
     return (RotatedGroup(group, {}) for group in groups)

@@ -9,8 +9,8 @@ from ... import kernels
 from ...checkpoint.building import Weights
 from ...errors import InputError
 from ...kernels import Matrix, Scheme
+from ...model_file.layers import TRANSFORM_TENSORS
 from ...models.layers import EMBEDDINGS, EXPERTS
-from ...portable.layers import TRANSFORM_TENSORS
 from ...quant.factors import DAMPING, Factors, factorize, plus_diagonal
 from ...quant.feedback import for_noisy_inputs, matrices_at_once, quantize_each
 from ...rotate.rows import Rows, Tensor, as_array, rows_of
@@ -72,14 +72,14 @@ def quantize_group(stage: Stage, group: Group, plan: Plan, job: Job, notes: Note
     def solve(experts: range) -> None:
         found = _factors(group.hessian(experts), noise, sizes, damping)
         for path, weight in weights.items():
-            scheme, use = schemes[path], plan.uses[path]
+            scheme, info = schemes[path], plan.infos[path]
             factors = found[scheme.group_size]
             matrices = [
                 _aim(weight.matrix(expert, count), noise, factors, index)
                 for index, expert in enumerate(experts)
             ]
             parts[path] += quantize_each(
-                matrices, factors, scheme, job.dtype, use=use, ranks=job.ranks
+                matrices, factors, scheme, job.dtype, info=info, ranks=job.ranks
             )
             if rows := plan.hot.get(path):
                 extra = hot_tensors(

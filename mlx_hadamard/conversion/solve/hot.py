@@ -11,12 +11,12 @@ from ... import kernels
 from ...checkpoint.building import Weights
 from ...checkpoint.headers import header_bytes_at_most
 from ...kernels import Matrix, Scheme
-from ...portable.layers import HOT_BITS, HOT_TENSORS
+from ...model_file.layers import HOT_BITS, HOT_TENSORS
 from ...quant.codecs.registry import codec_of
 from ...quant.factors import Factors
 from ...quant.feedback import quantize
 from ...rotate.rows import Rows
-from .uses import token_frequencies
+from .matrix_info import token_frequencies
 
 _TRUST = 0.85  # other text has fewer of these tokens than the text that chose them
 _FRACTIONS = (128, 64, 32, 16)

@@ -7,19 +7,19 @@ import mlx.nn as nn
 
 from ...kernels import Scheme
 from ...models.layers import EXPERTS, LINEARS, ROTATABLE
-from ...quant.codecs.protocol import Use
+from ...quant.codecs.protocol import MatrixInfo
 from ...quant.codecs.registry import codec_of, scheme_of
 from ..calibrate.layerwise import Stage
 from ..calibrate.sensitivity import Sensitivity
 from ..job import Job
 from ..notes import Notes
 from ..recipe import Target
-from .uses import use_of
+from .matrix_info import matrix_info
 
 _ROUTER_NAMES = {"gate", "router", "shared_expert_gate", "wg"}
 
 
-class Allotment(NamedTuple):
+class Allocation(NamedTuple):
     """What a budget gives one layer."""
 
     scheme: Scheme
@@ -31,7 +31,7 @@ class Plan:
     """By the path of each layer that is quantized."""
 
     schemes: dict[str, Scheme]
-    uses: dict[str, Use]
+    infos: dict[str, MatrixInfo]
     inputs: dict[str, Scheme]  # of those that round their input
     hot: dict[str, int]  # the number of hot rows, of those that have some
 
@@ -58,22 +58,22 @@ def matrices(stage: Stage, notes: Notes) -> list[str]:
 
 
 def _schemes(
-    uses: dict[str, Use], target: Target, allotted: dict[str, Allotment], notes: Notes
+    infos: dict[str, MatrixInfo], target: Target, allocated: dict[str, Allocation], notes: Notes
 ) -> dict[str, Scheme]:
-    """Each layer's scheme: the allotted one, the one asked for, or the nearest that fits it."""
+    """Each layer's scheme: the allocated one, the one asked for, or the nearest that fits it."""
     chosen = {}
-    for path, use in uses.items():
+    for path, info in infos.items():
         asked = target.pinned(path) or target.scheme
         assert asked is not None
-        scheme = allotted[path].scheme if path in allotted else codec_of(asked).fitted(use)
-        width = use.shape[-1]
+        scheme = allocated[path].scheme if path in allocated else codec_of(asked).fitted(info)
+        width = info.shape[-1]
         if scheme is None:
             notes.about(path, f"Left unquantized, because no group size divides the width {width}")
             continue
         chosen[path], size = scheme, scheme.group_size
         if type(codec_of(scheme)) is not type(codec_of(asked)):
             notes.about(path, "Quantized in MLX's affine format, because no trellis band fits them")
-        elif size != asked.group_size and path not in allotted:
+        elif size != asked.group_size and path not in allocated:
             notes.about(path, f"Quantized in groups of {size}, because the width is {width}")
     return chosen
 
@@ -88,20 +88,20 @@ def _input_schemes(stage: Stage, schemes: dict[str, Scheme], bits: int) -> dict[
 
 
 def plan_stage(
-    stage: Stage, job: Job, sensitivity: Sensitivity, allotted: dict[str, Allotment], notes: Notes
+    stage: Stage, job: Job, sensitivity: Sensitivity, allocated: dict[str, Allocation], notes: Notes
 ) -> Plan:
     if job.target.scheme is None:
-        return Plan(schemes={}, uses={}, inputs={}, hot={})
-    uses = {path: use_of(stage, path, job, sensitivity) for path in matrices(stage, notes)}
-    kept = {path: scheme for path, scheme in job.kept_experts.items() if path in uses}
+        return Plan(schemes={}, infos={}, inputs={}, hot={})
+    infos = {path: matrix_info(stage, path, job, sensitivity) for path in matrices(stage, notes)}
+    kept = {path: scheme for path, scheme in job.kept_experts.items() if path in infos}
     for path in kept:
         notes.about(path, "Kept in MXFP4, as the source has them")
-    rounded = {path: use for path, use in uses.items() if path not in kept}
-    schemes = _schemes(rounded, job.target, allotted, notes) | kept
+    rounded = {path: info for path, info in infos.items() if path not in kept}
+    schemes = _schemes(rounded, job.target, allocated, notes) | kept
     bits = job.target.act_bits if stage.path else None  # the head's input stays precise
     return Plan(
         schemes=schemes,
-        uses=uses,
+        infos=infos,
         inputs=_input_schemes(stage, schemes, bits) if bits else {},
-        hot={path: each.hot_rows for path, each in allotted.items() if each.hot_rows},
+        hot={path: each.hot_rows for path, each in allocated.items() if each.hot_rows},
     )

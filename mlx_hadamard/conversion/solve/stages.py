@@ -9,15 +9,15 @@ import numpy as np
 from ...models.layers import LINEARS
 from ..calibrate.layerwise import Bookmark, Stage, visit_stages
 from ..calibrate.sensitivity import Sensitivity
-from ..extras.images import recall_images
+from ..components.images import load_or_compute_images
 from ..job import Job
 from ..journal import Journal, SharedJournal
 from ..notes import Notes
-from ..overflow import check_source, overflow
 from ..rotation.stage import rotate_stage
 from ..source.opening import Source
+from ..source.overflow import check_source, overflow
 from .groups import quantize_group, stored
-from .plan import Allotment, matrices, plan_stage
+from .plan import Allocation, matrices, plan_stage
 from .unrounded import save_unrounded
 
 _HIDDEN_ENTRY = "hidden"
@@ -29,7 +29,7 @@ class Solving(NamedTuple):
     job: Job
     journal: Journal
     sensitivity: Sensitivity
-    allotted: dict[str, Allotment]  # it overrides the target's scheme
+    allocated: dict[str, Allocation]  # it overrides the target's scheme
 
 
 def stage_entry(source: Source, stage: str) -> str:
@@ -37,12 +37,12 @@ def stage_entry(source: Source, stage: str) -> str:
 
 
 def _solve(stage: Stage, output: Solving) -> None:
-    job, journal, sensitivity, allotted = output
+    job, journal, sensitivity, allocated = output
     notes, records = Notes(silent=True), []
     for group_paths, statistics in stage.inputs.items():
         if job.dtype == mx.float16 and statistics.overflows_half:
             raise overflow(group_paths[0])
-    plan = plan_stage(stage, job, sensitivity, allotted, notes)
+    plan = plan_stage(stage, job, sensitivity, allocated, notes)
     paths = list(plan.schemes) if job.target.scheme else matrices(stage, notes)
     refitted = job.refits and job.source.layout.chained and stage.path
     for rotated in rotate_stage(stage, paths, job):
@@ -50,20 +50,20 @@ def _solve(stage: Stage, output: Solving) -> None:
         records += rotated.records
         for path in group.paths if refitted and group.statistics else ():
             if isinstance(stage.modules[path], LINEARS):
-                save_unrounded(journal, path, stage.weights[f"{path}.weight"], plan.uses[path])
+                save_unrounded(journal, path, stage.weights[f"{path}.weight"], plan.infos[path])
         if job.target.scheme:
             stage = stage.with_tensors(quantize_group(stage, group, plan, job, notes))
     for record in records:
         if rows := plan.hot.get(record["path"]):
             record["hot"] = {"rows": rows, "group_size": plan.schemes[record["path"]].group_size}
-    facts = {
+    metadata = {
         "schemes": {path: asdict(scheme) for path, scheme in plan.schemes.items()},
         "inputs": {path: asdict(scheme) for path, scheme in plan.inputs.items()},
         "manifest": records,
         "remarks": notes.remarks,
     }
     tensors = stored(stage.weights, job.source.precise, job.dtype)
-    journal.save(stage_entry(job.source, stage.path), facts, tensors)
+    journal.save(stage_entry(job.source, stage.path), metadata, tensors)
 
 
 def _bookmark(job: Job, journal: Journal, finished: set[str]) -> Bookmark | None:
@@ -84,7 +84,7 @@ def solve_stages(outputs: list[Solving], windows: np.ndarray) -> None:
         for path in stages
     }
     for output in outputs:  # each gets its note about them
-        openings = recall_images(output.job, windows.shape, SharedJournal(journals))
+        openings = load_or_compute_images(output.job, windows.shape, SharedJournal(journals))
     finished = {path for path in stages if not waiting[path]}
     if len(finished) == len(stages):
         return

@@ -17,12 +17,12 @@ from ...checkpoint.config import read_json
 from ...checkpoint.huggingface.settings import for_mlx_lm
 from ...checkpoint.loading import Checkpoint
 from ...errors import InputError, some
+from ...model_file.corrections.attention import attentions_of
+from ...model_file.corrections.rope import ExactRope, ropes_of
+from ...model_file.corrections.table import corrected
+from ...model_file.in_mlx_vlm import ALWAYS_TIED_IN_MLX_VLM
 from ...models.layers import matrix_of
 from ...models.settings import Config, context_limit, text_config
-from ...portable.attention import attentions_of
-from ...portable.corrections import corrected
-from ...portable.in_mlx_vlm import ALWAYS_TIED_IN_MLX_VLM
-from ...portable.rope import ExactRope, ropes_of
 from ..notes import Notes
 from .opening import Source
 
@@ -143,7 +143,10 @@ def _refuse(runtime: str, keys: set[str], also: str = "") -> InputError:
 def _check_tokenizer(source: Source) -> None:
     """The output's type may not be the source's, and transformers may pick a tokenizer by it."""
     checkpoint, kind = source.checkpoint, source.checkpoint.config["model_type"]
-    if source.extras.towers or read_json(checkpoint.folder / "config.json")["model_type"] == kind:
+    if (
+        source.components.towers
+        or read_json(checkpoint.folder / "config.json")["model_type"] == kind
+    ):
         return
     if checkpoint.tokenizer(kind).encode(_SAMPLE) != source.tokenizer.encode(_SAMPLE):
         raise _refuse("mlx-lm", {"tokenizer_class"})
@@ -151,7 +154,7 @@ def _check_tokenizer(source: Source) -> None:
 
 def for_stock(source: Source, dtype: mx.Dtype, notes: Notes) -> Source:
     """`dtype` is the output's."""
-    checkpoint, towers = source.checkpoint, bool(source.extras.towers)
+    checkpoint, towers = source.checkpoint, bool(source.components.towers)
     old = checkpoint.config
     if towers and old["model_type"] in ALWAYS_TIED_IN_MLX_VLM and not old["tie_word_embeddings"]:
         raise _refuse("mlx-vlm", {"tie_word_embeddings"}, ", with mlx-lm")

@@ -14,10 +14,10 @@ from ...errors import InputError
 from ...kernels import Scheme
 from ...models.acceleration import main_dtype
 from ...quant.codecs.registry import scheme_of
-from ..extras.finding import Extras, find_extras
+from ..components.finding import Components, find_components
 from ..notes import Notes
 from .packed import mxfp4_experts
-from .survey import Survey, survey
+from .trace import Trace, trace
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class Source:
     dtype: mx.Dtype
     parameters: int  # of the language model
     precise: frozenset[str]  # tensors that come wider than the rest, such as decay rates
-    layout: Survey
-    extras: Extras
+    layout: Trace
+    components: Components
     mxfp4_experts: dict[str, Scheme]
     residual_rotation: mx.array | None = None  # what the stream is multiplied by, if it is fused
 
@@ -69,7 +69,7 @@ def open_source(
     weights = dense_weights(plain, dtype)
     if from_fp8 or any(map(scheme_of, plain.modules())):
         notes.add("The source is quantized already, so its error adds to this conversion's.")
-    extras = find_extras(checkpoint, weights, notes, text_only=text_only)
+    components = find_components(checkpoint, weights, notes, text_only=text_only)
     parameters = parameter_count(plain)
     wider = {name: tensor for name, tensor in weights.items() if tensor.itemsize > dtype.size}
     # On a CPU, FP8 and merged matrices come as float32, which is no reason to store them so.
@@ -81,7 +81,7 @@ def open_source(
         dtype=dtype,
         parameters=parameters,
         precise=precise,
-        layout=survey(plain),
-        extras=extras,
+        layout=trace(plain),
+        components=components,
         mxfp4_experts=mxfp4_experts(plain),
     )

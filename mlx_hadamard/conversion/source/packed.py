@@ -19,6 +19,6 @@ def kept_experts(experts: dict[str, Scheme], target: Target) -> dict[str, Scheme
     Rotating or scaling them would move their weights off the grid that they already lie on.
     """
     asked, budget = target.scheme, target.bpw or target.size
-    if target.rotation == "online" or asked is None or budget or target.act_bits:
+    if target.plan.at_run_time or asked is None or budget or target.act_bits:
         return {}
     return {p: own for p, own in experts.items() if own.bits <= asked.bits and not target.pinned(p)}

@@ -11,16 +11,16 @@ from ... import compat
 from ...checkpoint.config import read_json
 from ...checkpoint.files import INDEX
 from ...kernels import Scheme
+from ...model_file.model import CONFIG_KEY, MODEL_TYPE
 from ...models.families import family_of
 from ...models.settings import Config
-from ...portable.model import CONFIG_KEY, MODEL_TYPE
 from ...quant.codecs.registry import config_entries
 from ...version import __version__
-from ..extras.keys import without_dropped_parts, wrapped
+from ..components.keys import without_dropped_parts, wrapped
 from ..job import Job
+from ..publish.privacy import without_local_paths
 from ..rotation.attention import folded_layers
-from .model_file import MODEL_FILE, model_file_source
-from .privacy import without_local_paths
+from .model_code import MODEL_FILE, model_file_source
 
 # These describe the source's packing or code, and would mislead a reader of the output.
 _STALE_KEYS = ("quantization", "quantization_config", "auto_map")
@@ -61,12 +61,12 @@ def write_config(
         "rotation": job.target.rotation,
         "modules": manifest,
     }
-    if job.target.rotation == "online":
+    if job.target.plan.at_run_time:
         config[CONFIG_KEY]["folded"] = folded_layers(family_of(source))
     if trellis:
         config[CONFIG_KEY]["trellis"] = trellis
     stated_type = read_json(job.original.checkpoint.folder / "config.json")["model_type"]
-    wrapper = job.source.checkpoint.wrapper if job.source.extras.wrapper else None
+    wrapper = job.source.checkpoint.wrapper if job.source.components.wrapper else None
     if stated_type != (wrapper or source)["model_type"]:
         config[CONFIG_KEY]["source_model_type"] = stated_type
     if inputs:
@@ -78,8 +78,8 @@ def write_config(
         config |= {"model_type": MODEL_TYPE, "model_file": MODEL_FILE}
     if wrapper is not None:
         config = wrapped(config, _restated(wrapper, dtype))
-    if job.source.extras.wrapper:
-        config = job.source.extras.wrapper.respelled(config)
+    if job.source.components.wrapper:
+        config = job.source.components.wrapper.remapped(config)
     if manifest or inputs:
         code = model_file_source(config, float32=dtype == mx.float32)
         (folder / MODEL_FILE).write_text(code, encoding="utf-8")

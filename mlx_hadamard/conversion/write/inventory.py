@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from ...checkpoint.files import GENERATION_CONFIG, PROCESSOR_FILES, is_tokenizer_file
-from .model_file import MODEL_FILE
+from .model_code import MODEL_FILE
 
 CARD = "README.md"
 _LIST = re.compile(rb"<!-- mlx-hadamard files\r?\n(.*?)-->", re.DOTALL)

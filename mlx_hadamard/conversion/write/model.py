@@ -6,7 +6,7 @@ from pathlib import Path
 from ...checkpoint.building import Weights
 from ...kernels import Scheme
 from ...quant.codecs.registry import scheme_from
-from ..extras.writing import head_copy, save_towers, saved_towers, stored_name, write_mtp
+from ..components.writing import head_copy, save_towers, saved_towers, stored_name, write_mtp
 from ..job import Job
 from ..journal import Journal
 from ..solve.stages import stage_entry
@@ -38,11 +38,11 @@ def write_model(job: Job, journal: Journal, folder: Path) -> None:
     schemes: dict[str, Scheme] = {}
     inputs: dict[str, Scheme] = {}
     manifest = []
-    for facts in map(journal.read, _entries(job)):
-        schemes |= {path: scheme_from(scheme) for path, scheme in facts["schemes"].items()}
-        inputs |= {path: scheme_from(scheme) for path, scheme in facts["inputs"].items()}
-        manifest += facts["manifest"]
-        job.notes.remarks += facts["remarks"]
+    for metadata in map(journal.read, _entries(job)):
+        schemes |= {path: scheme_from(scheme) for path, scheme in metadata["schemes"].items()}
+        inputs |= {path: scheme_from(scheme) for path, scheme in metadata["inputs"].items()}
+        manifest += metadata["manifest"]
+        job.notes.remarks += metadata["remarks"]
     job.notes.summarize()
     if inputs:
         job.notes.add(_SIMULATED)

@@ -9,9 +9,9 @@ from ... import compat
 from ...checkpoint.config import as_utf8, read_json
 from ...checkpoint.files import GENERATION_CONFIG, PROCESSOR_FILES, is_side_file
 from ...models.settings import Config
+from ..publish.privacy import without_local_paths
 from ..source.opening import Source
 from .config import write_json
-from .privacy import without_local_paths
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 # The other JSON files hold tokens, which may look like anything.
@@ -32,7 +32,7 @@ def side_files(source: Source) -> dict[str, Path]:
     wanted = set(source.tokenizer.vocab_files_names.values())  # which may have any name
     if source.checkpoint.trust_remote_code:
         wanted |= _tokenizer_code(files)
-    if source.extras.towers:
+    if source.components.towers:
         wanted.update(PROCESSOR_FILES)
     return {name: path for name, path in files.items() if name in wanted or is_side_file(name)}
 

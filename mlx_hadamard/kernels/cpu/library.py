@@ -8,7 +8,8 @@ import sys
 import warnings
 from pathlib import Path
 
-from ..disk import cache_folder
+from platformdirs import user_cache_path
+
 from . import build, openblas, structs
 
 # Arguments: p is a pointer, i a 64-bit integer, b a bool.
@@ -68,7 +69,9 @@ def _library_path() -> Path:
     shipped = build.FOLDER / build.library_name(variant())
     if shipped.exists():
         return shipped
-    return build.compile_library(variant(), cache_folder())  # a checkout, never installed
+    return build.compile_library(
+        variant(), user_cache_path("mlx-hadamard")
+    )  # a checkout, never installed
 
 
 def _load() -> ctypes.CDLL:

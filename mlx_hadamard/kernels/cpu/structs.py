@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import mlx.core as mx
 import numpy as np
 
-from ...portable.transform import activation_steps
-from ...portable.trellis import TrellisLayout, band_table
+from ...model_file.transform import activation_steps
+from ...model_file.trellis import TrellisLayout, band_table
 from ..operands import (
     MLX_MODES,
     Activation,

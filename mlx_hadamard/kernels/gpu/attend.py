@@ -25,7 +25,7 @@ from .launches import Constants, ceil_div, head_inputs, packed_inputs
 _MOST_PARTS = 32
 
 
-class Access(NamedTuple):
+class CacheAccess(NamedTuple):
     """All that the kernel must know of how a step reads its cache."""
 
     masked: bool
@@ -43,7 +43,7 @@ class Reading(NamedTuple):
     sides: tuple[CachedTokens, ...] = ()
 
 
-def example(attention: Attention, access: Access, batch: int, dtype: mx.Dtype) -> Reading:
+def example(attention: Attention, access: CacheAccess, batch: int, dtype: mx.Dtype) -> Reading:
     """A short cache of noise. It is lazy: most layers need only its shapes."""
     heads, near = attention.heads, FIRST + STEP + 9
     written, length, capacity = (70, 144, 144) if access.renewed else (137, 138, 144)
@@ -79,7 +79,7 @@ def example(attention: Attention, access: Access, batch: int, dtype: mx.Dtype) -
 
 
 def _launches(
-    qkv: mx.array, attention: Attention, access: Access, reading: Reading
+    qkv: mx.array, attention: Attention, access: CacheAccess, reading: Reading
 ) -> list[Launch] | None:
     heads = attention.heads
     batch, size, sharing = len(qkv), heads.size, heads.queries // heads.keys
@@ -175,7 +175,7 @@ def _packing_trial(launches: list[Launch], reading: Reading) -> tuple[Results, R
 
 
 def attend_new(
-    qkv: mx.array, attention: Attention, access: Access, reading: Reading
+    qkv: mx.array, attention: Attention, access: CacheAccess, reading: Reading
 ) -> checked.Launches | None:
     """The last launch gives the result. The first one's outputs from the fourth on replace the
     cache's keys and values if they are renewed, and then its offsets if it has one for each row."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import mlx.core as mx
 
-from ...portable.transform import activation_steps
+from ...model_file.transform import activation_steps
 from ..operands import (
     SEGMENT,
     Activation,

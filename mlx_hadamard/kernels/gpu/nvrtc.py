@@ -11,9 +11,9 @@ import tempfile
 from pathlib import Path
 
 import mlx.core as mx
+from platformdirs import user_cache_path
 
 from ... import compat
-from ..disk import cache_folder
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -69,7 +69,7 @@ def machine_code(source: str) -> bytes:
     """A file of it starts with a checksum, since the driver may crash on damaged code."""
     options = b"--std=c++17", b"-default-device", f"--gpu-architecture=sm_{architecture()}".encode()
     key = hashlib.sha256(repr((source, options, _version())).encode()).hexdigest()[:32]
-    file = cache_folder() / "cuda" / key
+    file = user_cache_path("mlx-hadamard") / "cuda" / key
     with contextlib.suppress(OSError):
         kept = file.read_bytes()
         if hashlib.sha256(code := kept[_DIGEST_BYTES:]).digest() == kept[:_DIGEST_BYTES]:

@@ -4,7 +4,7 @@ import math
 
 import mlx.core as mx
 
-from ...portable.trellis import BAND, band_table
+from ...model_file.trellis import BAND, band_table
 from ..operands import Matrix, Prologue, Rotation, output_width, stored_order
 from .jit import Launch, is_cuda
 from .launches import ceil_div, prepare

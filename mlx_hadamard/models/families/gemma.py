@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import mlx.nn as nn
 
-from ...portable.heads import StatedHead
+from ...model_file.corrections.heads import StatedHead
 from ...program.ops import Embedding
 from ..builder import LayerBuilder
 from ..family import Family

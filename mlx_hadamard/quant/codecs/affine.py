@@ -12,7 +12,7 @@ from ...errors import check_choice
 from ...kernels import Matrix, Scheme, affine_matrix, clipped_levels
 from .grouped import Grouped
 from .packing import pack_bits
-from .protocol import Columns, Rounded, Store, Tensors, Use
+from .protocol import Capabilities, Columns, MatrixInfo, Rounded, Store, Tensors
 
 BITS = (2, 3, 4, 5, 6, 8)
 GROUP_SIZES = (32, 64, 128)
@@ -47,7 +47,7 @@ def round_at_once(x: mx.array, scheme: Scheme) -> Matrix:
 
 class Affine(Grouped):
     parts: tuple[str, ...] = ("scales", "biases")
-    trained: ClassVar[tuple[str, ...]] = ("scales", "biases")
+    capabilities: ClassVar = Capabilities(trained=("scales", "biases"))
 
     @staticmethod
     def asked(mode: str, bits: int | None, group_size: int | None) -> Scheme:
@@ -56,15 +56,15 @@ class Affine(Grouped):
         check_choice("In affine mode, the group size", group_size, GROUP_SIZES)
         return Scheme(int(bits), int(group_size))
 
-    def fitted(self, use: Use) -> Scheme | None:
-        sizes = [n for n in GROUP_SIZES if n <= self.scheme.group_size and use.shape[-1] % n == 0]
+    def fitted(self, info: MatrixInfo) -> Scheme | None:
+        sizes = [n for n in GROUP_SIZES if n <= self.scheme.group_size and info.shape[-1] % n == 0]
         return replace(self.scheme, group_size=max(sizes)) if sizes else None
 
-    def alternatives(self, use: Use) -> dict[Scheme, dict[Scheme, float]]:
+    def alternatives(self, info: MatrixInfo) -> dict[Scheme, dict[Scheme, float]]:
         return {
             Scheme(4, size): {Scheme(bits, size): _RELATIVE_ERROR[bits] for bits in BITS}
             for size in GROUP_SIZES
-            if use.shape[-1] % size == 0
+            if info.shape[-1] % size == 0
         }
 
     def stored_bytes(self, shape: Sequence[int], dtype: mx.Dtype) -> int:

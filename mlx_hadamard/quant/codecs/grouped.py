@@ -6,23 +6,20 @@ chosen for the levels that a runtime will see.
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import mlx.core as mx
 
 from ... import kernels
 from ...kernels import Scheme
 from ...rotate.rows import Tensor
-from .protocol import Arrangement, Columns, Rounded, Use
+from .protocol import Arrangement, Columns, MatrixInfo, Rounded
 
 
 @dataclass(frozen=True)
 class Grouped:
     scheme: Scheme
-    weighs_rows: ClassVar[bool] = False
-    refused_rotations: ClassVar[dict[str, str]] = {}
 
-    def arranged(self, weight: Tensor, use: Use) -> Arrangement:
+    def arranged(self, weight: Tensor, info: MatrixInfo) -> Arrangement:
         def piece(rows: range) -> tuple[mx.array, Scheme]:
             return weight[rows.start : rows.stop], self.scheme
 

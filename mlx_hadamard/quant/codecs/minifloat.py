@@ -14,7 +14,7 @@ from ...kernels import Matrix, Scheme, nearest_minifloat
 from ...kernels.operands import E4M3, Minifloat
 from .grouped import Grouped
 from .packing import pack_bits
-from .protocol import Columns, Rounded, Store, Tensors, Use
+from .protocol import Capabilities, Columns, MatrixInfo, Rounded, Store, Tensors
 
 SCHEMES = {
     "mxfp4": Scheme(4, 32, "mxfp4"),
@@ -38,7 +38,7 @@ def _bit_patterns(levels: mx.array, kind: Minifloat, bits: int) -> mx.array:
 
 class Minifloats(Grouped):
     parts: tuple[str, ...] = ("scales",)
-    trained: ClassVar[tuple[str, ...]] = ()
+    capabilities: ClassVar = Capabilities()
 
     @staticmethod
     def asked(mode: str, bits: int | None, group_size: int | None) -> Scheme:
@@ -49,10 +49,10 @@ class Minifloats(Grouped):
             check_choice(f"In {mode} mode, the group size", group_size, [only.group_size])
         return only
 
-    def fitted(self, use: Use) -> Scheme | None:
-        return None if use.shape[-1] % self.scheme.group_size else self.scheme
+    def fitted(self, info: MatrixInfo) -> Scheme | None:
+        return None if info.shape[-1] % self.scheme.group_size else self.scheme
 
-    def alternatives(self, use: Use) -> dict[Scheme, dict[Scheme, float]]:
+    def alternatives(self, info: MatrixInfo) -> dict[Scheme, dict[Scheme, float]]:
         return {}
 
     def input_scheme(self, bits: int, width: int) -> Scheme | None:

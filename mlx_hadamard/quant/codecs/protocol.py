@@ -15,7 +15,7 @@ Store = Callable[[str, mx.array], mx.array]  # rounds a named tensor to the dtyp
 
 
 @dataclass(frozen=True, eq=False)
-class Use:
+class MatrixInfo:
     """What is known of a matrix and its place in the model. A codec takes what it needs."""
 
     shape: tuple[int, ...]
@@ -64,13 +64,23 @@ class Rounded:
     errors: mx.array  # the weights less their rounded values
 
 
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What other code may ask of a format. The defaults are those of MLX's own formats."""
+
+    native: bool = True  # any MLX runtime reads it. Otherwise it needs the model file
+    format_version: int = 1  # the first of a checkpoint that can hold it
+    uses_gradients: bool = False  # it scales each row by how much the output depends on it
+    mixes_rates: bool = False  # rows, and layers that stack, may each have a rate of their own
+    search_grows: bool = False  # rounding takes longer at a higher rate
+    trained: tuple[str, ...] = ()  # those of its `parts` that distillation may move
+    trained_by_row: bool = False  # they have a value for each row, and not for each group
+
+
 class Codec(Protocol):
     """A weight format at one scheme."""
 
-    trained: ClassVar[tuple[str, ...]]  # those of its `parts` that distillation may move
-    # Rows get a rate and a scale by how much they matter. Layers of unequal rates still stack.
-    weighs_rows: ClassVar[bool]
-    refused_rotations: ClassVar[dict[str, str]]  # each with the reason
+    capabilities: ClassVar[Capabilities]
 
     def __init__(self, scheme: Scheme) -> None: ...
 
@@ -82,10 +92,10 @@ class Codec(Protocol):
     def asked(mode: str, bits: int | None, group_size: int | None) -> Scheme:
         """The scheme for a user's settings. None is the default, and a wrong value an error."""
 
-    def fitted(self, use: Use) -> Scheme | None:
+    def fitted(self, info: MatrixInfo) -> Scheme | None:
         """The nearest scheme that can hold the matrix, if any can. It may be another codec's."""
 
-    def alternatives(self, use: Use) -> dict[Scheme, dict[Scheme, float]]:
+    def alternatives(self, info: MatrixInfo) -> dict[Scheme, dict[Scheme, float]]:
         """The schemes that a budget may choose from.
 
         Each key is a scheme whose error is measured, on a sample of 64 rows. Its value holds the
@@ -98,7 +108,7 @@ class Codec(Protocol):
     def stored_bytes(self, shape: Sequence[int], dtype: mx.Dtype) -> int:
         """The size of all the tensors. `dtype` is that of the model's unquantized ones."""
 
-    def arranged(self, weight: Tensor, use: Use) -> Arrangement: ...
+    def arranged(self, weight: Tensor, info: MatrixInfo) -> Arrangement: ...
 
     def round(self, columns: Columns, dtype: mx.Dtype) -> Rounded: ...
 

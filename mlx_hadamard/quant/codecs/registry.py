@@ -11,8 +11,8 @@ from mlx_lm.utils import infer_quant_config
 
 from ...errors import InputError
 from ...kernels import MLX_MODES, Matrix, Scheme, TrellisScheme
-from ...portable.trellis import Run, TrellisLayout
-from ...portable.trellis_layers import TrellisCoded
+from ...model_file.trellis import Run, TrellisLayout
+from ...model_file.trellis_layers import TrellisCoded
 from . import minifloat
 from .affine import Affine
 from .minifloat import Minifloats

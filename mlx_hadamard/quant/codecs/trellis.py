@@ -1,6 +1,6 @@
 """Trellis codes: within about a quarter of the least error that any code has on Gaussian weights.
 
-`portable/trellis.py` has the format, and `kernels/viterbi.py` the search. A fixed codebook clips
+`model_file/trellis.py` has the format, and `kernels/viterbi.py` the search. A fixed codebook clips
 outliers, so a matrix is first made Gaussian on its output side too: each row is scaled, and rows
 are mixed. The scales leave more error in the rows on which the model depends less.
 
@@ -19,14 +19,14 @@ import numpy as np
 from ... import kernels
 from ...errors import InputError, check_choice
 from ...kernels import Matrix, Rotation, Scheme, TrellisScheme
-from ...portable.trellis import BAND, LEAST_WORDS, MIXED_ROWS, MOST_WORDS, Run, TrellisLayout
-from ...portable.trellis_layers import TRELLIS_TENSORS
+from ...model_file.trellis import BAND, LEAST_WORDS, MIXED_ROWS, MOST_WORDS, Run, TrellisLayout
+from ...model_file.trellis_layers import TRELLIS_TENSORS
 from ...rotate.balance import seeded_signs
 from ...rotate.rows import Rows, Tensor, row_energies, rows_of
 from .affine import BITS as AFFINE_BITS
 from .affine import Affine
 from .grouped import whole_steps
-from .protocol import Arrangement, Columns, Rounded, Store, Tensors, Use
+from .protocol import Arrangement, Capabilities, Columns, MatrixInfo, Rounded, Store, Tensors
 
 BITS = range(2, 9)
 _CELL_WIDTH = 32
@@ -54,12 +54,12 @@ def _error(run: Run) -> float:
     return waste * 2.0**-run.words * (1 + 5 * 2.0**-run.words)
 
 
-def _scheme(use: Use, words: Sequence[int]) -> TrellisScheme:
+def _scheme(info: MatrixInfo, words: Sequence[int]) -> TrellisScheme:
     """`words` has an entry for each band."""
-    runs = tuple(_run(len(list(same)), int(n), use.effort) for n, same in itertools.groupby(words))
-    by_token = use.frequencies is not None
-    mixed = not (use.looked_up or by_token)
-    return TrellisScheme.of(TrellisLayout(use.shape[-2], _CELL_WIDTH, runs, mixed, by_token))
+    runs = tuple(_run(len(list(same)), int(n), info.effort) for n, same in itertools.groupby(words))
+    by_token = info.frequencies is not None
+    mixed = not (info.looked_up or by_token)
+    return TrellisScheme.of(TrellisLayout(info.shape[-2], _CELL_WIDTH, runs, mixed, by_token))
 
 
 def _by_band(values: np.ndarray) -> np.ndarray:
@@ -70,15 +70,15 @@ def _floored(gradients: np.ndarray) -> np.ndarray:
     return gradients + _GRADIENT_FLOOR * np.median(gradients) + 1e-30
 
 
-def _saving(use: Use) -> float:
+def _saving(info: MatrixInfo) -> float:
     """The share of an error's cost that is left once rows are scaled by their gradients."""
-    if use.gradients is None or use.energies is None:
+    if info.gradients is None or info.energies is None:
         return 1.0
-    costs = use.energies * _floored(use.gradients) + 1e-300
+    costs = info.energies * _floored(info.gradients) + 1e-300
     return float(np.square(_by_band(np.sqrt(costs))).sum() / BAND / costs.sum())
 
 
-def _output_scales(weight: Rows, use: Use, mixed: bool) -> mx.array:
+def _output_scales(weight: Rows, info: MatrixInfo, mixed: bool) -> mx.array:
     """They are exact in both float16 and bfloat16, and have random signs where rows are mixed.
 
     After mixing, all the scaled rows of a band have one error. Its cost is least where a scale's
@@ -87,10 +87,10 @@ def _output_scales(weight: Rows, use: Use, mixed: bool) -> mx.array:
     energies = row_energies(weight)
     logs = np.log(np.maximum(energies, 1e-6 * energies.mean() + 1e-300)) / 2
     if mixed:
-        logs = logs / 2 - (0 if use.gradients is None else np.log(_floored(use.gradients)) / 4)
+        logs = logs / 2 - (0 if info.gradients is None else np.log(_floored(info.gradients)) / 4)
     scales = np.clip(np.exp(logs - np.median(logs)), 1 / _SCALE_LIMIT, _SCALE_LIMIT)
     exact = mx.array(scales, mx.float32).astype(mx.bfloat16).astype(mx.float32)
-    return exact * seeded_signs(len(scales), use.seed, "outputs") if mixed else exact
+    return exact * seeded_signs(len(scales), info.seed, "outputs") if mixed else exact
 
 
 @dataclass(frozen=True)
@@ -98,11 +98,14 @@ class Trellis:
     """A plain `Scheme` is what was asked for. `fitted` makes a matrix's `TrellisScheme` of it."""
 
     scheme: Scheme
-    trained: ClassVar[tuple[str, ...]] = ("output_scales",)
-    weighs_rows: ClassVar[bool] = True
-    refused_rotations: ClassVar[dict[str, str]] = dict.fromkeys(
-        ("fused", "none"),
-        "that makes a model for any MLX runtime, and MLX itself cannot read trellis codes",
+    capabilities: ClassVar = Capabilities(
+        native=False,
+        format_version=3,
+        uses_gradients=True,
+        mixes_rates=True,
+        search_grows=True,
+        trained=("output_scales",),
+        trained_by_row=True,
     )
 
     @property
@@ -121,32 +124,32 @@ class Trellis:
         check_choice("In trellis mode, bits", 4 if bits is None else bits, BITS)
         return Scheme(int(bits or 4), _CELL_WIDTH, mode)
 
-    def _fallback(self, use: Use) -> Affine | None:
+    def _fallback(self, info: MatrixInfo) -> Affine | None:
         """For a matrix that no band fits. One with few rows is tiny, so it gets 8 bits."""
-        if len(use.shape) > 1 and use.shape[-2] < BAND:
+        if len(info.shape) > 1 and info.shape[-2] < BAND:
             return Affine(Scheme(8, 64))
-        if use.foreign or use.shape[-1] % _CELL_WIDTH:
+        if info.foreign or info.shape[-1] % _CELL_WIDTH:
             return Affine(Scheme(min(bits for bits in AFFINE_BITS if bits >= self.scheme.bits), 64))
         return None
 
-    def fitted(self, use: Use) -> Scheme | None:
-        if other := self._fallback(use):
-            return other.fitted(use)
-        return _scheme(use, [2 * self.scheme.bits] * -(-use.shape[-2] // BAND))
+    def fitted(self, info: MatrixInfo) -> Scheme | None:
+        if other := self._fallback(info):
+            return other.fitted(info)
+        return _scheme(info, [2 * self.scheme.bits] * -(-info.shape[-2] // BAND))
 
-    def alternatives(self, use: Use) -> dict[Scheme, dict[Scheme, float]]:
-        if other := self._fallback(use):
-            return other.alternatives(use)
-        bands = -(-use.shape[-2] // BAND)
-        shares = np.full(bands, _saving(use) / bands)
+    def alternatives(self, info: MatrixInfo) -> dict[Scheme, dict[Scheme, float]]:
+        if other := self._fallback(info):
+            return other.alternatives(info)
+        bands = -(-info.shape[-2] // BAND)
+        shares = np.full(bands, _saving(info) / bands)
         rates = [np.full(bands, words) for words in (4, *range(LEAST_WORDS, MOST_WORDS + 1))]
-        if use.frequencies is not None:  # a band's best rate rises by a word as its share doubles
-            shares = _by_band(np.sort(use.frequencies)[::-1])
+        if info.frequencies is not None:  # a band's best rate rises by a word as its share doubles
+            shares = _by_band(np.sort(info.frequencies)[::-1])
             levels = np.arange(LEAST_WORDS - 4, MOST_WORDS + 2, 1 / 8)
             wanted = np.round(np.log2(shares * bands) + levels[:, None])
             rates += list(np.clip(wanted, LEAST_WORDS, MOST_WORDS))
         options: dict[Scheme, float] = {}
-        for scheme in (_scheme(use, list(words)) for words in rates):
+        for scheme in (_scheme(info, list(words)) for words in rates):
             errors = np.repeat(
                 [*map(_error, scheme.layout.runs)], [r.bands for r in scheme.layout.runs]
             )
@@ -167,12 +170,12 @@ class Trellis:
     def _position_dtype(self) -> mx.Dtype:
         return mx.uint16 if self._layout.rows <= 2**16 else mx.uint32
 
-    def arranged(self, weight: Tensor, use: Use) -> Arrangement:
+    def arranged(self, weight: Tensor, info: MatrixInfo) -> Arrangement:
         layout, rows = self._layout, rows_of(weight)
-        scales, order = _output_scales(rows, use, layout.mixed), np.arange(layout.rows)
+        scales, order = _output_scales(rows, info, layout.mixed), np.arange(layout.rows)
         if layout.reordered:
-            assert use.frequencies is not None
-            order = np.argsort(-use.frequencies, kind="stable")
+            assert info.frequencies is not None
+            order = np.argsort(-info.frequencies, kind="stable")
         ends = list(itertools.accumulate(BAND * run.bands for run in layout.runs))
         runs = dict(zip(map(range, [0, *ends], ends), layout.runs, strict=False))
 

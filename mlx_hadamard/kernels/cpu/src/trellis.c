@@ -1,4 +1,4 @@
-// Reads trellis codes. portable/trellis.py describes the format. Vector lanes are columns, so all
+// Reads trellis codes. model_file/trellis.py describes the format. Vector lanes are columns, so all
 // of them shift alike.
 #include "kernels.h"
 #include "wide.h"

@@ -88,7 +88,7 @@ FUNCTION void hadamard(PRIVATE float (*v)[8], SHARED_POINTER float* exchange, in
   }
 }
 
-// Trellis codes, as portable/trellis.py describes them.
+// Trellis codes, as model_file/trellis.py describes them.
 #define BAND 64
 #define HASH_SCALE 4096.0f
 #define MIXING_SCALE 0.176776695f  // 1 / sqrt(32)

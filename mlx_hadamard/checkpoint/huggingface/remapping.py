@@ -1,0 +1,142 @@
+"""The keys that single types of mlx-lm want, derived from those that transformers 5 saves."""
+
+from collections.abc import Callable
+
+from ...errors import InputError
+from ...models.settings import Config
+
+
+def full_attention_interval(layer_types: list[str]) -> int | None:
+    """n, if every nth layer has full attention and no other has."""
+    full = [layer_type == "full_attention" for layer_type in layer_types]
+    interval = full.index(True) + 1 if any(full) else None
+    regular = interval and full == [(i + 1) % interval == 0 for i in range(len(full))]
+    return interval if regular else None
+
+
+def _gemma3(settings: Config) -> Config:
+    if not settings.get("layer_types"):
+        return {}
+    # With 1, mlx-lm gives no layer a window, and the corrections add those that are stated.
+    return {"sliding_window_pattern": full_attention_interval(settings["layer_types"]) or 1}
+
+
+def _gemma4(settings: Config) -> Config:
+    layer_types = settings.get("layer_types")
+    if not layer_types:
+        return {}
+    keys: Config = {"layer_types": [*layer_types[:-1], "full_attention"]}  # as transformers forces
+    if (by_layer := settings.get("per_layer_config")) is not None:
+        last = {int(index): each for index, each in by_layer.items()}.get(len(layer_types) - 1, {})
+        keys["global_head_dim"] = last.get("head_dim", settings.get("head_dim"))
+        keys["num_global_key_value_heads"] = last.get("num_key_value_heads")
+    return keys
+
+
+def _interval_as(key: str) -> Callable[[Config], Config]:
+    def remap(settings: Config) -> Config:
+        interval = full_attention_interval(settings.get("layer_types") or [])
+        return {key: interval} if interval else {}
+
+    return remap
+
+
+def _exaone(settings: Config) -> Config:
+    heads, size = settings.get("num_attention_heads"), settings.get("head_dim")
+    if heads and size and heads * size != settings["hidden_size"]:
+        raise InputError(
+            "mlx-lm runs exaone only if head_dim is hidden_size / num_attention_heads."
+        )
+    return {}
+
+
+def _exaone4(settings: Config) -> Config:
+    letters = "".join("G" if x == "full_attention" else "L" for x in settings["layer_types"])
+    if isinstance(settings.get("sliding_window_pattern"), str):
+        return {}
+    if "G" not in letters:
+        raise InputError(
+            "mlx-lm runs exaone4 only if layer_types or sliding_window_pattern gives some layer "
+            "full attention."
+        )
+    return {"sliding_window_pattern": letters if "L" in letters else None}
+
+
+def _granite_hybrid(settings: Config) -> Config:
+    older = {"linear_attention": "mamba", "full_attention": "attention"}
+    return {"layer_types": [older.get(each, each) for each in settings["layer_types"]]}
+
+
+def _mistral(settings: Config) -> Config:
+    """mlx-lm fails on `layer_types` without a full layer, or with windows but no size."""
+    layer_types = settings.get("layer_types")
+    if layer_types and not ("full_attention" in layer_types and settings.get("sliding_window")):
+        return {"layer_types": None}
+    return {}
+
+
+def _ministral3(settings: Config) -> Config:
+    """mlx-lm reads only `rope_parameters`, and always scales the queries."""
+    unscaled = {"llama_4_scaling_beta": 0.0, "original_max_position_embeddings": 1 << 30}
+    return _mistral(settings) | {"rope_parameters": unscaled | settings.get("rope_parameters", {})}
+
+
+_RESPELLINGS: dict[str, Callable[[Config], Config]] = {
+    "cohere2": _interval_as("sliding_window_pattern"),
+    "exaone": _exaone,
+    "exaone4": _exaone4,
+    "gemma3": _gemma3,
+    "gemma4": _gemma4,
+    "gemma4_unified": _gemma4,
+    "granitemoehybrid": _granite_hybrid,
+    "ministral3": _ministral3,
+    "mistral": _mistral,
+    **dict.fromkeys(
+        ("qwen3_5", "qwen3_5_moe", "qwen3_next"), _interval_as("full_attention_interval")
+    ),
+}
+
+
+def _head_size(settings: Config) -> int:
+    return settings.get("head_dim") or settings["hidden_size"] // settings["num_attention_heads"]
+
+
+def _rotary_share(settings: Config) -> float:
+    return settings.get("partial_rotary_factor", 1.0)
+
+
+# What mlx-lm needs where a config lacks it: transformers has it fixed, or derives it.
+_IMPLIED: dict[str, Callable[[Config], Config]] = {
+    "apertus": lambda s: {"mlp_bias": False, "post_norm": False, "qk_norm": True},
+    "exaone_moe": lambda s: {"is_moe_layer": [each == "sparse" for each in s["mlp_layer_types"]]},
+    "falcon_h1": lambda s: {"head_dim": _head_size(s)},
+    "glm_moe_dsa": lambda s: dict(topk_method="noaux_tc", scoring_func="sigmoid", moe_layer_freq=1),
+    "gpt2": lambda s: {"n_ctx": s["n_positions"]},
+    "gpt_bigcode": lambda s: {"n_inner": 4 * s["n_embd"]},
+    "gemma4_unified": lambda s: {"hidden_size_per_layer_input": 0},
+    "granitemoehybrid": lambda s: {"position_embedding_type": "nope"},
+    "llama4": lambda s: {"rope_scaling": None},
+    "lfm2": lambda s: {"block_dim": s["hidden_size"]},
+    "mamba2": lambda s: {"intermediate_size": s["num_heads"] * s["head_dim"]},
+    "minimax_m2": lambda s: {
+        "shared_intermediate_size": 0,
+        "rotary_dim": int(_head_size(s) * _rotary_share(s)),
+    },
+    "qwen3_vl_moe": lambda s: {"norm_topk_prob": True},
+    "solar_open": lambda s: {
+        "intermediate_size": s["moe_intermediate_size"],
+        "first_k_dense_replace": 0,
+        "partial_rotary_factor": _rotary_share(s),
+    },
+}
+
+
+def remapped(settings: Config) -> Config:
+    """`settings` are the language model's, with transformers' defaults."""
+    kind = settings.get("model_type", "").removesuffix("_text")
+    implied = _IMPLIED[kind](settings) if kind in _IMPLIED else {}
+    settings = settings | {key: x for key, x in implied.items() if settings.get(key) is None}
+    settings |= _RESPELLINGS[kind](settings) if kind in _RESPELLINGS else {}
+    if settings.get("layer_types", ()) is None:  # transformers goes by whether the key is there
+        del settings["layer_types"]
+    return settings

@@ -1,0 +1,1 @@
+"""Reads back what was written, and scores it beside stock rounding."""

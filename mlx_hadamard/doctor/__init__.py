@@ -1,0 +1,1 @@
+"""What `doctor` reports: the installation, and each kernel against the reference."""
