@@ -17,6 +17,7 @@ from .errors import InputError, first_line
 
 _UNITS = {"": 1, "B": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
 _UNITS |= {"KIB": 2**10, "MIB": 2**20, "GIB": 2**30, "TIB": 2**40}
+_UNITS |= {unit[0]: _UNITS[unit] for unit in ("KB", "MB", "GB", "TB")}
 _MOST_BYTES = 1 << 62  # above any model, so a larger size asks for the same
 
 _P = ParamSpec("_P")
@@ -107,8 +108,8 @@ def checks_arguments(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return checking
 
 
-def in_bytes(size: float | str, flag: str = "--size") -> int:
+def in_bytes(size: float | str, flag: str = "--size", least: int = 1) -> int:
     found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", str(size), re.IGNORECASE | re.ASCII)
-    if not found or found[2].upper() not in _UNITS or not (count := Decimal(found[1])):
+    if not found or found[2].upper() not in _UNITS or (least and not Decimal(found[1])):
         raise InputError(f"{flag} must be like 12GB, 11.5GiB, 800MB or 750MiB, not {size!r}.")
-    return min(max(int(count * _UNITS[found[2].upper()]), 1), _MOST_BYTES)
+    return min(max(int(Decimal(found[1]) * _UNITS[found[2].upper()]), least), _MOST_BYTES)

@@ -63,7 +63,7 @@ def _generate(parser: Parser) -> None:
 
 def _size(text: str) -> int:
     try:
-        return 0 if text == "0" else in_bytes(text, "it")
+        return in_bytes(text, "it", least=0)
     except InputError as error:
         raise ArgumentTypeError(str(error)) from None
 

@@ -87,13 +87,13 @@ def _results(value: Any) -> selfcheck.Results:
     return [value] if isinstance(value, mx.array) else value
 
 
-def _check(label: str, tuned: Callable[[], Any], plain: Callable[[], Any]) -> Check:
-    result = tuned()
+def _check(label: str, kernel: Callable[[], Any], plain: Callable[[], Any]) -> Check:
+    result = kernel()
     if result is None:
         problem: str | None = selfcheck.failures[-1] if selfcheck.failures else "it is not in use"
     else:
         problem = selfcheck.mismatch(_results(result), _results(plain()))
-    return Check(label, problem, None if problem else _microseconds(tuned), _microseconds(plain))
+    return Check(label, problem, None if problem else _microseconds(kernel), _microseconds(plain))
 
 
 def check_kernels() -> Iterator[Check]:

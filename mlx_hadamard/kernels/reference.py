@@ -199,15 +199,15 @@ def split_heads(qkv: mx.array, heads: Heads, offset: int | mx.array = 0) -> tupl
         q, k, v = mx.split(mx.unflatten(qkv, -1, (-1, heads.size)), [first, first + heads.keys], -2)
         q, v = q[..., ::2, :] if heads.gated else q, k if heads.parts == 2 else v
 
-    def turned(x: mx.array, norm: Norm | None) -> mx.array:
+    def with_rope(x: mx.array, norm: Norm | None) -> mx.array:
         x = transform(x, norm).swapaxes(1, 2)
         return x if heads.rope is None else heads.rope(x, offset=offset)
 
     if heads.parts == 1:
-        return (turned(q, heads.query_norm),)
+        return (with_rope(q, heads.query_norm),)
     if heads.values_normed and heads.key_norm:
         v = mx.fast.rms_norm(v, None, heads.key_norm.eps)
-    return turned(q, heads.query_norm), turned(k, heads.key_norm), v.swapaxes(1, 2)
+    return with_rope(q, heads.query_norm), with_rope(k, heads.key_norm), v.swapaxes(1, 2)
 
 
 def attention(

@@ -7,6 +7,7 @@ module of a decoder layer, mlx-lm's forward pass runs.
 
 import functools
 import inspect
+import logging
 import operator
 from typing import Any
 
@@ -25,6 +26,8 @@ from .builder import LayerBuilder
 from .family import Family, Unsupported, assume
 from .layers import evaluate_derived_arrays, is_linear, is_unpatched
 from .stacking import Stacks
+
+_log = logging.getLogger(__name__)
 
 
 def _window(family: Family, body: nn.Module, index: int) -> int | None:
@@ -83,11 +86,10 @@ class Compiled:
 
     def _compile(self, model: nn.Module) -> None:
         self.program: ops.Program | None = None
-        self.obstacle: str | None = None
         try:
             self.program = self._program(model)
         except Unsupported as error:
-            self.obstacle = str(error)
+            _log.info("mlx-lm's forward pass runs. %s", error)
         evaluate_derived_arrays(self.program, model)
         self._children, self._call = [*model.values()], _below_program(type(model)).__call__
         self._baseline = Baseline([model.model, *_in_layers(model, self._family).values()])

@@ -31,7 +31,7 @@ EMBEDDINGS = (nn.Embedding, nn.QuantizedEmbedding)
 EXPERTS = (SwitchLinear, QuantizedSwitchLinear)
 ROTATABLE = (*LINEARS, *EMBEDDINGS, *EXPERTS)
 # Where the code lies whose result a program knows.
-_OWN_CODE = (*nn.__path__, *mlx_lm.__path__, *model_file.__path__, __file__)
+_OWN_CODE = __file__, *(f"{x.__path__[0]}/" for x in (nn, mlx_lm, model_file))
 
 
 def _stock_calls() -> tuple[object, ...]:

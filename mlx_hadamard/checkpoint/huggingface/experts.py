@@ -17,19 +17,21 @@ _OLDER_NAMES = {"gate": "w1", "down": "w2", "up": "w3"}
 
 def gpt_oss_as_packed(weights: Weights) -> Weights:
     """Unquantized, its experts are (experts, in, out). mlx-lm knows only MXFP4's (out, in)."""
-    turned = {f"{k}.weight": x.swapaxes(1, 2) for k, x in weights.items() if k.endswith(_JOINED)}
-    return {name: x for name, x in weights.items() if not name.endswith(_JOINED)} | turned
+    transposed = {
+        f"{k}.weight": x.swapaxes(1, 2) for k, x in weights.items() if k.endswith(_JOINED)
+    }
+    return {name: x for name, x in weights.items() if not name.endswith(_JOINED)} | transposed
 
 
 def inputs_first(weights: Weights, width: int) -> Weights:
     """As Qwen3-VL was published: (experts, in, out). One stack may be square, but never both."""
-    turned = any(
+    transposed = any(
         x.shape[1 if name.endswith(_JOINED[0]) else 2] != width
         for name, x in weights.items()
         if name.endswith(_JOINED)
     )
     return {
-        k: x.swapaxes(1, 2) if turned and k.endswith(_JOINED) else x for k, x in weights.items()
+        k: x.swapaxes(1, 2) if transposed and k.endswith(_JOINED) else x for k, x in weights.items()
     }
 
 

@@ -122,15 +122,19 @@ class _Merge:
             raise InputError(f"it adapts {module}, which is not a matrix")
         name = f"{module}.weight" if self.settings.targets(f"{module}.weight") else module
         # These are stored as (inputs, outputs). PEFT goes by their class, not by fan_in_fan_out.
-        turned = "embedding_A" in parts or (self.kind == "gpt2" and module.endswith(_GPT2_CONV1D))
-        outputs, inputs = weight.shape[::-1] if turned else weight.shape
+        transposed = "embedding_A" in parts or (
+            self.kind == "gpt2" and module.endswith(_GPT2_CONV1D)
+        )
+        outputs, inputs = weight.shape[::-1] if transposed else weight.shape
         b, a = self._factors(name, parts, outputs, inputs)
-        left, right = (a.T, b.T) if turned else (b, a)
+        left, right = (a.T, b.T) if transposed else (b, a)
         if self.settings.use_dora:
             if (magnitudes := parts.pop("magnitude_vector", None)) is None:
                 raise InputError(f"it has use_dora, but no lora_magnitude_vector for {module}")
             _check_shape(f"lora_magnitude_vector of {module}", magnitudes.shape, (outputs,))
-            self.weights[stored] = with_magnitudes(weight, left, right, magnitudes, int(not turned))
+            self.weights[stored] = with_magnitudes(
+                weight, left, right, magnitudes, int(not transposed)
+            )
             return
         self.weights[stored] = plus_product(weight, left, right)
         if (extra := parts.pop("B.bias", None)) is not None:

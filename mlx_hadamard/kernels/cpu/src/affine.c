@@ -1,4 +1,5 @@
 // Affine weights times a few rows of x. A vector takes 64 columns, of which each side takes 32.
+// The vectors have 256 bits: memory is the limit, so wider ones and VNNI gain under 5%.
 #include "kernels.h"
 #include "wide.h"
 
