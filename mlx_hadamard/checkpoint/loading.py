@@ -23,7 +23,7 @@ from .building import Weights, build, in_mlx_lm
 from .config import read_config, with_stop_tokens
 from .files import folder_files, locate, read_weights, readable_by_transformers, weight_files
 from .headers import stored_tensors
-from .huggingface import fp8
+from .huggingface import fp8, packed
 from .huggingface.classes import default_config
 from .huggingface.settings import for_mlx_lm
 from .huggingface.ties import FLAG, with_true_tie
@@ -94,18 +94,21 @@ class Checkpoint:
             return folder_files(self.folder)
         return joined_files(self.folder, self.adapter.folder)
 
+    def _unpacked(self) -> Weights:
+        return packed.unpack(self.config, read_weights(self.folder))
+
     def fp8_names(self) -> set[str]:
         """The tensors that are stored as FP8, and unpacked when they are read."""
         stored = stored_tensors(weight_files(self.folder))
         coded = [name for name, tensor in stored.items() if tensor.dtype == "F8_E4M3"]
-        return fp8.unpacked_names(self.config, read_weights(self.folder), coded)
+        return fp8.unpacked_names(self.config, self._unpacked(), coded)
 
     def tensors(self) -> Weights:
-        """Every tensor under its stored name, lazily, with FP8 unpacked and an adapter merged."""
+        """Every tensor under its stored name, lazily, unpacked, and with an adapter merged."""
         if self.adapter and self.base:
             return merged(self.adapter, self.base.config, self.base.tensors())[1]
-        fp8.check_method(self.config)
-        return fp8.unpack(self.config, read_weights(self.folder), self.fp8_names())
+        packed.check_method(self.config)
+        return fp8.unpack(self.config, self._unpacked(), self.fp8_names())
 
     def _built(self) -> nn.Module:
         weights = self.tensors()

@@ -1,6 +1,7 @@
 """Sources that mlx-lm alone misreads or refuses, against values recorded from transformers."""
 
 import functools
+import itertools
 import json
 import warnings
 
@@ -208,6 +209,20 @@ def test_a_refusal_names_the_setting_behind_it(source, tmp_path):
 
     with pytest.raises(InputError, match="lm_head.weight.*cannot compute tie_word_embeddings"):
         load(edited(source("cohere", tie_word_embeddings=True), tmp_path / "in", untie))
+
+
+def test_gemma3n_needs_no_keys_and_values_in_the_layers_that_share_them(folder_of, tmp_path):
+    def without(layers):
+        def edit(weights):
+            for layer, part in itertools.product(layers, ("k_proj", "v_proj", "k_norm")):
+                end = f"layers.{layer}.self_attn.{part}.weight"
+                del weights[next(name for name in weights if name.endswith(end))]
+
+        return edited(folder_of("gemma3n shared keys"), tmp_path / f"from {layers[0]}", edit)
+
+    assert_as_recorded(Checkpoint.open(without([2, 3])).model(), "gemma3n shared keys")
+    with pytest.raises(InputError, match=r"lacks the tensor .*layers\.1\."):
+        load(without([1, 2, 3]))
 
 
 @pytest.mark.parametrize("at_once", [1, 3])

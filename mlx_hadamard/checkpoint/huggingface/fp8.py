@@ -17,37 +17,24 @@ Weights = dict[str, mx.array]
 
 _SCALE_SUFFIXES = ("_scale_inv", "_scale")  # both multiply the codes
 # For rounding activations and the cache, which stay precise here.
-_RUNTIME_SCALES = re.compile(
-    r"[._](activation_scale|input_scale(_ub)?|(input|output)_zero_point|(output|prob|kv|[qkv])_scale)$"
+RUNTIME_SCALES = re.compile(
+    r"[._](activation_scale|input(_global)?_scale(_ub)?|(input|output)_zero_point|(output|prob|kv|[qkv])_scale)$"
 )
-_METHODS = (None, "fp8", "fbgemm_fp8", "mxfp4", "mxfp8")  # mlx-lm keeps the last two packed
 
 
-def _quantization(config: Config) -> Config:
+def quantization_of(config: Config) -> Config:
     return config.get("quantization_config") or text_config(config).get("quantization_config") or {}
 
 
-def _weight_schemes(quantization: Config) -> list[Config]:
+def weight_schemes(quantization: Config) -> list[Config]:
     """compressed-tensors' and ModelOpt's descriptions of the weights."""
     groups = (quantization.get("config_groups") or {}).values()
     return [group["weights"] for group in groups if group.get("weights")]
 
 
-def check_method(config: Config) -> None:
-    """Refuse a packing that is neither FP8 nor MLX's own."""
-    quantization = _quantization(config)
-    method = quantization.get("quant_method")
-    if method in _METHODS or "quantization" in config:
-        return
-    if method == "compressed-tensors":
-        kinds = {(each.get("type"), each.get("num_bits")) for each in _weight_schemes(quantization)}
-        if quantization.get("transform_config"):
-            method = "compressed-tensors and a transform_config"
-        elif kinds <= {("float", 8)}:
-            return
-    elif method == "modelopt" and str(quantization.get("quant_algo")).startswith("FP8"):
-        return
-    raise InputError(f"The model is quantized with {method}. Give the unquantized original.")
+def from_e8m0(scale: mx.array) -> mx.array:
+    """Its bytes hold only an exponent."""
+    return (scale.astype(mx.uint32) << 23).view(mx.float32)
 
 
 def _scale_names(weights: Weights) -> dict[str, str]:
@@ -62,7 +49,7 @@ def _scale_names(weights: Weights) -> dict[str, str]:
 
 def unpacked_names(config: Config, weights: Weights, stored_as_fp8: Collection[str]) -> set[str]:
     """The tensors that `unpack` will unpack."""
-    quantization = _quantization(config)
+    quantization = quantization_of(config)
     if base_config(config)["model_type"] == "minimax_m3_vl":  # mlx-lm keeps its MXFP8 packed
         return set()
     if scaled := _scale_names(weights).keys():
@@ -110,18 +97,18 @@ def unpack(config: Config, weights: Weights, names: Collection[str]) -> Weights:
     """`weights` with those in `names` as floats, and without the tensors that only FP8 needs."""
     if not names:
         return weights
-    quantization, scales = _quantization(config), _scale_names(weights)
+    quantization, scales = quantization_of(config), _scale_names(weights)
     dtype = kernels.compute_dtype(dense_dtype(weights))  # a code times its scale needs 12 bits
     stated = [quantization.get("weight_block_size")]
-    stated += [each.get("block_structure") for each in _weight_schemes(quantization)]
+    stated += [each.get("block_structure") for each in weight_schemes(quantization)]
     blocks = [block for block in stated if isinstance(block, list)]
-    result = {name: x for name, x in weights.items() if not _RUNTIME_SCALES.search(name)}
+    result = {name: x for name, x in weights.items() if not RUNTIME_SCALES.search(name)}
     for name in names:
         values = mx.from_fp8(weights[name], mx.float32)
         if name in scales:
             scale = result.pop(scales[name])
-            if scale.dtype == mx.uint8:  # E8M0 holds only an exponent
-                scale = (scale.astype(mx.uint32) << 23).view(mx.float32)
+            if scale.dtype == mx.uint8:
+                scale = from_e8m0(scale)
             values = values * _spread(scale.astype(mx.float32), values.shape, blocks, name)
         zero = result.pop(f"{name}_zero_point", None)
         if zero is not None and zero.any():

@@ -6,6 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
+from ...model_file.stock import language_kind
 from ...models.settings import Config, base_config, text_config
 from .experts import gpt_oss_as_packed, inputs_first, single_experts, stacked_experts
 from .ties import FLAG, head_and_embedding
@@ -29,6 +30,7 @@ _RENAMES: dict[str, _Renames] = {
     "gpt2": [(r"^transformer\.", ""), (r"attn\.masked_bias$|\.(ln_)?cross_?att", None)],
     "gpt_neox": [(r"^lm_head\.", "embed_out.")],
 }
+_KEYS_OR_VALUES = re.compile(r"layers\.(\d+)\.self_attn\.(k_proj|v_proj|k_norm)\.weight$")
 
 
 def _renamed(weights: Weights, config: Config) -> Weights:
@@ -59,6 +61,16 @@ def _with_positive_choice_biases(weights: Weights) -> Weights:
     }
 
 
+def _unread_by_sharing_layers(config: Config, expected: Weights) -> Weights:
+    """transformers saves no keys and values for Gemma 3n's last layers. mlx-lm wants them."""
+    settings = text_config(config)
+    own = settings["num_hidden_layers"] - settings["num_kv_shared_layers"]
+    found = ((_KEYS_OR_VALUES.search(name), name, x) for name, x in expected.items())
+    return {
+        name: mx.zeros(x.shape, mx.bfloat16) for at, name, x in found if at and int(at[1]) >= own
+    }
+
+
 def for_model(model: nn.Module, config: Config, weights: Weights) -> Weights:
     """The tensors under the names of `model`'s parameters, still lazy."""
     weights, tied = _renamed(dict(weights), base_config(config)), config.get(FLAG)
@@ -76,4 +88,6 @@ def for_model(model: nn.Module, config: Config, weights: Weights) -> Weights:
         if head and embedding and head not in weights:
             old, new = embedding.removesuffix("weight"), head.removesuffix("weight")
             weights |= {k.replace(old, new): x for k, x in weights.items() if k.startswith(old)}
+    if language_kind(config) == "gemma3n":
+        weights = _unread_by_sharing_layers(config, expected) | weights
     return stacked_experts(weights, expected)

@@ -7,7 +7,7 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 
 from ...checkpoint.building import dense_weights, parameter_count
 from ...checkpoint.files import read_weights
-from ...checkpoint.huggingface import fp8
+from ...checkpoint.huggingface import fp8, packed
 from ...checkpoint.huggingface.unsupported import check_settings
 from ...checkpoint.loading import Checkpoint, PathLike
 from ...errors import InputError
@@ -67,7 +67,7 @@ def open_source(
     widened = from_fp8 or checkpoint.adapter is not None
     dtype = fp8.dense_dtype(stored) if widened else main_dtype(plain)
     weights = dense_weights(plain, dtype)
-    if from_fp8 or any(map(scheme_of, plain.modules())):
+    if from_fp8 or packed.packed_names(stored) or any(map(scheme_of, plain.modules())):
         notes.add("The source is quantized already, so its error adds to this conversion's.")
     components = find_components(checkpoint, weights, notes, text_only=text_only)
     parameters = parameter_count(plain)
