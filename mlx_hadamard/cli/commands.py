@@ -57,7 +57,7 @@ def convert(args: Namespace) -> None:
             **_named(args, "bpw", "act_bits", "text_only", "trust_remote_code", "upload_repo"),
             **_named(args, "size", "calibration_images", "save_calibration", "dry_run", "context"),
             layer_bits=layer_bits,
-            **_named(args, "private", "memory_limit"),
+            **_named(args, "private", "memory_limit", "keep_stream"),
             group=ranks.group,
         )
     if ranks.rank > 0:

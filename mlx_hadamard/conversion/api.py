@@ -59,6 +59,7 @@ def convert(
     act_bits: int | None = None,
     quantize: bool = True,
     rotation: str = "online",
+    keep_stream: bool = False,
     effort: str = "default",
     calibration: PathLike | Sequence[str] | None = None,
     calibration_tokens: int | None = None,
@@ -101,6 +102,8 @@ def convert(
         quantize: False only rotates.
         rotation: "online" transforms each layer's input at run time. "fused" rotates inside
             the weights, and "none" not at all: both make an ordinary MLX model.
+        keep_stream: With "fused", leave the hidden states as they are, for drafters and heads
+            for multi-token prediction that read them.
         effort: "fast", "default", or "best", which also refits and distils the result.
         calibration: A text file, a data set's name, or a list of strings. By default the model
             samples its own text.
@@ -140,6 +143,7 @@ def convert(
             layer_bits=layer_bits,
             act_bits=act_bits,
             rotation=rotation,
+            keep_stream=keep_stream,
             seed=seed,
             dtype=dtype,
         )

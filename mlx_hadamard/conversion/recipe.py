@@ -74,6 +74,7 @@ class Target:
     dtype: mx.Dtype | None  # None keeps the source's
     size: int | None = None  # of all the weight files. Once the source is open, it sets `bpw`
     layer_bits: tuple[tuple[str, int], ...] = ()  # patterns of paths, each with its bits
+    keep_stream: bool = False  # `fused` leaves the hidden states as they are
 
     @property
     def plan(self) -> RotationPlan:
@@ -152,6 +153,7 @@ def make_target(
     dtype: str | None,
     size: int | None = None,
     layer_bits: Mapping[str, int] | None = None,
+    keep_stream: bool = False,
 ) -> Target:
     check_choice("rotation", rotation, ROTATIONS)
     if dtype is not None:
@@ -172,6 +174,8 @@ def make_target(
         check_choice("act_bits", act_bits, ACTIVATION_BITS)
         if not quantize:
             raise InputError("--act-bits needs quantized weights. Leave out --no-quantize.")
+    if keep_stream and not ROTATIONS[rotation].in_weights:
+        raise InputError(f"--keep-stream is for --rotation fused. {rotation} always keeps it.")
     if seed < 0:
         raise InputError(f"The seed must not be negative, as {seed} is.")
     if seed >= 1 << 62:
@@ -185,4 +189,5 @@ def make_target(
         dtype=DTYPES.get(dtype or ""),
         size=size,
         layer_bits=tuple((layer_bits or {}).items()),
+        keep_stream=keep_stream,
     )

@@ -1,7 +1,6 @@
 """What a family's file states. Names are those of mlx-lm's modules.
 
-A family without a description still converts and runs. With one, it is compiled into a program,
-and `--rotation fused` can fold more into its weights.
+A family without a description still converts and runs. With one, it is compiled into a program.
 """
 
 from collections.abc import Callable
@@ -33,14 +32,14 @@ def child(module: nn.Module, path: str) -> nn.Module | None:
 class Sublayer:
     """`x + post_norm(output(f(inputs(norm(x)))))`. The linears are children of `module`.
 
-    A router has no output. In a `gated` sublayer, f is `activation(gate) * up`, where `up` is the
-    last input, or the second half of the only one. A decoder layer may lack inputs but the first.
+    In a `gated` sublayer, f is `activation(gate) * up`, where `up` is the last input, or the second
+    half of the only one. A decoder layer may lack inputs but the first.
     """
 
     norm: str
     module: str
     inputs: tuple[str, ...]
-    output: str | None
+    output: str
     post_norm: str | None = None
     gated: bool = False
 
@@ -55,7 +54,6 @@ class Family:
 
     attention: Sublayer
     mlp: Sublayer
-    others: tuple[Sublayer, ...] = ()  # what some layers have beside or instead of those two
     # Of the attention's module: the numbers of query and key heads, and the size of a head.
     head_counts: Callable[[nn.Module], tuple[int, int, int]]
     wire: Callable[[Any], object]  # gives a `LayerBuilder` a decoder layer's operations
@@ -73,16 +71,7 @@ class Family:
     activation_key: str = "hidden_act"
     interleaved_heads: bool = False
     unit_offset_norms: bool = False  # the gain is 1 + weight
-    # The last parts of paths outside the decoder layers. A tied head is the first embedding.
+    # The last parts of paths outside the decoder layers.
     layers: str = "layers"
-    embeddings: tuple[str, ...] = ("embed_tokens",)
     final_norm: str = "norm"
     head: str = "lm_head"
-    can_untie: bool = True  # False if stock mlx-lm always ties the head
-
-    @property
-    def has_post_norms(self) -> bool:
-        return bool(self.attention.post_norm or self.mlp.post_norm)
-
-    def sublayers(self, layer: nn.Module) -> list[Sublayer]:
-        return [each for each in (self.attention, self.mlp, *self.others) if each.found_in(layer)]

@@ -62,6 +62,7 @@ _CHANGES: dict[str, Config] = {
     ),
     "granitemoehybrid": dict(layer_types=["mamba", "attention"] * 2, mamba_n_heads=8),
     "jamba": dict(attn_layer_period=2, attn_layer_offset=1),
+    "llama4_text": dict(num_experts_per_tok=1, floor_scale=8),
     "mamba": dict(intermediate_size=128),
     "falcon_mamba": dict(intermediate_size=128),
     "mamba2": dict(num_heads=8),

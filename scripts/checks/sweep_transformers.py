@@ -115,7 +115,7 @@ def _save_case(kind: str, name: str, changes: Config, folder: Path) -> None:
         path.write_text(json.dumps(_without_defaults(json.loads(path.read_text()))))
 
 
-def build_cases(kind: str, folder: Path) -> dict[str, str]:
+def build_cases(kind: str, folder: Path, moved: bool) -> dict[str, str]:
     """Each case's name by its folder. A case that transformers itself cannot run is left out."""
     names = {}
     try:
@@ -124,7 +124,7 @@ def build_cases(kind: str, folder: Path) -> dict[str, str]:
     except Exception as error:
         print(f"{kind} was not built: {first_line(error)[:150]}", file=sys.stderr)
         return {}
-    for number, (name, changes) in enumerate(cases, 1):
+    for number, (name, changes) in enumerate(cases if moved else (), 1):
         with contextlib.suppress(Exception):
             _save_case(kind, name, changes, folder / str(number))
             names[str(number)] = name
@@ -153,13 +153,14 @@ def _converted(folder: Path, whole: mx.array, start: mx.array) -> Row:
             "model file": _worst(by_file, whole, start),
         }
         try:
-            convert(folder, portable, rotation="fused", **quick)
+            made = convert(folder, portable, rotation="fused", **quick)
         except InputError as refusal:
             if not (named := re.search("does not compute (.*) as this model", str(refusal))):
                 raise
             return found | {"not portable": named[1].split(", ")}
         stock, config = mlx_lm.utils.load_model(portable)
-        return found | {"portable": _worst(stock, None, start[:, : context_limit(config)], False)}
+        found["portable"] = _worst(stock, None, start[:, : context_limit(config)], False)
+        return found | {"stream": "kept" if "is not rotated" in " ".join(made.notes) else "rotated"}
 
 
 def _errors(name: str, folder: Path, converted: bool) -> Row:
@@ -185,20 +186,20 @@ def judge(name: str, folder: Path, converted: bool) -> Row:
         except Exception as crash:
             return {"result": "WRONG", "said": f"{type(crash).__name__}: {first_line(crash)}"}
     said = " ".join(str(each.message) for each in caught if each.category is UserWarning)
-    not_portable = errors.pop("not portable", [])
+    portable = {"not portable": errors.pop("not portable", []), "stream": errors.pop("stream", "")}
     most = dict.fromkeys(errors, MOST_ERROR) | {"portable": MOST_PORTABLE_ERROR}
     right = all(error < most[way] for way, error in errors.items())
     result = "WARNS" if said else "matches" if right else "WRONG"
-    return {"result": result, "errors": errors, "not portable": not_portable, "said": said}
+    return {"result": result, "errors": errors, "said": said} | portable
 
 
-def sweep_type(kind: str, work: Path, again: bool, converted: bool) -> list[Row]:
+def sweep_type(kind: str, work: Path, again: bool, converted: bool, moved: bool) -> list[Row]:
     folder = work / kind
     index, results = folder / "cases.json", folder / "results.json"
     if not index.exists():
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
-        index.write_text(json.dumps(build_cases(kind, folder)))
+        index.write_text(json.dumps(build_cases(kind, folder, moved)))
     if again or not results.exists():
         gc.collect()
         gc.freeze()  # or each conversion's collection would walk through all of PyTorch
@@ -219,6 +220,8 @@ def summary(kind: str, rows: list[Row]) -> str:
             parts.append(f"{result}: {'as built' if 'as built' in keys else ', '.join(keys)}")
     if keys := dict.fromkeys(key for row in rows for key in row.get("not portable", ())):
         parts.append(f"not portable: {', '.join(keys)}")
+    if rows and rows[0].get("stream"):
+        parts.append(f"stream {rows[0]['stream']}")
     return f"{kind}: {'; '.join(parts) if rows else 'not built'}"
 
 
@@ -228,6 +231,7 @@ def main() -> int:
     parser.add_argument("types", nargs="*", help="by default, all")
     parser.add_argument("--again", action="store_true", help="judge the kept cases afresh")
     parser.add_argument("--only-load", action="store_true", help="convert no case")
+    parser.add_argument("--as-built", action="store_true", help="build no case with moved settings")
     parser.add_argument("--seconds", type=float, help="start no further type after this long")
     parser.add_argument("--json", action="store_true")
     args, began = parser.parse_intermixed_args(), time.monotonic()
@@ -241,7 +245,7 @@ def main() -> int:
             if args.seconds and time.monotonic() - began > args.seconds:
                 print(f"Stopped before {kind}. Run again to go on.")
                 return 2
-            found = sweep_type(kind, args.work, args.again, not args.only_load)
+            found = sweep_type(kind, args.work, args.again, not args.only_load, not args.as_built)
             print(summary(kind, found), flush=True)
             rows += [{"type": kind} | row for row in found]
         counts = Counter(row["result"] for row in rows)

@@ -1,16 +1,13 @@
 """Rotation alone changes nothing, and with the solver 4 bits beat plain rounding."""
 
-from dataclasses import replace
-
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
 from mlx.utils import tree_flatten
 
-from mlx_hadamard import InputError, convert, load
+from mlx_hadamard import convert, load
 from mlx_hadamard.checkpoint.building import dense_weights, empty_model
 from mlx_hadamard.checkpoint.loading import Checkpoint
-from mlx_hadamard.models.families import FAMILIES
 from support import seeded
 from support.models import (
     TEXT,
@@ -143,12 +140,6 @@ def test_biases_on_every_linear(source, converted, rotation):
     assert_unchanged(folder, converted(folder, quantize=False, rotation=rotation))
 
 
-def test_fusing_refuses_a_description_that_misses_a_layer(source, tmp_path, monkeypatch):
-    monkeypatch.setitem(FAMILIES, "mixtral", replace(FAMILIES["mixtral"], others=()))
-    with pytest.raises(InputError, match="block_sparse_moe.gate"):
-        convert(source("mixtral"), tmp_path / "out", rotation="fused")
-
-
 def test_untying_is_reported(source, text, tmp_path):
     with pytest.warns(UserWarning, match=r"untied.*adds \d+%"):
         convert(source(), tmp_path / "out", quantize=False, rotation="fused", calibration=text)
@@ -170,12 +161,9 @@ def test_experts_in_mxfp4_lose_nothing_in_an_ordinary_model(source, converted, r
     assert names and all(mx.array_equal(before[name], after[name]) for name in names)
 
 
-@pytest.mark.parametrize(
-    ("kind", "said"), [("gemma2", "norms after"), ("deepseek_v3", "no description")]
-)
-def test_the_card_says_what_could_not_be_fused(source, converted, kind, said):
-    folder = converted(source(kind), quantize=False, rotation="fused")
-    assert said in (folder / "README.md").read_text()
+def test_the_card_says_what_could_not_be_fused(source, converted):
+    card = (converted(source("gemma2"), quantize=False, rotation="fused") / "README.md").read_text()
+    assert "norms write to it" in card and "the value heads" in card
 
 
 @pytest.mark.parametrize("rotation", ["online", "fused"])

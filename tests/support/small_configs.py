@@ -47,7 +47,7 @@ _LONGCAT = dict(
     attention_method="MLA",
 )
 _SCALED_BY_POSITION = _YARN | dict(rope_theta=1e4, llama_4_scaling_beta=0.1)
-_LLAMA4 = dict(no_rope_layers=[1, 1, 1, 0])
+_LLAMA4 = dict(no_rope_layers=[1, 1, 1, 0], moe_layers=[])
 # What the generic values do not cover.
 _CHANGES: dict[str, seeded.Config] = {
     "bailing_moe_linear": dict(layer_group_size=2),

@@ -14,7 +14,7 @@ from transformers import CONFIG_MAPPING
 from ...models.settings import Config, text_config
 
 # transformers need not see these, and could reject a config over them.
-_NOT_ARITHMETIC = re.compile(r"^(model_type|hadamard|auto_map)$|^quantization|token_id|^tie_word")
+NOT_ARITHMETIC = re.compile(r"^(model_type|hadamard|auto_map)$|^quantization|token_id|^tie_word")
 
 
 @contextlib.contextmanager
@@ -50,7 +50,7 @@ def own_fields(config_class: Any) -> list[str]:
 
 def as_transformers_reads(config_class: Any, settings: Config) -> Config:
     """Every setting, with defaults filled in, and under each of its names."""
-    given = {key: value for key, value in settings.items() if not _NOT_ARITHMETIC.search(key)}
+    given = {key: value for key, value in settings.items() if not NOT_ARITHMETIC.search(key)}
     with _quietly():
         read = config_class(**copy.deepcopy(given)).to_dict()
     aliases = config_class.attribute_map.items()

@@ -43,6 +43,22 @@ def _other_expert_layers(settings: Config) -> bool:
     return 2 * offset % (period or 1) != 0
 
 
+def _unlike_scout(key: str, usual: object, fourth: object) -> Callable[[Config], bool]:
+    """With experts, mlx-lm gives every fourth layer full attention without RoPE, and no other."""
+
+    def differs(settings: Config) -> bool:
+        stated = settings.get(key) or []
+        expected = [usual if (i + 1) % 4 else fourth for i in range(len(stated))]
+        return bool(settings.get("moe_layers")) and stated != expected
+
+    return differs
+
+
+def _other_moe_layers(settings: Config) -> bool:
+    step, stated = settings.get("interleave_moe_layer_step") or 1, settings.get("moe_layers")
+    return bool(stated) and stated != list(range(step - 1, settings["num_hidden_layers"], step))
+
+
 _DIFFERS: dict[str, dict[str, Callable[[Config], bool]]] = {
     "cohere2": {"layer_types": _irregular},
     **dict.fromkeys(("deepseek_v32", "glm_moe_dsa"), {"mlp_layer_types": _other_dense_layers}),
@@ -57,6 +73,14 @@ _DIFFERS: dict[str, dict[str, Callable[[Config], bool]]] = {
     "laguna": {
         "attention_bias": _other_than("attention_bias", False),
         "gating": lambda settings: settings.get("gating") is False,
+    },
+    "llama4": {
+        "no_rope_layers or no_rope_layer_interval": _unlike_scout("no_rope_layers", 1, 0),
+        "layer_types": _unlike_scout("layer_types", "chunked_attention", "full_attention"),
+        "moe_layers": _other_moe_layers,
+        "num_experts_per_tok": lambda s: bool(s.get("moe_layers")) and s["num_experts_per_tok"] > 1,
+        # mlx-lm has 1e-6 in the norms of queries and keys, and no more than that is at stake.
+        "rms_norm_eps": lambda s: bool(s.get("use_qk_norm")) and s.get("rms_norm_eps", 0) > 1e-5,
     },
     "minicpm3": {
         "mscale_all_dim in rope_parameters": lambda s: bool(

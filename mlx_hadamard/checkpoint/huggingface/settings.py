@@ -8,7 +8,13 @@ from ...errors import InputError, first_line, some
 from ...model_file.model import CONFIG_KEY, MODEL_TYPE
 from ...model_file.stock import architecture, language_kind
 from ...models.settings import Config, base_config, text_config
-from .classes import as_transformers_reads, default_config, language_class, own_fields
+from .classes import (
+    NOT_ARITHMETIC,
+    as_transformers_reads,
+    default_config,
+    language_class,
+    own_fields,
+)
 from .remapping import remapped
 from .rope_keys import completed_rope, older_rope_keys, without_repeated_scaling
 
@@ -62,6 +68,18 @@ def _with_defaults(settings: Config, config_class: Any, required: set[str]) -> C
     return dict(sorted(filled.items()))
 
 
+def _has_llama4_experts(settings: Config) -> bool:
+    """mlx-lm's llama4_text has none. So a checkpoint that is written as that type has none."""
+    unwrapped = settings["model_type"] == "llama4_text" and CONFIG_KEY not in settings
+    return unwrapped and bool(settings.get("moe_layers"))
+
+
+def _as_wrapped(settings: Config, kind: str) -> Config:
+    outer = {key: x for key, x in settings.items() if NOT_ARITHMETIC.search(key)}
+    inner = {key: x for key, x in settings.items() if key not in outer or key == "model_type"}
+    return outer | {"model_type": kind, "text_config": inner}
+
+
 def for_mlx_lm(stated: Config) -> Config:
     """A config with which mlx-lm builds the model that transformers would. Stable if repeated."""
     config = base_config(stated)
@@ -84,6 +102,8 @@ def for_mlx_lm(stated: Config) -> Config:
         config = config | {"text_config": settings}
         if config["model_type"] in ("gemma3", "gemma4", "gemma4_unified"):  # read only out here
             config.setdefault("vocab_size", settings.get("vocab_size"))
+    elif _has_llama4_experts(settings):
+        config = _as_wrapped(settings, "llama4")
     else:
         kind = settings["model_type"]
         config = settings | {"model_type": _TYPE_ALIASES.get(kind, kind)}

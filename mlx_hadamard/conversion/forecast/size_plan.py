@@ -20,7 +20,7 @@ from ..components.finding import stored_extras
 from ..components.writing import head_copy, stored_name
 from ..job import Job
 from ..notes import Notes
-from ..rotation.attention import value_output
+from ..rotation.attention import described_values
 from ..rotation.groups import groups_of
 from ..solve.plan import matrices, plan_stage
 
@@ -80,9 +80,9 @@ def _empty_stages(job: Job) -> list[Stage]:
 def _transforms(stage: Stage, paths: list[str], job: Job) -> dict[str, int]:
     """The bytes of the tensors that `rotation/online.py` adds."""
     sizes = {}
-    folded = value_output(stage, family_of(job.source.checkpoint.config))
+    values = described_values(stage, family_of(job.source.checkpoint.config))
     for owner in (group.paths[0] for group in groups_of(stage, paths)):
-        if owner != folded and owner in job.source.layout.shapes:
+        if not (values and owner in values.consumers) and owner in job.source.layout.shapes:
             width = job.source.layout.shapes[owner][-1]
             sizes[f"{owner}.signs"] = width * (1 if job.target.format.format_version >= 3 else 4)
             sizes[f"{owner}.input_scales"] = width * 2

@@ -11,6 +11,7 @@ from ...rotate.rows import as_array
 from ...rotate.values import fold_into_values, shared_by_key_head
 from ..calibrate.layerwise import Stage
 from ..recipe import Target
+from ..wiring.folds import Values
 from .groups import Group, RotatedGroup, energies, input_scales, transformed
 
 
@@ -22,38 +23,28 @@ def folded_layers(family: Family | None) -> list[str]:
     return [f"{attention.module}.{name}" for name in (attention.inputs[-1], attention.output)]
 
 
-def value_output(stage: Stage, family: Family | None) -> str | None:
-    """The attention's output layer, if the value heads can take over its transform."""
-    folded = folded_layers(family)
-    return f"{stage.path}.{folded[-1]}" if folded and stage.path else None
-
-
-def fusable_output(stage: Stage, family: Family) -> str | None:
-    """The same, if they can take over at least a part of it."""
-    if not stage.path or not family.attention.found_in(stage.modules[stage.path]):
+def described_values(stage: Stage, family: Family | None) -> Values | None:
+    """For `online`: the value heads, if they can take over all of the output layer's transform."""
+    if family is None or not stage.path or not (names := folded_layers(family)):
         return None
-    attention = f"{stage.path}.{family.attention.module}"
-    keys_are_values = getattr(stage.modules[attention], "use_k_eq_v", False)
-    return None if keys_are_values else f"{attention}.{family.attention.output}"
+    path, output = (f"{stage.path}.{name}" for name in names)
+    _, keys, size = family.head_counts(stage.modules[path.rpartition(".")[0]])
+    return Values(
+        path=path, consumers=(output,), heads=keys, size=size, interleaved=family.interleaved_heads
+    )
 
 
-def rotate_values(stage: Stage, group: Group, family: Family, target: Target) -> RotatedGroup:
+def rotate_values(stage: Stage, group: Group, fold: Values, target: Target) -> RotatedGroup:
     """`group` is the attention's output layer. The result also has new rows for the values."""
-    attention = f"{stage.path}.{family.attention.module}"
-    queries, keys, size = family.head_counts(stage.modules[attention])
-    shared = (shared_by_key_head(energy, keys, size) for energy in energies(stage, group))
-    signs, scales = seeded_signs(keys * size, target.seed, attention), input_scales(target, *shared)
-    block = 1 if family.values == "gated" else block_for(size, 128)
-    if family.values == "normed":  # only a rotation passes the norm, and all layers need the same
-        signs, scales = seeded_signs(keys * size, target.seed, "values"), mx.ones_like(scales)
-    per_key = Transform(signs, scales, block)
-    names = (f"{attention}.{family.attention.inputs[-1]}.{name}" for name in ("weight", "bias"))
+    keys, size, both = fold.heads, fold.size, energies(stage, group)
+    queries, shared = len(both[0]) // size, (shared_by_key_head(x, keys, size) for x in both)
+    signs = seeded_signs(keys * size, target.seed, fold.path.rpartition(".")[0])
+    scales = input_scales(target, *shared) if fold.scalable else mx.ones(keys * size)
+    per_key = Transform(signs, scales, block_for(size, 128) if fold.rotatable else 1)
     values = {
-        name: fold_into_values(
-            as_array(stage.weights[name]), per_key, size, family.interleaved_heads
-        )
-        for name in names
-        if name in stage.weights
+        name: fold_into_values(as_array(stage.weights[name]), per_key, size, fold.interleaved)
+        for name in (f"{fold.path}.weight", f"{fold.path}.bias")
+        if name in stage.weights  # or an earlier decoder layer has it, with the same transform
     }
 
     def per_query(x: mx.array) -> mx.array:

@@ -8,6 +8,8 @@ Where the stream cannot be rotated, the source stays as it is, and only the seco
 From "QuaRot" (Ashkboos et al., 2024).
 """
 
+import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
@@ -18,9 +20,6 @@ from ...checkpoint.building import Weights, dense_weights, empty_model
 from ...checkpoint.loading import Checkpoint
 from ...errors import InputError, some
 from ...kernels.reference import exact_matmul
-from ...models.families import family_of
-from ...models.family import Family
-from ...models.settings import Config
 from ...rotate.residual import even_groups, groups_of_similar_gain, mixing_matrix
 from ..components.finding import stored_extras
 from ..components.tensors import projector_tensors
@@ -29,31 +28,21 @@ from ..recipe import Target
 from ..source.opening import Source
 from ..source.packed import kept_experts
 from ..source.trace import trace
+from ..wiring.folds import Channels, Fold, Gain, Values
+from ..wiring.inference import infer_wiring, own_head, untied
+from ..wiring.probe import AS_HEAD
+from ..wiring.stream import Stream
+
+_FOLDED = {
+    Gain: "input scales",
+    Channels: "the order of the MLPs' channels",
+    Values: "a transform of the value heads",
+}
 
 
-@dataclass(frozen=True)
-class _Wiring:
-    """Who reads and writes the residual stream, by full path."""
-
-    readers: dict[str, list[str]]  # by the norm that they read
-    writers: list[str]
-    embeddings: list[str]
-    final_norm: str
-    head: str | None  # None if it is tied
-
-
-def _left_out(kind: str, family: Family | None) -> str:
-    if family is None:
-        return (
-            f"Nothing is rotated, because this package has no description of how {kind} is wired. "
-            "Input scales are folded into the RMS norms that only linear layers read, and the "
-            "channels of gated MLPs are sorted. --rotation online comes closer to the source."
-        )
-    return (
-        f"The residual stream is not rotated: {kind} has norms after its sub-layers, whose gains "
-        "no weight can absorb. Input scales, the order of the MLP's channels and the rotation of "
-        "the value heads are folded in. --rotation online comes closer to the source."
-    )
+def _what_is_folded(folds: Collection[Fold]) -> str:
+    names = [name for kind, name in _FOLDED.items() if kind in map(type, folds)]
+    return f"Folded into the weights: {', '.join(names) or 'nothing'}."
 
 
 def _check_projectors(source: Source) -> None:
@@ -67,69 +56,50 @@ def _check_projectors(source: Source) -> None:
             "--rotation fused must rotate the projector that writes images into the residual "
             f"stream, and finds none of width {source.layout.width} among "
             f"{some({name.partition('.')[0] for name in source.components.towers})}. "
-            "Use --rotation online or none, or pass --text-only."
+            "Use --rotation online or none, or pass --keep-stream or --text-only."
         )
 
 
-def _wiring(model: nn.Module, family: Family) -> _Wiring:
-    modules = dict(model.named_modules())
-    paths = {id(module): path for path, module in modules.items()}
-    readers: dict[str, list[str]] = {}
-    writers = []
-    for layer in model.layers:
-        for sublayer in family.sublayers(layer):
-            parent = f"{paths[id(layer)]}.{sublayer.module}"
-            inputs = [f"{parent}.{name}" for name in sublayer.inputs]
-            readers.setdefault(f"{paths[id(layer)]}.{sublayer.norm}", []).extend(inputs)
-            writers += [f"{parent}.{sublayer.output}"] if sublayer.output else []
-    inside = tuple(f"{paths[id(layer)]}." for layer in model.layers)
-    outer = {path.rpartition(".")[2]: path for path in modules if not path.startswith(inside)}
-    embeddings = [outer[name] for name in family.embeddings]
-    return _Wiring(
-        readers=readers,
-        writers=writers,
-        embeddings=embeddings,
-        final_norm=outer[family.final_norm],
-        head=outer.get(family.head),
-    )
-
-
-def _fold_norm(weights: Weights, norm: str, readers: list[str], q: mx.array) -> None:
+def _fold_norm(weights: Weights, norm: Gain, q: mx.array) -> None:
     """Move the norm's gain and shift into its readers, and rotate their input."""
-    gain, shift = weights[f"{norm}.weight"].astype(mx.float32), weights.get(f"{norm}.bias")
-    weights[f"{norm}.weight"] = mx.ones_like(gain)
+    name, readers = norm.norm, [path.removesuffix(AS_HEAD) for path in norm.consumers]
+    gain, shift = norm.offset + weights[f"{name}.weight"], weights.get(f"{name}.bias")
+    weights[f"{name}.weight"] = mx.ones_like(gain) - norm.offset
     if shift is not None and all(f"{path}.bias" in weights for path in readers):
         for path in readers:
-            moved = (weights[f"{path}.weight"] * shift.astype(mx.float32)).sum(axis=-1)
+            moved = (weights[f"{path}.weight"] * shift).sum(axis=-1)
             weights[f"{path}.bias"] = weights[f"{path}.bias"] + moved
-        weights[f"{norm}.bias"] = mx.zeros_like(gain)
+        weights[f"{name}.bias"] = mx.zeros_like(gain)
     elif shift is not None:
         if mx.any((gain == 0) & (shift != 0)):
             raise InputError(
-                f"{norm} has a shift where its gain is 0, and no bias after it can take that "
-                "over. Use --rotation online or none."
+                f"{name} has a shift where its gain is 0, and no bias after it can take that "
+                "over. Use --keep-stream, or --rotation online or none."
             )
-        weights[f"{norm}.bias"] = exact_matmul(mx.where(gain == 0, 0, shift / gain), q)
+        weights[f"{name}.bias"] = exact_matmul(mx.where(gain == 0, 0, shift / gain), q)
     for path in readers:
         weights[f"{path}.weight"] = exact_matmul(weights[f"{path}.weight"] * gain, q)
 
 
-def _fuse(weights: Weights, wiring: _Wiring, q: mx.array, kept_gain: mx.array | None) -> None:
-    """`kept_gain` is the part of the final gain that commutes with `q`, if the head is tied."""
-    for norm, readers in wiring.readers.items():
-        _fold_norm(weights, norm, readers, q)
-    for path in wiring.writers:
+def _fuse(weights: Weights, stream: Stream, q: mx.array, kept_gain: mx.array | None) -> None:
+    """`kept_gain` is the part of the last gain that commutes with `q`, if the head is tied."""
+    tied, rows = stream.tied_norm, [*stream.embeddings, *stream.readers]
+    for norm in stream.norms:
+        name = f"{norm.norm}.weight"
+        weights[name] = weights[name].astype(mx.float32)
+        if norm is not tied or kept_gain is None:
+            _fold_norm(weights, norm, q)
+            continue
+        weights[name] = mx.where(kept_gain == 0, 1, (norm.offset + weights[name]) / kept_gain)
+        _fold_norm(weights, replace(norm, offset=0), q)
+        weights[name] = kept_gain - norm.offset
+        rows.remove(norm.consumers[0].removesuffix(AS_HEAD))
+    for path in stream.writers:
         columns = weights[f"{path}.weight"].swapaxes(-1, -2)
         weights[f"{path}.weight"] = exact_matmul(columns, q).swapaxes(-1, -2)
-    rows = [f"{path}.bias" for path in wiring.writers if f"{path}.bias" in weights]
-    for name in rows + [f"{path}.weight" for path in wiring.embeddings[kept_gain is not None :]]:
+    biases = [f"{path}.bias" for path in stream.writers if f"{path}.bias" in weights]
+    for name in biases + [f"{path}.weight" for path in rows if not path.endswith(AS_HEAD)]:
         weights[name] = exact_matmul(weights[name], q)
-    gain = f"{wiring.final_norm}.weight"
-    if kept_gain is not None:
-        weights[gain] = mx.where(kept_gain == 0, 1, weights[gain] / kept_gain)
-    _fold_norm(weights, wiring.final_norm, [wiring.head or wiring.embeddings[0]], q)
-    if kept_gain is not None:
-        weights[gain] = kept_gain
 
 
 @dataclass(frozen=True)
@@ -137,8 +107,10 @@ class _Fused(Checkpoint):
     """A checkpoint that exists only as a recipe for its weights."""
 
     original: Checkpoint | None = None
+    stream: Stream | None = None
     q: mx.array | None = None
     kept_gain: mx.array | None = None
+    copies: tuple[tuple[str, str], ...] = ()  # an untied head, and the embedding that it was
 
     def tensors(self) -> Weights:
         """The original's, with its adapter merged. The towers come from these."""
@@ -146,30 +118,60 @@ class _Fused(Checkpoint):
         return self.original.tensors()
 
     def plain_model(self) -> nn.Module:
-        assert self.original is not None and self.q is not None
-        weights, model = (
-            dense_weights(self.original.plain_model(), mx.float32),
-            empty_model(self.config),
+        assert self.original is not None and self.stream is not None and self.q is not None
+        weights = dense_weights(self.original.plain_model(), mx.float32)
+        weights |= {f"{new}.weight": weights[f"{old}.weight"] for new, old in self.copies}
+        _fuse(weights, self.stream, self.q, self.kept_gain)
+        return empty_model(self.config).load_weights(list(weights.items())).eval()
+
+
+def _rotated(source: Source, stream: Stream, target: Target, notes: Notes) -> _Fused:
+    old, tied = source.checkpoint, stream.tied_norm
+    fused = _Fused(old.folder, old.config, wrapper=old.wrapper, original=old, stream=stream)
+    groups = even_groups(np.arange(stream.width))
+    if tied and target.scheme is None and (head := own_head(old.config)):
+        table = tied.consumers[0].removesuffix(AS_HEAD)
+        notes.add(
+            "The embedding is untied from the head, which adds "
+            f"{math.prod(source.layout.shapes[table]) / source.parameters:.0%} to the size. "
+            "A quantized conversion keeps it tied."
         )
-        family = family_of(self.config)
-        assert family is not None
-        wiring = _wiring(model, family)
-        if wiring.head is not None:
-            weights.setdefault(f"{wiring.head}.weight", weights[f"{wiring.embeddings[0]}.weight"])
-        _fuse(weights, wiring, self.q, self.kept_gain)
-        return model.load_weights(list(weights.items())).eval()
-
-
-def _untied(config: Config) -> Config:
-    inner = {"text_config": _untied(config["text_config"])} if "text_config" in config else {}
-    return config | inner | {"tie_word_embeddings": False}
+        norms = (replace(x, consumers=(head,)) if x is tied else x for x in stream.norms)
+        stream = replace(stream, norms=tuple(norms))
+        fused = replace(fused, config=untied(old.config), stream=stream, copies=((head, table),))
+    elif tied:
+        if target.scheme is None:
+            notes.add(
+                "Stock mlx-lm cannot untie this head, so the residual stream is not rotated, "
+                "except among channels of equal gain. A quantized conversion rotates it."
+            )
+        # What the groups' gains still differ by goes into the embedding. The head stays exact, and
+        # the embedding is off by much less than rounding will move it.
+        weight = dict(old.plain_model().named_modules())[tied.norm].weight
+        gain = tied.offset + np.array(weight.astype(mx.float32))
+        groups = groups_of_similar_gain(gain, 2.0**-target.scheme.bits if target.scheme else 0)
+        for group in groups:
+            gain[group] = np.median(gain[group])
+        stored = mx.array(gain - tied.offset).astype(target.dtype or source.dtype)
+        fused = replace(fused, kept_gain=tied.offset + stored.astype(mx.float32))
+    q = mixing_matrix(groups, stream.centred, target.seed)
+    return replace(fused, q=mx.array(q, mx.float32))
 
 
 def fuse_residual(source: Source, target: Target, notes: Notes) -> Source:
-    config, model = source.checkpoint.config, source.checkpoint.plain_model()
-    family = family_of(config)
-    if family is None or family.has_post_norms:
-        notes.add(_left_out(config["model_type"], family))
+    """Also gives the source the folds that its decoder layers allow."""
+    config, layout = source.checkpoint.config, source.layout
+    wiring = infer_wiring(config, layout)
+    if target.keep_stream:  # drafters also read what the last norm gives
+        folds = (fold for fold in wiring.folds if layout.stage_of(fold.consumers[0]))
+        return replace(source, folds=tuple(folds))
+    source = replace(source, folds=wiring.folds)
+    if wiring.stream is None:
+        notes.add(
+            f"The residual stream of this {config['model_type']} is not rotated, because "
+            f"{wiring.obstacle}. {_what_is_folded(wiring.folds)} --rotation online comes closer "
+            "to the source."
+        )
         return source
     if kept_experts(source.mxfp4_experts, target):
         notes.add(
@@ -178,42 +180,16 @@ def fuse_residual(source: Source, target: Target, notes: Notes) -> Source:
         )
         return source
     _check_projectors(source)
-    wiring = _wiring(model, family)
-    known = {*wiring.writers, *wiring.embeddings, wiring.head}.union(*wiring.readers.values())
-    if unknown := source.layout.shapes.keys() - known:
-        raise InputError(
-            f"--rotation fused does not know how these layers are wired: {some(unknown)}. "
-            "Use --rotation online or none."
-        )
-    norm = dict(model.named_modules())[wiring.final_norm]
-    gain = np.array(norm.weight.astype(mx.float32))
-    groups, kept_gain = even_groups(np.arange(len(gain))), None
-    if wiring.head is None and target.scheme is None and family.can_untie:
-        config = _untied(config)
-        extra = dense_weights(model, source.dtype)[f"{wiring.embeddings[0]}.weight"].size
-        notes.add(
-            f"The embedding is untied from the head, which adds {extra / source.parameters:.0%} "
-            "to the size. A quantized conversion keeps it tied."
-        )
-    elif wiring.head is None:
-        # What the groups' gains still differ by goes into the embedding. The head stays exact, and
-        # the embedding is off by much less than rounding will move it.
-        groups = groups_of_similar_gain(gain, 2.0**-target.scheme.bits if target.scheme else 0)
-        for group in groups:
-            gain[group] = np.median(gain[group])
-        kept_gain = mx.array(gain).astype(target.dtype or source.dtype).astype(mx.float32)
-    q = mx.array(mixing_matrix(groups, isinstance(norm, nn.LayerNorm), target.seed), mx.float32)
-    old = source.checkpoint
-    fused = _Fused(old.folder, config, wrapper=old.wrapper, original=old, q=q, kept_gain=kept_gain)
+    fused = _rotated(source, wiring.stream, target, notes)
     if source.components.mtp:
         notes.add(
             "The heads for multi-token prediction are dropped, because they read the residual "
-            "stream as it was before its rotation. --rotation online or none keeps them."
+            "stream as it was before its rotation. --keep-stream keeps them."
         )
     return replace(
         source,
         checkpoint=fused,
         layout=trace(fused.plain_model()),
         components=replace(source.components, mtp=()),
-        residual_rotation=q,
+        residual_rotation=fused.q,
     )

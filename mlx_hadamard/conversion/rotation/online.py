@@ -11,7 +11,7 @@ from ...rotate.hadamard import block_for
 from ...rotate.rows import Tensor, rows_of
 from ..calibrate.layerwise import Stage
 from ..recipe import Target
-from .attention import rotate_values, value_output
+from .attention import described_values, rotate_values
 from .groups import (
     Group,
     RotatedGroup,
@@ -62,11 +62,12 @@ def _rotate(stage: Stage, group: Group, target: Target) -> RotatedGroup:
 def rotate_online(
     stage: Stage, groups: list[Group], family: Family | None, target: Target
 ) -> Iterator[RotatedGroup]:
-    folded = (value_output(stage, family),)
+    fold = described_values(stage, family)
+    folded = fold.consumers if fold else None
     # Values first: their new rows belong in the statistics of their own input's transform.
     for group in sorted(groups, key=lambda group: group.paths != folded):
-        if family and group.paths == folded:
-            values = rotate_values(stage, group, family, target)
+        if fold and group.paths == folded:
+            values = rotate_values(stage, group, fold, target)
             stage = stage.with_tensors(values.tensors)
             yield values
         else:

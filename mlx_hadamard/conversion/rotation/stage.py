@@ -29,5 +29,5 @@ def rotate_stage(stage: Stage, paths: list[str], job: Job) -> Iterator[RotatedGr
     if job.target.plan.at_run_time:
         return rotate_online(stage, groups, family, job.target)
     if job.target.plan.in_weights:
-        return fold_scales(stage, groups, family, job)
+        return fold_scales(stage, groups, job)
     return (RotatedGroup(group, {}) for group in groups)

@@ -9,7 +9,7 @@ from ...rotate.values import evened_by_value_head
 from ..calibrate.layerwise import Stage
 from ..calibrate.sensitivity import Sensitivity
 from ..job import Job
-from ..rotation.attention import value_output
+from ..rotation.attention import described_values
 
 _PRIOR_SHARE, _PRIOR_OFFSET = 0.2, 1000
 _PREDICTED_SHARE = 0.5
@@ -29,14 +29,11 @@ def token_frequencies(counts: np.ndarray, predicted: np.ndarray | None = None) -
 
 def _row_gradients(stage: Stage, path: str, job: Job, found: Sensitivity) -> np.ndarray | None:
     """They were measured before the value heads took over a transform."""
-    gradients, family = found.channels.get(path), family_of(job.source.checkpoint.config)
-    if gradients is None or family is None or not value_output(stage, family):
+    gradients = found.channels.get(path)
+    fold = described_values(stage, family_of(job.source.checkpoint.config))
+    if gradients is None or fold is None or path != fold.path:
         return gradients
-    attention = f"{stage.path}.{family.attention.module}"
-    if path != f"{attention}.{family.attention.inputs[-1]}":
-        return gradients
-    _, keys, size = family.head_counts(stage.modules[attention])
-    return evened_by_value_head(gradients, keys, size, family.interleaved_heads)
+    return evened_by_value_head(gradients, fold.heads, fold.size, fold.interleaved)
 
 
 def matrix_info(stage: Stage, path: str, job: Job, sensitivity: Sensitivity) -> MatrixInfo:

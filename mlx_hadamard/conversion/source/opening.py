@@ -16,6 +16,7 @@ from ...models.acceleration import main_dtype
 from ...quant.codecs.registry import scheme_of
 from ..components.finding import Components, find_components
 from ..notes import Notes
+from ..wiring.folds import Fold
 from .packed import mxfp4_experts
 from .trace import Trace, trace
 
@@ -32,6 +33,7 @@ class Source:
     components: Components
     mxfp4_experts: dict[str, Scheme]
     residual_rotation: mx.array | None = None  # what the stream is multiplied by, if it is fused
+    folds: tuple[Fold, ...] = ()  # those that `fused` is to make
 
 
 def _finite(tensor: mx.array) -> bool:

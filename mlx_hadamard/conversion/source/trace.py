@@ -15,7 +15,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map
 
 from ...models.hooks import Hook, borrowed, hooked
-from ...models.layers import EMBEDDINGS, LINEARS, ROTATABLE, matrix_of
+from ...models.layers import EMBEDDINGS, ROTATABLE, matrix_of
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,6 @@ class Trace:
     groups: list[tuple[str, ...]]  # layers that are called, by the input that they share
     decoder_layers: dict[str, int]  # how often each is called, in order of first call
     read_directly: set[str]  # layers whose weight the architecture also uses without calling them
-    norm_readers: dict[str, list[str]]  # of each plain RMS norm that only linear layers read
     chained: bool  # each decoder layer runs once, and only the next one reads what it gives
     # By decoder layer, the places in its result that nothing reads, such as Gemma 4's keys.
     unread_results: dict[str, set[str]]
@@ -64,7 +63,6 @@ class _Watcher:
     def __init__(self) -> None:
         self.inputs: dict[str, list[mx.array]] = defaultdict(list)  # held, so that ids stay unique
         self.lookups: Counter[str] = Counter()
-        self.normed: dict[str, list[mx.array]] = defaultdict(list)
         self.decoder_layers: Counter[str] = Counter()
         self.links: list[tuple[Any, Any]] = []  # what each decoder layer took and gave
         self.results: dict[str, list[tuple[str, mx.array]]] = defaultdict(list)  # each by its place
@@ -76,27 +74,6 @@ class _Watcher:
     def lookup(self, path: str, call: Hook, *args: Any, **kwargs: Any) -> Any:
         self.lookups[path] += 1
         return call(*args, **kwargs)
-
-    def norm(self, path: str, call: Hook, x: mx.array) -> mx.array:
-        self.normed[path].append(call(x))
-        return self.normed[path][-1]
-
-    def norm_readers(
-        self, logits: mx.array, modules: dict[str, nn.Module], linears: list[str]
-    ) -> dict[str, list[str]]:
-        """Nothing may read such a norm's gain but the norm, nor its result but some `linears`."""
-        results = {path: ys[0] for path, ys in self.normed.items() if len(ys) == 1}
-        readers = defaultdict(list)
-        for path in linears:
-            if len(seen := self.inputs.get(path, [])) == 1:
-                readers[id(seen[0])].append(path)
-        uses = _uses(logits, [*results.values(), *(modules[path].weight for path in results)])
-        counts = zip(results.items(), uses, uses[len(results) :], strict=False)
-        return {
-            path: readers[id(y)]
-            for (path, y), of_result, of_gain in counts
-            if of_gain == 1 and of_result == len(readers[id(y)]) > 0
-        }
 
     def decoder_layer(self, path: str, call: Hook, *args: Any, **kwargs: Any) -> Any:
         self.decoder_layers[path] += 1
@@ -137,22 +114,16 @@ def trace(model: nn.Module) -> Trace:
     hooks += [
         (m, partial(watcher.decoder_layer, p)) for p, m in modules.items() if id(m) in decoder
     ]
-    norms = {path: module for path, module in modules.items() if type(module) is nn.RMSNorm}
-    hooks += [(norm, partial(watcher.norm, path)) for path, norm in norms.items()]
     lookups = [
         (m, partial(watcher.lookup, p)) for p, m in layers.items() if isinstance(m, EMBEDDINGS)
     ]
     with borrowed(model), hooked(hooks, lookups):
-        for layer in *layers.values(), *norms.values():
+        for layer in layers.values():
             layer.weight = mx.zeros_like(layer.weight)  # its own array, even if two layers share
         logits = model(mx.zeros((1, 2), mx.int32))
         uses = dict(zip(layers, _uses(logits, [x.weight for x in layers.values()]), strict=True))
         calls = {path: len(watcher.inputs.get(path, ())) + watcher.lookups[path] for path in layers}
         read_directly = {path for path in layers if uses[path] > calls[path]}
-        linears = [
-            p for p, m in layers.items() if isinstance(m, LINEARS) and p not in read_directly
-        ]
-        norm_readers = watcher.norm_readers(logits, modules, linears)
 
     groups: dict[object, list[str]] = defaultdict(list)
     for path, seen in watcher.inputs.items():
@@ -163,7 +134,6 @@ def trace(model: nn.Module) -> Trace:
         groups=[tuple(paths) for paths in groups.values()],
         decoder_layers=dict(watcher.decoder_layers),
         read_directly=read_directly,
-        norm_readers=norm_readers,
         chained=watcher.chained(logits),
         unread_results=watcher.unread_results(logits),
         width=stream[-1],

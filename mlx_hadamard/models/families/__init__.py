@@ -24,7 +24,7 @@ FAMILIES: dict[str, Family] = {
     "phi3": phi3.PHI3,
     **dict.fromkeys(("qwen2", "qwen2_vl", "qwen2_5_vl"), qwen.QWEN2),
     **dict.fromkeys(("qwen3", "qwen3_vl"), qwen.QWEN3),
-    **dict.fromkeys(("qwen3_moe", "qwen3_vl_moe"), qwen.QWEN3_MOE),
+    **dict.fromkeys(("qwen3_moe", "qwen3_vl_moe"), qwen.QWEN3),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "prism_hadamard_qwen35"), qwen3_5.QWEN3_5),
     "gemma2": gemma.GEMMA2,
     **dict.fromkeys(("gemma3", "gemma3_text"), gemma.GEMMA3),

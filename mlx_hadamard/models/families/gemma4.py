@@ -67,7 +67,6 @@ def _kv_source(body: nn.Module, index: int) -> int | None:
 
 GEMMA4 = replace(
     GEMMA2,
-    others=(_EXPERTS,),
     wire=_wire,
     embedding=_embedding,
     window=_window,

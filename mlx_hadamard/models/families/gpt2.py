@@ -19,7 +19,5 @@ GPT2 = Family(
     activation="gelu_new",
     activation_key="activation_function",
     layers="h",
-    embeddings=("wte", "wpe"),
     final_norm="ln_f",
-    can_untie=False,
 )

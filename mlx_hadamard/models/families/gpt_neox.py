@@ -20,7 +20,6 @@ GPT_NEOX = Family(
     activation="gelu",
     interleaved_heads=True,
     layers="h",
-    embeddings=("embed_in",),
     final_norm="final_layer_norm",
     head="embed_out",
 )

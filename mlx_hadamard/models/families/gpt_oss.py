@@ -8,7 +8,7 @@ from ... import compat
 from ...kernels import Clamped, Routing
 from ...program import ops
 from ..builder import LayerBuilder
-from ..family import Family, Sublayer
+from ..family import Family
 from .llama import GLU, QKV
 
 
@@ -27,7 +27,6 @@ def _window(body: nn.Module, index: int) -> int | None:
 GPT_OSS = Family(
     attention=QKV,
     mlp=replace(GLU, module="mlp.experts", gated=False),
-    others=(Sublayer(GLU.norm, "mlp", ("router",), None),),
     head_counts=lambda own: (own.num_attention_heads, own.num_key_value_heads, own.head_dim),
     wire=_wire,
     window=_window,

@@ -1,16 +1,10 @@
 """Llama and Mistral, and the sublayers that most other families share with them."""
 
-from dataclasses import replace
-
 from ..builder import LayerBuilder
 from ..family import Family, Sublayer
 
 QKV = Sublayer("input_layernorm", "self_attn", ("q_proj", "k_proj", "v_proj"), "o_proj")
 GLU = Sublayer("post_attention_layernorm", "mlp", ("gate_proj", "up_proj"), "down_proj", gated=True)
-
-
-def experts_in(module: str, *routers: str) -> tuple[Sublayer, ...]:
-    return replace(GLU, module=f"{module}.switch_mlp"), Sublayer(GLU.norm, module, routers, None)
 
 
 def _wire(build: LayerBuilder) -> None:

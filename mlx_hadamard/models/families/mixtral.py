@@ -5,7 +5,7 @@ from dataclasses import replace
 from ...kernels import Routing
 from ..builder import LayerBuilder
 from ..family import Family
-from .llama import GLU, QKV, experts_in
+from .llama import GLU, QKV
 
 
 def _wire(build: LayerBuilder) -> None:
@@ -17,7 +17,6 @@ def _wire(build: LayerBuilder) -> None:
 MIXTRAL = Family(
     attention=QKV,
     mlp=replace(GLU, module="block_sparse_moe"),
-    others=experts_in("block_sparse_moe", "gate"),
     head_counts=lambda own: (own.num_heads, own.num_key_value_heads, own.head_dim),
     wire=_wire,
 )

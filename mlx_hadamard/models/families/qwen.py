@@ -7,7 +7,7 @@ import mlx.nn as nn
 from ...kernels import Routing
 from ..builder import LayerBuilder
 from ..family import Family
-from .llama import GLU, LLAMA, QKV, experts_in
+from .llama import GLU, LLAMA, QKV
 
 
 def _head_counts(attention: nn.Module) -> tuple[int, int, int]:
@@ -26,4 +26,3 @@ def _wire_qwen3(build: LayerBuilder) -> None:
 
 QWEN2 = Family(attention=QKV, mlp=GLU, head_counts=_head_counts, wire=LLAMA.wire)
 QWEN3 = replace(QWEN2, wire=_wire_qwen3)
-QWEN3_MOE = replace(QWEN3, others=experts_in("mlp", "gate"))

@@ -7,7 +7,7 @@ from ...program import ops
 from ...program.ops import NONE, STREAM
 from ..builder import LayerBuilder
 from ..family import Family, Sublayer, assume
-from .llama import GLU, QKV, experts_in
+from .llama import GLU, QKV
 
 _DELTA_NET = Sublayer(
     QKV.norm, "linear_attn", ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"), "out_proj"
@@ -56,7 +56,6 @@ def _wire(build: LayerBuilder) -> None:
 QWEN3_5 = Family(
     attention=QKV,
     mlp=GLU,
-    others=(_DELTA_NET, *experts_in("mlp", "gate", "shared_expert_gate"), _SHARED),
     head_counts=lambda own: (own.num_attention_heads, own.num_key_value_heads, own.head_dim),
     wire=_wire,
     plain=False,

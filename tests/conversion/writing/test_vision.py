@@ -85,7 +85,13 @@ def test_fusing_is_refused_if_the_projector_is_not_found(wrapper, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "kept"), [({}, True), ({"rotation": "fused"}, False), ({"text_only": True}, False)]
+    ("settings", "kept"),
+    [
+        ({}, True),
+        ({"rotation": "fused"}, False),
+        ({"rotation": "fused", "keep_stream": True}, True),
+        ({"text_only": True}, False),
+    ],
 )
 def test_heads_for_multi_token_prediction_stay_where_they_are_valid(
     source, converted, tmp_path, settings, kept

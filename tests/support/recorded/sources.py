@@ -66,6 +66,19 @@ def _split_experts(weights: Weights) -> None:
             weights |= {f"{experts}.{i}.{part}_proj.weight": x for i, x in enumerate(stack)}
 
 
+def _as_llama4_text(weights: Weights) -> None:
+    _rename(r"^language_model\.", "")(weights)
+    for experts in {
+        name.rpartition(".")[0].rpartition(".")[0] for name in weights if ".experts." in name
+    }:
+        gate, up, down = (
+            weights.pop(f"{experts}.{part}_proj.weight").swapaxes(1, 2)
+            for part in ("gate", "up", "down")
+        )
+        weights[f"{experts}.gate_up_proj"] = mx.concatenate([gate, up], axis=2)
+        weights[f"{experts}.down_proj"] = down
+
+
 def _join_experts(weights: Weights) -> None:
     _rename(r"\.block_sparse_moe\.", ".mlp.")(weights)
     for experts in {
@@ -227,6 +240,12 @@ SOURCES = {
         ),
     ),
     "mixtral dynamic rope": Source("mixtral", _rope("dynamic", factor=4.0) | dict(head_dim=32)),
+    "llama4 experts without the wrapper": Source(
+        "llama4_text",
+        dict(num_hidden_layers=4, head_dim=32, intermediate_size_mlp=192, num_local_experts=4)
+        | dict(interleave_moe_layer_step=2, attention_chunk_size=16, floor_scale=8),
+        _as_llama4_text,
+    ),
 }
 
 
