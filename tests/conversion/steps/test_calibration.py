@@ -7,6 +7,7 @@ from mlx_lm.models import dbrx
 from mlx_lm.utils import save_model
 
 from mlx_hadamard import convert, load
+from mlx_hadamard.conversion.arguments import fitted
 from mlx_hadamard.conversion.calibrate.corpus import Corpus, load_or_compute_corpus
 from mlx_hadamard.conversion.calibrate.layerwise import visit_stages
 from mlx_hadamard.conversion.calibrate.statistics import Moments, RoutedInputs
@@ -31,7 +32,7 @@ def job_for(folder, text=None, tokens=1024, effort="fast", rotation="online"):
     target = make_target(quantize=True, mode="affine", rotation=rotation, seed=0, **unset)
     calibration = make_calibration(text=text, tokens=tokens, effort=effort, target=target)
     opened = open_source(folder, Notes())
-    return Job(
+    job = Job(
         original=opened,
         source=opened,
         calibration=calibration,
@@ -40,6 +41,7 @@ def job_for(folder, text=None, tokens=1024, effort="fast", rotation="online"):
         ranks=ONE_RANK,
         progress=silent,
     )
+    return fitted(job)
 
 
 def calibrated(folder, text, tokens, effort="fast"):
