@@ -100,8 +100,9 @@ class _Pending:
         for group in self._layout.groups:
             first, stage = self.modules[group[0]], self._layout.stage_of(group[0])
             if stage not in finished:
+                q = source.residual_rotation if group[0] in source.rotated_inputs else None
                 self._inputs[group] = (
-                    RoutedInputs() if isinstance(first, EXPERTS) else Moments(kept)
+                    RoutedInputs(q) if isinstance(first, EXPERTS) else Moments(kept, q)
                 )
 
     def recorders(self) -> list[tuple[nn.Module, Hook]]:

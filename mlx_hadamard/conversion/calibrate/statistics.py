@@ -2,13 +2,14 @@
 
 import itertools
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
 from ... import kernels
-from ...quant.factors import plus_diagonal
+from ...kernels.reference import exact_matmul
+from ...quant.factors import channel_damping, diagonal_of, plus_diagonal
 from ...ranks import Ranks
 
 # The covariances shrink toward zero as if this many tokens for each column had shown none.
@@ -17,14 +18,37 @@ _HALF_MAX = 65504.0
 SAMPLE_TOKENS = 4096
 
 
-def _shrunk(total: mx.array, tokens: Any, energy: mx.array) -> mx.array:
-    """A Hessian from few tokens is noisy and singular, and a solver would fit that noise.
+class _Channels(NamedTuple):
+    """The mean square of each of the source's own channels. They may since have been rotated.
 
-    For a stack of them, `tokens` is a column.
+    A rotation spreads a massive channel over the whole diagonal. Shrinking or damping toward that
+    diagonal would swamp all that the other channels say.
     """
-    prior = _PRIOR_TOKENS_PER_COLUMN * len(energy)
-    counts = mx.array(np.atleast_1d(tokens + prior), mx.float32)
-    return plus_diagonal(total / counts[..., None], energy * (prior / counts))
+
+    energy: mx.array
+    rotation: mx.array | None
+
+    def _plus(self, hessian: mx.array, diagonal: mx.array, share: mx.array) -> mx.array:
+        if self.rotation is None:
+            return plus_diagonal(hessian, diagonal * share)
+        return hessian + exact_matmul(self.rotation.T * diagonal, self.rotation) * share[..., None]
+
+    def shrunk(self, total: mx.array, tokens: Any) -> mx.array:
+        """A Hessian from few tokens is noisy and singular, and a solver would fit that noise.
+
+        For a stack of them, `tokens` is a column.
+        """
+        prior = _PRIOR_TOKENS_PER_COLUMN * len(self.energy)
+        counts = mx.array(np.atleast_1d(tokens + prior), mx.float32)
+        return self._plus(total / counts[..., None], self.energy, prior / counts)
+
+    def damped(self, hessian: mx.array) -> mx.array:
+        own = diagonal_of(hessian)
+        if self.rotation is None:
+            return plus_diagonal(hessian, channel_damping(own))
+        # Rotating back each expert's own would cost several times its factorization.
+        share = own.sum(axis=-1, keepdims=True) / mx.maximum(self.energy.sum(), 1e-30)
+        return self._plus(hessian, channel_damping(self.energy), share)
 
 
 def _plus_gram(total: mx.array, rows: mx.array) -> mx.array:
@@ -41,10 +65,13 @@ def _overflows_half(x: mx.array) -> bool:
 
 
 class Moments:
-    """The running sum of x xᵀ, and the first `kept` inputs themselves."""
+    """The running sum of x xᵀ, and the first `kept` inputs themselves.
 
-    def __init__(self, kept: int = 0) -> None:
-        self._kept = kept
+    `rotation` is what the source's inputs were multiplied by, if anything.
+    """
+
+    def __init__(self, kept: int = 0, rotation: mx.array | None = None) -> None:
+        self._kept, self._rotation = kept, rotation
         self._rows: list[mx.array] = []
         self._waiting: list[mx.array] = []
         self._total = mx.array(0.0)
@@ -88,14 +115,23 @@ class Moments:
         """The mean square of each channel."""
         return mx.diagonal(self._summed()) / self._tokens
 
+    def channels(self) -> _Channels:
+        if (q := self._rotation) is None:
+            return _Channels(self.energy(), None)
+        return _Channels(
+            mx.abs((exact_matmul(q, self._summed()) * q).sum(axis=1)) / self._tokens, q
+        )
+
     def hessian(self) -> mx.array:
-        return _shrunk(self._summed(), self._tokens, self.energy())
+        return self.channels().shrunk(self._summed(), self._tokens)
 
 
 class RoutedInputs:
     """The tokens that each expert was given. They take less memory than a Hessian for each."""
 
-    def __init__(self) -> None:
+    def __init__(self, rotation: mx.array | None = None) -> None:
+        self._rotation = rotation
+        self._channels: _Channels | None = None
         self._rows: list[mx.array] = []
         self._experts: list[np.ndarray] = []
         self._energy: mx.array | None = None
@@ -108,7 +144,7 @@ class RoutedInputs:
         mx.eval(self._rows[-1])
         self._experts.append(np.array(mx.broadcast_to(indices, shape)).ravel())
         self.overflows_half |= _overflows_half(x)
-        self._energy = None
+        self._energy = self._channels = None
 
     @property
     def empty(self) -> bool:
@@ -124,20 +160,32 @@ class RoutedInputs:
     def sample(self) -> mx.array:
         return mx.concatenate(self._rows)[:SAMPLE_TOKENS]
 
+    def _mean_square(self, back: mx.array | None = None) -> mx.array:
+        total = mx.array(0.0)
+        for rows in self._rows:
+            rows = rows.astype(mx.float32)
+            total = total + mx.square(rows if back is None else exact_matmul(rows, back)).sum(
+                axis=0
+            )
+            mx.eval(total)
+        return total / sum(map(len, self._rows))
+
     def energy(self) -> mx.array:
         """The mean square of each channel, over all experts."""
         if self._energy is None:
-            total = mx.array(0.0)
-            for rows in self._rows:
-                total = total + mx.square(rows.astype(mx.float32)).sum(axis=0)
-                mx.eval(total)
-            self._energy = total / sum(map(len, self._rows))
+            self._energy = self._mean_square()
         return self._energy
+
+    def channels(self) -> _Channels:
+        if self._channels is None:
+            q = self._rotation
+            self._channels = _Channels(self.energy() if q is None else self._mean_square(q.T), q)
+        return self._channels
 
     def hessian(self) -> mx.array:
         """That of all experts' tokens."""
         total = reduce(_plus_gram, self._rows, mx.array(0.0))
-        return _shrunk(total, sum(map(len, self._rows)), self.energy())
+        return self.channels().shrunk(total, sum(map(len, self._rows)))
 
     def counts(self, experts: range) -> np.ndarray:
         return np.bincount(np.concatenate(self._experts), minlength=experts.stop)[experts]
@@ -151,7 +199,7 @@ class RoutedInputs:
         counts, zero = self.counts(experts), mx.zeros(2 * rows.shape[1:])
         spans = itertools.pairwise([0, *np.cumsum(counts).tolist()])
         totals = [_plus_gram(zero, rows[start:stop]) for start, stop in spans]
-        return _shrunk(mx.stack(totals), counts[:, None], self.energy())
+        return self.channels().shrunk(mx.stack(totals), counts[:, None])
 
 
 Statistics = Moments | RoutedInputs

@@ -91,15 +91,20 @@ def _solving(sizes: Sizes, stage: str, tokens: int) -> float:
     layout, paths = sizes.job.source.layout, sizes.paths(stage)
     widest = max((sizes.shape(path)[-1] for path in paths), default=1)
     hessian, hidden = 4 * widest**2, tokens * layout.width * sizes.computed
-    statistics = 0
+    statistics, gathering = 0, 0.0
     for first in (group[0] for group in layout.groups if group[0] in paths):
         width, routed = sizes.shape(first)[-1], sizes.experts_per_token.get(first)
-        statistics += tokens * routed * width * sizes.computed if routed else 4 * width**2
+        kept = tokens * routed * width * sizes.computed if routed else 4 * width**2
+        statistics += kept
+        if routed:  # a stack's tokens are picked, joined and sorted, and a router has favourites
+            count, height = sizes.shape(first)[:2]
+            share = min(1.5 * feedback.matrices_at_once(height, width) / count, 1)
+            gathering = max(gathering, 3 * share * kept)
     rows = 4 * min(feedback.rows_at_once(widest) * widest, sizes.largest(paths))
     results = sizes.packed * sizes.weights(paths)
     joining = sizes.packed * sizes.largest(paths)  # a matrix's slices are joined by a copy
     factoring = _copies(6 if sizes.job.target.bpw else 4, 6) * hessian  # trials keep two more
-    solving = max(factoring, hessian + results + max(_copies(6, 12) * rows, joining))
+    solving = max(factoring, gathering, hessian + results + max(_copies(6, 12) * rows, joining))
     weights = (4 if sizes.job.target.plan.in_weights else sizes.stored) * sizes.weights(paths)
     if not stage:
         return max(_held(sizes, paths), weights + statistics + solving)

@@ -180,7 +180,8 @@ def fuse_residual(source: Source, target: Target, notes: Notes) -> Source:
         )
         return source
     _check_projectors(source)
-    fused = _rotated(source, wiring.stream, target, notes)
+    stream = wiring.stream
+    fused = _rotated(source, stream, target, notes)
     if source.components.mtp:
         notes.add(
             "The heads for multi-token prediction are dropped, because they read the residual "
@@ -192,4 +193,5 @@ def fuse_residual(source: Source, target: Target, notes: Notes) -> Source:
         layout=trace(fused.plain_model()),
         components=replace(source.components, mtp=()),
         residual_rotation=fused.q,
+        rotated_inputs=frozenset(path.removesuffix(AS_HEAD) for path in stream.all_readers),
     )

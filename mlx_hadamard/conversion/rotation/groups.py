@@ -7,7 +7,6 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ...quant.factors import channel_damping, diagonal_of, plus_diagonal
 from ...rotate.balance import FOR_ROUNDING, FOR_SOLVER, Transform, balancing_scales
 from ...rotate.rows import Tensor, rows_of
 from ..calibrate.layerwise import Stage
@@ -33,7 +32,7 @@ class Group:
             seen = statistics.hessians(experts)
         else:
             seen = statistics.hessian()
-        seen = plus_diagonal(seen, channel_damping(diagonal_of(seen)))
+        seen = statistics.channels().damped(seen)
         return self.transform.of_hessian(seen) if self.transform else seen
 
     def sample(self) -> mx.array:

@@ -33,6 +33,7 @@ class Source:
     components: Components
     mxfp4_experts: dict[str, Scheme]
     residual_rotation: mx.array | None = None  # what the stream is multiplied by, if it is fused
+    rotated_inputs: frozenset[str] = frozenset()  # the layers that then read the stream
     folds: tuple[Fold, ...] = ()  # those that `fused` is to make
 
 

@@ -25,6 +25,10 @@ class Stream:
     centred: bool = False  # the rotation must leave the all-ones vector in place, as for LayerNorm
 
     @property
+    def all_readers(self) -> list[str]:
+        return [*self.readers, *(path for each in self.norms for path in each.consumers)]
+
+    @property
     def tied_norm(self) -> Gain | None:
         """The last norm, if an embedding reads it."""
         return next((x for x in self.norms if x.consumers[0].endswith(AS_HEAD)), None)

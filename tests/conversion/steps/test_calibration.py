@@ -15,6 +15,7 @@ from mlx_hadamard.conversion.job import Job
 from mlx_hadamard.conversion.journal import Journal
 from mlx_hadamard.conversion.notes import Notes
 from mlx_hadamard.conversion.recipe import make_calibration, make_target
+from mlx_hadamard.conversion.rotation.groups import Group
 from mlx_hadamard.conversion.rotation.stage import rotate_stage
 from mlx_hadamard.conversion.solve.plan import matrices
 from mlx_hadamard.conversion.source.opening import open_source
@@ -69,6 +70,17 @@ def test_a_short_file_is_reported_and_still_holds_text_back(source, text):
     assert len(result.held_out) and not {bytes(w) for w in result.held_out} & {
         bytes(w) for w in result.calibration
     }
+
+
+@pytest.mark.parametrize("kind", [Moments, RoutedInputs])
+def test_a_rotated_stream_is_shrunk_and_damped_in_the_channels_that_it_had(kind):
+    x, chosen = normal(2, 30, 1, 1, 16) * mx.array([10] + [1] * 15), mx.zeros((2, 30, 1), mx.int32)
+    q = np.linalg.qr(np.random.default_rng(0).normal(size=(16, 16)))[0]
+    plain, rotated = kind(), kind(rotation=mx.array(q, mx.float32))
+    plain.add(x, chosen)
+    rotated.add(mx.array(wide(x) @ q, mx.float32), chosen)
+    before, after = (wide(Group(("a",), each).hessian(range(1))) for each in (plain, rotated))
+    assert_close((q @ after @ q.T)[..., 1:, 1:], before[..., 1:, 1:], 1e-2)
 
 
 def test_each_expert_gets_the_hessian_of_its_own_tokens():
