@@ -11,6 +11,7 @@ from ..checkpoint.loading import PathLike
 from ..models.layers import EMBEDDINGS
 from ..progress import Progress, silent
 from ..ranks import ONE_RANK, Ranks
+from .calibrate.corpus import with_enough_text
 from .forecast.running import room_for_weights
 from .forecast.size_plan import extra_bytes, language_file_bytes, size_plan
 from .job import Job
@@ -109,7 +110,7 @@ def open_jobs(
         asked = Job(
             original=original,
             source=original,
-            calibration=request.calibration,
+            calibration=with_enough_text(request.calibration, original),
             target=target,
             notes=copy.deepcopy(notes),
             ranks=ranks,

@@ -14,6 +14,9 @@ from .recipe import EFFORTS, TOKENS_PER_COLUMN, Calibration, Target
 from .source.opening import Source
 from .source.packed import kept_experts
 
+_LEAST_GUIDING_TOKENS = 4096  # the gradients of fewer are mostly noise
+_WIDEST_REFITTED = 1280  # by default. Refitting holds the whole of the quantized model
+
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
@@ -50,24 +53,42 @@ class Job:
     def refits(self) -> bool:
         """Whether the decoder layers are solved a second time, in sequence.
 
-        A portable output has the most to gain, so it is by default, where the text suffices.
+        A portable output has the most to gain, so a narrow one is by default.
         """
         calibration, target = self.calibration, self.target
-        enough = calibration.tokens >= TOKENS_PER_COLUMN * self.source.layout.width
+        width = self.source.layout.width
+        enough = width <= min(calibration.tokens / TOKENS_PER_COLUMN, _WIDEST_REFITTED)
         portable = target.plan.in_weights and target.scheme and not calibration.images
         return calibration.refines or bool(portable and enough and calibration.effort != "fast")
 
     @property
-    def takes_gradients(self) -> bool:
-        """Whether the source's sensitivity is measured."""
-        if self.target.format.uses_gradients:
-            return self.calibration.effort != "fast"
-        return bool(self.target.bpw)
+    def guides_solver(self) -> bool:
+        """Whether the solver weighs tokens by their gradients, and feeds errors between rows."""
+        enough = self.calibration.tokens >= _LEAST_GUIDING_TOKENS
+        return bool(self.target.scheme and enough and self.calibration.effort != "fast")
+
+    def feeds_rows(self, path: str) -> bool:
+        """Experts have too few tokens each. Those that write to the stream share a covariance,
+        unless their codec scales each one's rows in its own way."""
+        layout = self.source.layout
+        *stack, rows, _ = layout.shapes[path]
+        shared = rows == layout.width and not self.target.format.uses_gradients
+        return self.guides_solver and bool(layout.stage_of(path)) and (shared or not stack)
+
+    @property
+    def differentiated_windows(self) -> int:
+        """On how many of the first calibration windows the source's sensitivity is measured."""
+        tokens, fast = self.calibration.tokens, self.calibration.effort == "fast"
+        wanted = not fast if self.target.format.uses_gradients else self.target.bpw
+        return -(-tokens // self.window) if self.guides_solver or wanted else 0
 
     @property
     def without_gradients(self) -> str:
         """The flags that avoid that."""
-        budget = "--fit" if self.target.use.memory else "--size" if self.target.size else "--bpw"
-        return (
-            "--effort fast" if self.target.format.uses_gradients else f"--bits instead of {budget}"
-        )
+        flags = ["--effort fast"] * (self.calibration.effort != "fast")
+        if self.target.bpw and not self.target.format.uses_gradients:
+            budget = (
+                "--fit" if self.target.use.memory else "--size" if self.target.size else "--bpw"
+            )
+            flags.append(f"--bits instead of {budget}")
+        return " and ".join(flags)

@@ -66,6 +66,10 @@ class Journal:
         return sum(path.stat().st_size for path in self._folder.iterdir()) if self._folder else 0
 
     def save(self, name: str, metadata: Any, tensors: Weights | None = None) -> None:
+        self.write(name, metadata, tensors, lasting=True)
+
+    def write(self, name: str, metadata: Any, tensors: Weights | None, *, lasting: bool) -> None:
+        """What no later run will read need not be `lasting`, and may never reach the disk."""
         if self._folder is None:
             return
         unfinished, ordered = self._folder / "unfinished", dict(sorted((tensors or {}).items()))
@@ -75,7 +79,8 @@ class Journal:
             except RuntimeError as error:
                 raise OSError(f"Could not write {unfinished}. Is the disk full? {error}") from None
             file.flush()
-            os.fsync(file.fileno())
+            if lasting:
+                os.fsync(file.fileno())
         unfinished.replace(self.path(name))
 
     def forget(self, name: str) -> None:

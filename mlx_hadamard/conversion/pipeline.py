@@ -12,7 +12,7 @@ from ..ranks import ONE_RANK
 from .budget.choice import choose_allocations
 from .budget.costs import load_or_compute_costs
 from .calibrate.corpus import Corpus, load_or_compute_corpus
-from .calibrate.sensitivity import load_or_compute_sensitivity
+from .calibrate.gradients import load_or_compute_sensitivity
 from .check.fallback import better_rounding, save_rounded
 from .check.held_out import HeldOut
 from .check.stock import Stock, score_stock
@@ -67,15 +67,13 @@ def _solve(outputs: list[tuple[Job, Journal]], corpus: Corpus) -> None:
     """These have one source. What the first measures of it, the others find in the journal."""
     shared, plans = SharedJournal([journal for _, journal in outputs]), []
     for job, journal in outputs:
-        sensitivity, allocated = (
-            load_or_compute_sensitivity(job, corpus.calibration, shared, journal),
-            {},
-        )
+        sensitivity = load_or_compute_sensitivity(job, corpus.calibration, shared, journal)
+        allocated = {}
         if job.target.bpw:
             costs = load_or_compute_costs(job, corpus.calibration, sensitivity, shared)
             allocated = choose_allocations(costs, job)
-        plans.append(Solving(job, journal, sensitivity, allocated))
-    solve_stages(plans, corpus.calibration)
+        plans.append(Solving(job, journal, allocated))
+    solve_stages(plans, corpus.calibration, sensitivity)
 
 
 def _write_folder(job: Job, journal: Journal, work: Workspace) -> Path:

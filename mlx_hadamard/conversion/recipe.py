@@ -48,6 +48,7 @@ class Calibration:
 
     text: Text | None  # None lets the model sample it
     tokens: int
+    asked: int | None  # the user's number of tokens. Without one, a model may be given more
     effort: str
     seed: int
     refines: bool  # it includes the text for `--effort best`
@@ -124,16 +125,23 @@ def make_calibration(
     images: PathLike | None = None,
 ) -> Calibration:
     check_choice("effort", effort, EFFORTS)
-    if tokens is None:
+    if (asked := tokens) is None:
         # Without a solver, only the input scales need statistics, and few tokens settle those.
         tokens = EFFORTS[effort if target.scheme else "fast"].tokens
+    assert tokens is not None
     if tokens < 2:
         raise InputError(f"Calibration needs at least 2 tokens, not {tokens}.")
     if tokens > _MOST_TOKENS:
         raise InputError(f"--calibration-tokens is {tokens}, above the limit of {_MOST_TOKENS:,}.")
     refines = target.scheme is not None and EFFORTS[effort].refines
     return Calibration(
-        text=text, tokens=tokens, effort=effort, seed=target.seed, refines=refines, images=images
+        text=text,
+        tokens=tokens,
+        asked=asked,
+        effort=effort,
+        seed=target.seed,
+        refines=refines,
+        images=images,
     )
 
 

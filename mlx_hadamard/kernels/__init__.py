@@ -13,6 +13,7 @@ from .device import (
     on_cuda,
     on_metal,
     rows_per_dispatch,
+    usable_memory,
 )
 from .dispatch import (
     backend,

@@ -304,9 +304,9 @@ def sample(logits: mx.array, uniform: mx.array) -> mx.array:
 
 
 def gram(x: mx.array) -> mx.array:
-    """`x.T @ x` in float32."""
+    """`x.T @ x` in float32, for a matrix or for each of a stack."""
     x = x.astype(mx.float32)
-    return x.T @ x
+    return x.swapaxes(-1, -2) @ x
 
 
 def exact_matmul(a: mx.array, b: mx.array) -> mx.array:

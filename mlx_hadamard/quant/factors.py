@@ -15,9 +15,14 @@ class Factors(NamedTuple):
     """The first axis counts Hessians. The columns are in the order in which they are rounded."""
 
     order: mx.array
-    feedback: mx.array  # U
+    feedback: mx.array  # U, by the groups of its columns: (Hessians, groups, width, group size)
     pivots: mx.array  # D
     units: mx.array  # each H was divided by this
+
+    @property
+    def upper(self) -> mx.array:
+        """U as a square."""
+        return self.feedback.swapaxes(1, 2).flatten(2)
 
 
 def channel_damping(energy: mx.array) -> mx.array:
@@ -78,11 +83,26 @@ def factorize(hessians: mx.array, group_size: int, damping: float = DAMPING) -> 
             del hessians
             # Read backwards, a lower factor is an upper one, and the largest inputs come first.
             root = diagonal_of(lower)[:, ::-1]
-            feedback = mx.contiguous(lower[:, ::-1, ::-1] / root[:, None])
+            by_group = mx.unflatten(lower, 2, (-1, group_size)).swapaxes(1, 2)[:, ::-1, ::-1, ::-1]
+            feedback = mx.contiguous(by_group / root.reshape(count, -1, 1, group_size))
             return Factors(rising[:, ::-1], feedback, mx.square(root), mx.where(usable, units, 1))
         added, damping = 9 * damping * ~right, 10 * damping
         usable &= right | (damping < _MOST_DAMPING)
     return None
+
+
+def row_feedback(slabs: mx.array, block: int) -> mx.array:
+    """V in G = V Δ Vᵀ, for each of the `slabs`. It is lower triangular in blocks of `block` rows.
+
+    The blocks on its diagonal are the identity, and so is all of it where G cannot be factored.
+    """
+    lower, right = _cholesky(slabs)
+    lower = mx.where(right[:, None, None], lower, mx.eye(slabs.shape[1]))
+    by_block = mx.unflatten(lower, 2, (-1, block)).swapaxes(1, 2)
+    index = mx.arange(by_block.shape[1])
+    mx.eval(diagonal := mx.unflatten(by_block, 2, (-1, block))[:, index, index])
+    mx.eval(inverse := mx.linalg.tri_inv(diagonal, upper=False, stream=mx.cpu))
+    return (by_block @ inverse).swapaxes(1, 2).flatten(2)
 
 
 def _inverse(upper: mx.array) -> mx.array:
@@ -99,6 +119,7 @@ def _inverse(upper: mx.array) -> mx.array:
 
 def divided(rows: mx.array, factors: Factors, index: int = 0) -> mx.array:
     """`rows` times the inverse of the damped H at `index`."""
-    order, feedback, pivots, unit = (x[index : index + 1].squeeze(0) for x in factors)
-    inverse, ordered = _inverse(feedback), rows[:, order] / unit
+    own = Factors(*(x[index : index + 1] for x in factors))
+    order, pivots = own.order.squeeze(0), own.pivots
+    inverse, ordered = _inverse(own.upper.squeeze(0)), rows[:, order] / own.units
     return ((ordered @ inverse.T / pivots) @ inverse)[:, mx.argsort(order)]

@@ -11,12 +11,16 @@ its own error costs D_k. This takes one Cholesky factorization and no inverse.
 The columns of a group are rounded one after another, so each group's range is chosen when its turn
 comes, by what it costs with all the feedback that it gets. That part is the codec's.
 
-From "GPTQ" (Frantar et al., 2022). The LDL form is from "QuIP" (Chee et al., 2023).
+Where the covariance G of the gradients at the outputs is known, the model's error is tr(G E H Eᵀ).
+The same argument then holds down the rows, for G = V Δ Vᵀ: a block of rows aims at its own weights
+plus Σ V_abᵀ E_a over the blocks a that were rounded before it. `wavefront.py` has the order.
+
+From "GPTQ" (Frantar et al., 2022). The LDL form is from "QuIP" (Chee et al., 2023), and feedback
+between rows from "YAQA" (Tseng et al., 2025).
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
 
 import mlx.core as mx
 
@@ -24,11 +28,12 @@ from .. import kernels
 from ..kernels import Matrix, Scheme
 from ..ranks import ONE_RANK, Ranks
 from ..rotate.rows import Tensor
-from .codecs.protocol import Columns, MatrixInfo, Tensors
+from .codecs.protocol import Arrangement, MatrixInfo
 from .codecs.registry import codec_of, stack
-from .factors import Factors, divided
+from .factors import Factors, divided, row_feedback
+from .wavefront import Grid, round_in_turn
 
-# Rows are independent, so a tall matrix is solved in slices of this many weights.
+# Slabs of rows are independent, so a tall matrix is solved in slices of this many weights.
 _SLICE = 1 << 22
 # A trellis search keeps one of a GPU's cores busy for each 64 rows, so there a slice is as large as
 # the memory allows. The solver holds 24 bytes for each of its weights.
@@ -44,44 +49,6 @@ def for_noisy_inputs(weight: mx.array, noise: mx.array, factors: Factors, index:
     return weight - divided(weight * noise, factors, index)
 
 
-@dataclass(frozen=True)
-class _Rounding:
-    weight: mx.array  # (matrices, rows, columns), with the columns in each factor's order
-    factors: Factors | None
-    scheme: Scheme
-    dtype: mx.Dtype
-    codes: list[mx.array] = field(default_factory=list)  # of each group that is done
-    ranges: list[Tensors] = field(default_factory=list)
-
-    def _one_group(self, start: int, carried: mx.array) -> mx.array:
-        factors, size, count = self.factors, self.scheme.group_size, len(carried)
-        span = slice(start, start + size)
-        feedback = factors.feedback[:, span, span] if factors else mx.tile(mx.eye(size), (count, 1))
-        columns = Columns(
-            weight=self.weight[..., span].reshape(-1, size),
-            carried=carried.reshape(-1, size),
-            feedback=feedback.reshape(-1, size),
-            pivots=factors.pivots[:, span].flatten() if factors else mx.ones(count * size),
-        )
-        rounded = codec_of(self.scheme).round(columns, self.dtype)
-        self.codes.append(rounded.codes)
-        self.ranges.append(rounded.ranges)
-        mx.async_eval(rounded.codes, rounded.ranges)  # or every group's candidates would be held
-        return rounded.errors.reshape(carried.shape)
-
-    def columns(self, start: int, carried: mx.array) -> mx.array:
-        """Round as many columns as `carried` has, halving them down to groups. Gives the errors."""
-        count, size = carried.shape[-1], self.scheme.group_size
-        if count == size:
-            return self._one_group(start, carried)
-        half = count // size // 2 * size
-        early, later = self.columns(start, carried[..., :half]), carried[..., half:]
-        if self.factors:
-            middle = start + half
-            later += early @ self.factors.feedback[:, start:middle, middle : start + count]
-        return mx.concatenate([early, self.columns(start + half, later)], axis=-1)
-
-
 def _reordered(x: mx.array, order: mx.array) -> mx.array:
     """The columns of each matrix in its own `order`. The matrices lie one below the other."""
     stacked = x.reshape(len(order), -1, x.shape[-1])
@@ -89,22 +56,28 @@ def _reordered(x: mx.array, order: mx.array) -> mx.array:
 
 
 def _quantize_rows(
-    pieces: list[tuple[mx.array, Scheme]], factors: Factors | None, dtype: mx.Dtype
+    arranged: list[Arrangement], rows: range, factors: Factors | None, dtype: mx.Dtype
 ) -> list[Matrix]:
     """The same rows of each matrix."""
-    weight, scheme = mx.stack([rows for rows, _ in pieces]).astype(mx.float32), pieces[0][1]
-    pieces.clear()  # so that they are freed once they are in order
-    weight = _reordered(weight, factors.order) if factors else weight
-    done, size = _Rounding(weight, factors, scheme, dtype), scheme.group_size
-    done.columns(0, mx.zeros_like(weight))
-    codes = mx.concatenate(done.codes, axis=1)
-    ranges = {k: mx.concatenate([group[k] for group in done.ranges], 1) for k in done.ranges[0]}
+    pieces, first, count = [each.piece(rows) for each in arranged], arranged[0], len(arranged)
+    weight, scheme = mx.stack([x for x, _ in pieces]).astype(mx.float32), pieces[0][1]
+    size, feedback = scheme.group_size, None
+    grid = Grid(count, 1, 1, weight.shape[-1] // size, size)
+    if first.covariance is not None:
+        slabs = first.covariance[rows.start // first.unit : rows.stop // first.unit]
+        feedback = row_feedback(slabs, first.block)
+        grid = Grid(count, len(slabs), first.unit // first.block, grid.groups, size)
+    cells = grid.cut(_reordered(weight, factors.order) if factors else weight)
+    del pieces, weight  # so that they are freed once they are in order
+    rounding = partial(codec_of(scheme).round, dtype=dtype)
+    codes, ranges = round_in_turn(cells, grid, factors, feedback, rounding)
+    del cells
     if factors:
         codes = _reordered(codes, back := mx.argsort(factors.order, axis=1))
         ranges = {k: _reordered(x, back[:, ::size] // size) for k, x in ranges.items()}
     whole = codec_of(scheme).pack(codes, ranges, dtype)
-    mx.eval(parts := {name: mx.split(x, len(weight)) for name, x in whole.tensors.items()})
-    return [whole.with_tensors({k: x[at] for k, x in parts.items()}) for at in range(len(weight))]
+    mx.eval(parts := {name: mx.split(x, count) for name, x in whole.tensors.items()})
+    return [whole.with_tensors({k: x[at] for k, x in parts.items()}) for at in range(count)]
 
 
 def _joined(pieces: Sequence[Matrix]) -> Matrix:
@@ -132,14 +105,14 @@ def quantize_each(
     scheme: Scheme,
     dtype: mx.Dtype,
     *,
-    info: MatrixInfo | None = None,
+    infos: Sequence[MatrixInfo],
     ranks: Ranks = ONE_RANK,
 ) -> list[Matrix]:
     """Pack matrices of one shape by `scheme`, side by side. The `ranks` share their rows.
 
     The factors must be for the scheme's group size.
     """
-    arranged = [codec_of(scheme).arranged(x, info or MatrixInfo(x.shape)) for x in weights]
+    arranged = list(map(codec_of(scheme).arranged, weights, infos))
     unit, width = arranged[0].unit, weights[0].shape[1]
     step = max(rows_at_once(width) // unit, 1) * unit
 
@@ -148,7 +121,7 @@ def quantize_each(
         share = sharing.share(len(run) // unit)
         own = run[share.start * unit : share.stop * unit]
         spans = (own[at : at + step] for at in range(0, len(own), step))
-        slices = (_quantize_rows([x.piece(at) for x in arranged], factors, dtype) for at in spans)
+        slices = (_quantize_rows(arranged, at, factors, dtype) for at in spans)
         for joined in [_joined(pieces) for pieces in zip(*slices, strict=True)]:
             yield joined.with_tensors({k: sharing.joined(x) for k, x in joined.tensors.items()})
 
@@ -157,7 +130,12 @@ def quantize_each(
 
 
 def quantize(
-    weight: Tensor, factor: Factors | None, scheme: Scheme, dtype: mx.Dtype, **how: Any
+    weight: Tensor,
+    factor: Factors | None,
+    scheme: Scheme,
+    dtype: mx.Dtype,
+    info: MatrixInfo | None = None,
 ) -> Matrix:
     """`quantize_each` for one matrix."""
-    return quantize_each([weight], factor, scheme, dtype, **how)[0]
+    infos = [info or MatrixInfo(weight.shape)]
+    return quantize_each([weight], factor, scheme, dtype, infos=infos)[0]

@@ -17,7 +17,7 @@ import pytest
 
 from mlx_hadamard import InputError, convert, kernels, macos
 from mlx_hadamard.conversion import pipeline
-from mlx_hadamard.conversion.calibrate import sampling, sensitivity
+from mlx_hadamard.conversion.calibrate import gradients, sampling
 from mlx_hadamard.conversion.calibrate.layerwise import visit_stages, windows_at_once
 from mlx_hadamard.conversion.calibrate.statistics import Moments
 from mlx_hadamard.conversion.notes import Notes
@@ -209,7 +209,7 @@ def test_sinks_get_gradients_where_metal_has_none(mac, source, quick, tmp_path, 
 @pytest.mark.filterwarnings("ignore:.*did not help")
 @pytest.mark.parametrize(
     ("module", "name", "settings"),
-    [(sensitivity, "backward_pass", {"bpw": 6}), (selection, "distill", {"effort": "best"})],
+    [(gradients, "backward_pass", {"bpw": 6}), (selection, "distill", {"effort": "best"})],
 )
 def test_a_missing_gradient_is_a_note_and_a_lack_of_memory_is_not(
     source, quick, tmp_path, monkeypatch, module, name, settings

@@ -7,7 +7,7 @@ import pytest
 
 from mlx_hadamard import InputError, convert, load
 from mlx_hadamard.conversion.budget import costs
-from mlx_hadamard.conversion.calibrate import corpus, layerwise, sensitivity
+from mlx_hadamard.conversion.calibrate import corpus, gradients, layerwise
 from mlx_hadamard.conversion.solve import stages
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -37,7 +37,7 @@ def calls(monkeypatch):
         monkeypatch.setattr(module, name, watched)
 
     watch(corpus, "sample")
-    watch(sensitivity, "backward_pass")
+    watch(gradients, "backward_pass")
     watch(costs, "measure_costs")
     watch(stages, "visit_stages")
     watch(stages, "rotate_stage", lambda stage, _, job: (stage.path, job.target.scheme.bits))

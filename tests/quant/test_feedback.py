@@ -7,6 +7,7 @@ from mlx_hadamard.quant import feedback
 from mlx_hadamard.quant.codecs.packing import pack_bits
 from mlx_hadamard.quant.codecs.protocol import MatrixInfo
 from mlx_hadamard.quant.codecs.registry import codec_of
+from mlx_hadamard.quant.covariance import Covariance
 from mlx_hadamard.quant.factors import factorize
 from mlx_hadamard.quant.feedback import quantize, quantize_each
 from support import oracle
@@ -83,7 +84,9 @@ def test_a_hessian_that_says_nothing_gives_no_factor(hessian):
 def test_only_an_indefinite_hessian_of_a_stack_is_damped_until_it_factors():
     indefinite = mx.eye(64) + 0.5 * (normal(64, 64) + normal(64, 64).T) * (1 - mx.eye(64))
     hessians = mx.stack([indefinite, normal(64, 200) @ normal(64, 200).T])
-    for hessian, order, upper, pivots, unit in zip(hessians, *factorize(hessians, 64), strict=True):
+    found = factorize(hessians, 64)
+    parts = hessians, found.order, found.upper, found.pivots, found.units
+    for hessian, order, upper, pivots, unit in zip(*parts, strict=True):
         rebuilt = wide(upper) * wide(pivots) @ wide(upper).T
         added = rebuilt - wide(hessian[order][:, order] / unit)
         np.testing.assert_allclose(added, added[0, 0] * np.eye(64), atol=1e-3)
@@ -109,7 +112,9 @@ def test_matrices_side_by_side_get_the_codes_that_each_gets_alone(asked):
     scheme, weights = codec_of(asked).fitted(use), list(normal(3, 100, 128))
     first, last = (x.T @ x for x in (correlated(300, 128), correlated(200, 128)[:, ::-1]))
     hessians = mx.stack([first, mx.zeros_like(first), last])
-    together = quantize_each(weights, factorize(hessians, size), scheme, mx.float16, info=use)
+    together = quantize_each(
+        weights, factorize(hessians, size), scheme, mx.float16, infos=[use] * 3
+    )
     for weight, hessian, found in zip(weights, hessians, together, strict=True):
         alone = quantize(weight, factorize(hessian, size), scheme, mx.float16, info=use)
         assert (dequantize(found, mx.float32) == dequantize(alone, mx.float32)).mean() > 0.9
@@ -122,3 +127,51 @@ def test_a_codec_knows_its_tensors_and_their_bytes(scheme):
     assert sum(x.nbytes for x in matrix.tensors.values()) == codec.stored_bytes(
         (7, 192), mx.float16
     )
+
+
+def with_covariance(rows, height, scale=1.0):
+    """Gradients of low rank, each slab's part of their covariance, and what knows of it."""
+    g = wide(correlated(900, rows)) * scale
+    slabs = np.stack([x.T @ x / 900 for x in np.split(g, rows // height, axis=1)])
+    return g, Covariance(mx.array(slabs, mx.float32), np.arange(rows).reshape(-1, height))
+
+
+def test_feedback_between_rows_is_gptq_on_weights_that_take_up_earlier_errors():
+    weight, x, scheme = normal(128, 192), correlated(500, 192), Scheme(3, 64)
+    factors, (_, found) = factorize(x.T @ x, 64), with_covariance(128, 64)
+    info = MatrixInfo(weight.shape, covariance=found)
+    result, exact = oracle.unpack(quantize(weight, factors, scheme, mx.float16, info)), wide(weight)
+    for rows, slab in zip(found.rows, wide(found.slabs), strict=True):
+        order = np.argsort(-slab.diagonal() * np.square(exact[rows]).mean(axis=1))
+        for at in range(0, 64, 4):  # the best of all that the rows to come could do, by themselves
+            done, left = order[:at], order[at:]
+            errors = exact[rows[done]] - result[rows[done]]
+            shifts = np.linalg.solve(slab[left][:, left], slab[left][:, done] @ errors)
+            aims = mx.array(exact[rows[left[:4]]] + shifts[:4], mx.float32)
+            alone = oracle.unpack(quantize(aims, factors, scheme, mx.float16))
+            assert np.isclose(result[rows[left[:4]]], alone, atol=1e-6).mean() > 0.9
+
+
+@pytest.mark.parametrize("asked", [Scheme(3, 64), SCHEMES[-2], Scheme(3, 32, "trellis")], ids=str)
+def test_feedback_between_rows_lowers_the_error_that_the_gradients_see(asked, monkeypatch):
+    monkeypatch.setattr(feedback, "_SLICE", 1)
+    weight, x = normal(512, 64), correlated(500, 64)
+    g, found = with_covariance(512, 256, np.exp(np.random.default_rng(0).normal(0, 0.5, 512)))
+    factors, errors = factorize(x.T @ x, asked.group_size), []
+    for known in found, None:
+        info = MatrixInfo(weight.shape, effort="fast", gradients=g.var(axis=0), covariance=known)
+        packed = quantize(weight, factors, codec_of(asked).fitted(info), mx.float16, info)
+        errors.append(
+            np.square(g @ wide(weight - dequantize(packed, mx.float32)) @ wide(x).T).sum()
+        )
+    assert errors[0] < 0.7 * errors[1]
+
+
+def test_matrices_side_by_side_may_share_a_covariance():
+    weights, scheme, (_, found) = list(normal(2, 128, 128)), Scheme(4, 64), with_covariance(128, 64)
+    info = MatrixInfo((2, 128, 128), covariance=found)
+    hessians = mx.stack([x.T @ x for x in (correlated(300, 128), correlated(200, 128)[:, ::-1])])
+    together = quantize_each(weights, factorize(hessians, 64), scheme, mx.float16, infos=[info] * 2)
+    for weight, hessian, packed in zip(weights, hessians, together, strict=True):
+        alone = quantize(weight, factorize(hessian, 64), scheme, mx.float16, info)
+        assert (oracle.unpack(packed) == oracle.unpack(alone)).mean() > 0.9

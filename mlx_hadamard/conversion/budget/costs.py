@@ -7,7 +7,7 @@ the same scheme unless their codec can stack unequal ones.
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -23,7 +23,8 @@ from ...quant.factors import Factors, factorize
 from ...quant.feedback import quantize
 from ...rotate.rows import Rows, row_energies, rows_of
 from ..calibrate.layerwise import Stage, visit_stages
-from ..calibrate.sensitivity import Sensitivity, short_windows
+from ..calibrate.sensitivity import Sensitivity, capped
+from ..calibrate.statistics import SAMPLE_TOKENS
 from ..job import Job
 from ..journal import Journal
 from ..notes import Notes
@@ -35,7 +36,7 @@ from ..solve.matrix_info import matrix_info
 from ..solve.plan import Allocation, matrices
 
 _SAMPLED_ROWS = 64
-_CAPPED_SHARE = 0.001  # of the tokens
+_WINDOW = 256
 _FILE_BYTES = 48  # of a shard's header, besides its tensors
 
 
@@ -73,10 +74,9 @@ def _energy(x: mx.array) -> float:
     return float(mx.square(x.astype(mx.float32)).sum()) + 1e-30
 
 
-def _capped_mean(by_token: Any) -> float:
-    """A token that is about to become an attention sink can outweigh thousands of others, in the
-    second order. Its real cost is far less."""
-    return float(np.minimum(by_token, np.quantile(by_token, 1 - _CAPPED_SHARE)).mean())
+def _short(by_token: np.ndarray) -> np.ndarray:
+    """The part of the text on which errors are measured."""
+    return by_token[: SAMPLE_TOKENS // min(_WINDOW, by_token.shape[1]), :_WINDOW]
 
 
 def _cost(
@@ -84,31 +84,28 @@ def _cost(
 ) -> float:
     """The KL of an `error` in some of the rows, times the energy of all of them. `x` is inputs."""
     size = math.prod(info.shape)
-    if not found.outputs:
+    if not found.tokens:
         return _energy(error) * size
-    cost = _capped_mean(found.lookups.get(path, 0)) * _energy(error) / info.shape[-2]
+    cost = capped(found.lookups.get(path, np.zeros(1))).mean() * _energy(error) / info.shape[-2]
     if x is not None and path in found.outputs:
-        squares, prices = np.array(mx.square(x @ error.T).sum(axis=1)), found.outputs[path]
-        experts = math.prod(info.shape[:-2])
-        paired = (
-            prices[: len(squares)]
-            if experts == 1 and len(prices) >= len(squares)
-            else prices.mean()
-        )
-        cost += _capped_mean(paired * squares) / experts
+        squares, prices = np.array(mx.square(x @ error.T).sum(axis=1)), capped(found.outputs[path])
+        experts, own = math.prod(info.shape[:-2]), _short(prices).ravel()
+        paired = own[: len(squares)] if experts == 1 and len(own) >= len(squares) else own.mean()
+        # The rest of the text says how typical this part is.
+        cost += capped(paired * squares).mean() * prices.mean() / (own.mean() + 1e-30) / experts
     assert info.energies is not None
     return float(cost * info.energies.mean() * size / 2)
 
 
 def _with_energies(info: MatrixInfo, weight: Rows) -> MatrixInfo:
-    return replace(info, energies=row_energies(weight).reshape(-1, info.shape[-2]).mean(axis=0))
+    return replace(info, energies=row_energies(weight))
 
 
-def _units(stage: Stage, group: Group, found: Sensitivity, job: Job) -> Iterator[Unit]:
+def _units(stage: Stage, group: Group, job: Job) -> Iterator[Unit]:
     assert job.target.scheme is not None
     codec, hessian = codec_of(job.target.scheme), group.hessian()
     weights = {path: rows_of(stage.weights[f"{path}.weight"]) for path in group.paths}
-    infos = {p: _with_energies(matrix_info(stage, p, job, found), w) for p, w in weights.items()}
+    infos = {p: _with_energies(matrix_info(stage, p, job), w) for p, w in weights.items()}
     x = group.sample() if group.statistics else None
 
     @functools.lru_cache(maxsize=1)
@@ -120,7 +117,7 @@ def _units(stage: Stage, group: Group, found: Sensitivity, job: Job) -> Iterator
         sample = weight[:: max(len(weight) // _SAMPLED_ROWS, 1)][:_SAMPLED_ROWS]
         packed = quantize(sample, factor(tried.group_size), tried, job.dtype)
         error = sample - kernels.dequantize(packed, mx.float32)
-        return _cost(path, infos[path], error, x, found) / _energy(sample)
+        return _cost(path, infos[path], error, x, stage.sensitivity) / _energy(sample)
 
     for paths in zip(group.paths) if codec.capabilities.mixes_rates else [group.paths]:
         options = {}
@@ -160,7 +157,7 @@ def _other_bytes(stage: Stage, units: list[Unit], job: Job) -> int:
     return headers + sum(x.nbytes + header_bytes_at_most(name) for name, x in tensors.items())
 
 
-def measure_costs(job: Job, windows: np.ndarray, found: Sensitivity) -> Costs:
+def measure_costs(job: Job, windows: np.ndarray, found: Callable[[str], Sensitivity]) -> Costs:
     """They hold for any size: the target's `bpw` is not read."""
     assert job.target.scheme is not None
     token_counts = np.bincount(windows.ravel(), minlength=job.source.layout.vocabulary)
@@ -171,23 +168,25 @@ def measure_costs(job: Job, windows: np.ndarray, found: Sensitivity) -> Costs:
     def visit(stage: Stage) -> None:
         stage = replace(stage, token_counts=token_counts)  # of the whole text
         paths = matrices(stage, Notes(silent=True))
-        paths = [path for path in paths if codec.alternatives(matrix_info(stage, path, job, found))]
+        paths = [path for path in paths if codec.alternatives(matrix_info(stage, path, job))]
         own: list[Unit] = []
         for rotated in rotate_stage(stage, paths, job):
             stage = stage.with_tensors(rotated.tensors)
-            own += _units(stage, rotated.group, found, job)
+            own += _units(stage, rotated.group, job)
         units.extend(own)
         others.append(_other_bytes(stage, own, job))
 
     def progress(_: str, done: int, total: int) -> None:
         job.progress("Measuring errors", done, total)
 
-    visit_stages(job.source, short_windows(windows), visit, progress=progress, with_samples=True)
+    visit_stages(
+        job.source, _short(windows), visit, progress=progress, with_samples=True, sensitivity=found
+    )
     return Costs(units, sum(others))
 
 
 def load_or_compute_costs(
-    job: Job, windows: np.ndarray, found: Sensitivity, journal: Journal
+    job: Job, windows: np.ndarray, found: Callable[[str], Sensitivity], journal: Journal
 ) -> Costs:
     """The costs that an earlier run measured, or else new ones."""
     saved = journal.once("costs", job.notes, lambda _: measure_costs(job, windows, found).plain())

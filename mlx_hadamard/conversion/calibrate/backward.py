@@ -1,7 +1,7 @@
 """A backward pass that holds one decoder layer at a time, and reads the source's own weights.
 
 A forward pass first writes to the journal what each decoder layer takes and gives. From the last
-layer to the first, each is then read again, and run and differentiated on one window at a time.
+layer to the first, each is then read again, and run and differentiated on a few windows at a time.
 
 The architecture's own code around the layers is differentiated with the layers' results replayed:
 after the last layer, before each that gets another stream than the last one gave, and at the start.
@@ -30,10 +30,14 @@ from ...models.acceleration import accelerate
 from ...models.hooks import Hook, hooked
 from ..journal import Journal
 from ..source.opening import Source
+from ..source.trace import Trace
 from .layerwise import read_outer_weights, windows_at_once
 from .slices import Slicer
 
 Scalar = Callable[[list[mx.array]], mx.array]
+_TOKENS_OF_A_PASS = 1 << 15  # whose activations are on the disk at once
+_MOST_TOKENS_AT_ONCE = 4096
+KEPT_BYTES = 16  # on a GPU, for each value that a linear reads or gives
 
 
 class Observer(Protocol):
@@ -45,8 +49,22 @@ class Observer(Protocol):
     def watching(self, modules: dict[str, nn.Module]) -> AbstractContextManager[None]:
         """Around all the passes through these modules, whose weights are then in memory."""
 
-    def gradients(self, function: Scalar, inputs: list[mx.array], window: int) -> list[mx.array]:
+    def gradients(self, function: Scalar, inputs: list[mx.array], windows: range) -> list[mx.array]:
         """Those of `function(inputs)`. On their way they pass the modules that are watched."""
+
+    def finish(self, stage: str) -> None:
+        """No more gradients will pass its modules."""
+
+
+def windows_of_a_pass(length: int) -> int:
+    return max(_TOKENS_OF_A_PASS // length, 1)
+
+
+def windows_differentiated_at_once(layout: Trace, length: int) -> int:
+    """One keeps a CPU busy. On a GPU they may take an eighth of the memory."""
+    values = max((layout.values(layout.paths(stage)) for stage in layout.decoder_layers), default=0)
+    tokens = min((kernels.gpu_memory() or 0) // (8 * KEPT_BYTES * values + 1), _MOST_TOKENS_AT_ONCE)
+    return max(min(tokens // length, windows_at_once(layout, length)), 1)
 
 
 @dataclass(frozen=True)
@@ -57,6 +75,7 @@ class _Saved:
 
 
 Values = dict[_Saved, mx.array]
+Loss = Callable[[Values, range], mx.array]  # of the activations of some windows
 
 
 @dataclass(frozen=True)
@@ -104,7 +123,7 @@ class _Tape:
             return x
         if id(x) not in self._latest or self._latest[id(x)][0]() is not x:
             self._keys.append(key := _Saved(f"activations-{len(self._keys)}"))
-            self._journal.save(key.entry, True, {"x": x})
+            self._journal.write(key.entry, True, {"x": x}, lasting=False)
             self._latest[id(x)] = weakref.ref(x), key
         return self._latest[id(x)][1]
 
@@ -121,17 +140,18 @@ class _Tape:
             self._journal.forget(key.entry)
 
 
-def _forward(source: Source, windows: np.ndarray, tape: _Tape, stepped: Callable[[], None]) -> None:
-    model, layout = _fresh_model(source), source.layout
+def through_layers(
+    model: nn.Module, layout: Trace, windows: np.ndarray, ran: Callable[[str, Any, Any], None]
+) -> None:
+    """Uses up a lazy model. `ran` gets each layer's path, its arguments and its result."""
     modules, left = dict(model.named_modules()), Counter(layout.decoder_layers)
     slicer, step = Slicer(layout, len(windows)), windows_at_once(layout, windows.shape[1])
 
     def run(path: str, call: Hook, *args: Any, **kwargs: Any) -> Any:
         read_weights_of(modules[path])
-        tape.add(path, (args, kwargs), result := slicer.run(path, call, step, args, kwargs))
+        ran(path, (args, kwargs), result := slicer.run(path, call, step, args, kwargs))
         left[path] -= 1  # a looped model runs each decoder layer several times
         release([] if left[path] else modules[path].modules())
-        stepped()
         if not left.total():
             raise _Reached
         return result
@@ -148,26 +168,37 @@ class _Backward:
     ) -> None:
         self._source, self._windows, self._tape, self._observer = source, windows, tape, observer
         self._slicer = Slicer(source.layout, len(windows))
-        # By window. An entry lives from the last reader of its array to the call that made it.
-        self._gradients: list[Values] = [{} for _ in windows]
+        step = windows_differentiated_at_once(source.layout, windows.shape[1])
+        every = range(len(windows))
+        # An entry lives from the last reader of its array to the call that made it.
+        self._gradients: dict[range, Values] = {every[at : at + step]: {} for at in every[::step]}
 
-    def _differentiate(
-        self, inputs: Any, function: Callable[[Values, int], mx.array], only: int | None = None
-    ) -> None:
-        """Add the gradients of `function` at the activations in `inputs`, by window."""
-        mx.eval(list((values := self._tape.values(inputs)).values()))
-        for window in range(len(self._windows)) if only is None else [only]:
-            own, total = self._slicer.cut(list(values.values()), window), self._gradients[window]
+    def _cut(self, tree: Any, windows: range) -> Any:
+        return self._slicer.cut(tree, windows.start, len(windows))
 
-            def scalar(xs: list[mx.array], window: int = window) -> mx.array:
-                return function(dict(zip(values, xs, strict=True)), window)
+    def _at(self, values: Values, windows: range) -> Values:
+        return dict(zip(values, self._cut(list(values.values()), windows), strict=True))
 
-            for key, x in zip(values, self._observer.gradients(scalar, own, window), strict=True):
+    def _read(self, tree: Any) -> Values:
+        mx.eval(list((values := self._tape.values(tree)).values()))
+        return values
+
+    def _gradients_at(self, values: Values, function: Loss, windows: range) -> list[mx.array]:
+        def scalar(xs: list[mx.array]) -> mx.array:
+            return function(dict(zip(values, xs, strict=True)), windows)
+
+        return self._observer.gradients(scalar, self._cut(list(values.values()), windows), windows)
+
+    def _differentiate(self, inputs: Any, function: Loss) -> None:
+        """Add the gradients of `function` at the activations in `inputs`."""
+        values = self._read(inputs)
+        for windows, total in self._gradients.items():
+            for key, x in zip(values, self._gradients_at(values, function, windows), strict=True):
                 total[key] = total[key] + x if key in total else x
             mx.eval(list(total.values()))
 
     def _replay(
-        self, model: nn.Module, latest: Values, window: int, calls: int | None = None
+        self, model: nn.Module, latest: Values, windows: range, calls: int | None = None
     ) -> Any:
         """The logits, or the arguments of the first few `calls`. The layers compute nothing."""
         seen: list[Any] = []
@@ -177,14 +208,12 @@ class _Backward:
             if len(seen) == calls:
                 raise _Reached
             result = self._tape.calls[len(seen) - 1].result
-            values = self._tape.values(result)
-            own = dict(zip(values, self._slicer.cut(list(values.values()), window), strict=True))
-            return _filled(result, own | latest)
+            return _filled(result, self._at(self._tape.values(result), windows) | latest)
 
         modules = dict(model.named_modules())
         layers = (modules[path] for path in self._source.layout.decoder_layers)
         with hooked((layer, replayed) for layer in layers), suppress(_Reached):
-            return model(mx.array(self._windows[window, None]))
+            return model(mx.array(self._windows[windows.start : windows.stop]))
         return seen
 
     @contextmanager
@@ -201,21 +230,28 @@ class _Backward:
 
     def head(self) -> None:
         """Inside `mx.grad` every array stays alive, so the first gradient is found outside it."""
-        last = self._tape.calls[-1].result
+        values = self._read(self._tape.calls[-1].result)
+
+        def of_window(at: int) -> list[mx.array]:
+            window = range(at, at + 1)
+            logits = self._replay(model, self._at(values, window), window)
+            start, logits = self._observer.at_logits(logits, at), None
+            return self._gradients_at(
+                values,
+                lambda latest, _: (self._replay(model, latest, window) * start).sum(),
+                window,
+            )
+
         with self._outside() as model:
-            for window in range(len(self._windows)):
-                start = self._observer.at_logits(self._replay(model, {}, window), window)
-
-                def loss(latest: Values, window: int, start: mx.array = start) -> mx.array:
-                    return (self._replay(model, latest, window) * start).sum()
-
-                self._differentiate(last, loss, window)
+            for windows, total in self._gradients.items():
+                joined = self._slicer.joined(list(map(of_window, windows)))
+                total.update(zip(values, joined, strict=True))
 
     def layer(self, call: _Call, modules: dict[str, nn.Module]) -> None:
-        def through(inputs: Values, window: int) -> mx.array:
-            args, kwargs = _filled(self._slicer.cut(call.arguments, window), inputs)
+        def through(inputs: Values, windows: range) -> mx.array:
+            args, kwargs = _filled(self._cut(call.arguments, windows), inputs)
             result = modules[call.path](*args, **kwargs)
-            return _weighted_sum(call.result, result, self._gradients[window])
+            return _weighted_sum(call.result, result, self._gradients[windows])
 
         read_weights_of(modules[call.path])
         with self._observer.watching(modules):
@@ -227,27 +263,27 @@ class _Backward:
         before, call = self._tape.calls[index - 1 : index + 1]
         stream = _saved_in(call.arguments)[0]
 
-        def handing_on(latest: Values, window: int) -> mx.array:
-            arguments = self._replay(model, latest, window, index + 1)[-1]
+        def handing_on(latest: Values, windows: range) -> mx.array:
+            arguments = self._replay(model, latest, windows, index + 1)[-1]
             return _weighted_sum(
-                call.arguments, arguments, {stream: self._gradients[window][stream]}
+                call.arguments, arguments, {stream: self._gradients[windows][stream]}
             )
 
         if stream not in _saved_in(before.result):
             self._differentiate(before.result, handing_on)
 
     def embeddings(self) -> None:
-        def handing_in(_: Values, window: int) -> mx.array:
-            arguments = self._replay(model, {}, window, len(self._tape.calls))
+        def handing_in(_: Values, windows: range) -> mx.array:
+            arguments = self._replay(model, {}, windows, len(self._tape.calls))
             saved = [call.arguments for call in self._tape.calls]
-            return _weighted_sum(saved, arguments, self._gradients[window])
+            return _weighted_sum(saved, arguments, self._gradients[windows])
 
         with self._outside() as model:
             self._differentiate([], handing_in)
 
     def _drop(self, keys: Iterable[_Saved]) -> None:
         for key in keys:
-            for total in self._gradients:
+            for total in self._gradients.values():
                 total.pop(key, None)
 
 
@@ -262,10 +298,15 @@ def backward_pass(
     layout, tape = source.layout, _Tape(journal, Slicer(source.layout, len(windows)))
     left = Counter(layout.decoder_layers)
     steps = 3 * left.total()  # a layer's way back takes about twice as long as its way forward
+
+    def taped(path: str, arguments: Any, result: Any) -> None:
+        tape.add(path, arguments, result)
+        progress(len(tape.calls), steps)
+
     gc.collect()  # a model that sampled the text may still be waiting for this
     try:
         progress(0, steps)
-        _forward(source, windows, tape, lambda: progress(len(tape.calls), steps))
+        through_layers(_fresh_model(source), layout, windows, taped)
         backward = _Backward(source, windows, tape, observer)
         backward.head()
         # Some of mlx-lm's kernels have no gradient, and are left out in training.
@@ -274,13 +315,16 @@ def backward_pass(
             own = {path: x for path, x in modules.items() if layout.stage_of(path) == call.path}
             backward.layer(call, own)
             left[call.path] -= 1
-            release([] if left[call.path] else own.values())
+            if not left[call.path]:
+                release(own.values())
+                observer.finish(call.path)
             kernels.return_memory()
             if index:
                 backward.between(index, model)
                 progress(steps - 2 * index, steps)
         release(modules.values())
         backward.embeddings()
+        observer.finish("")
         progress(steps, steps)
     finally:
         tape.forget()

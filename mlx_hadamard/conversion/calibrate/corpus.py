@@ -1,12 +1,14 @@
 """Calibration text: what the model samples itself, or what the user gives."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from ... import kernels
 from ...errors import InputError
 from ...text.chat import template_problem
 from ...text.datasets import WIKITEXT2
@@ -15,7 +17,8 @@ from ...text.windows import bos_prefix, cut, tokenize
 from ..job import Job
 from ..journal import Journal
 from ..notes import Notes
-from ..recipe import EFFORTS
+from ..recipe import EFFORTS, Calibration
+from ..source.opening import Source
 from . import saved
 from .sampling import sample
 
@@ -23,6 +26,8 @@ CORPUS_ENTRY = "text"
 # Windows are drawn from the start of a text: this many tokens, which all of WikiText-2 fits in, or
 # so many times those that are asked for, which the three rounds of the best effort do.
 _POOL_TOKENS, _POOL_TIMES = 1 << 22, 8
+_GPU_TOKENS = 1 << 17
+_PICKS_PER_COLUMN = 2  # tokens that an average expert should get
 
 
 class Corpus(NamedTuple):
@@ -33,6 +38,28 @@ class Corpus(NamedTuple):
     training: np.ndarray  # for distillation
     validation: np.ndarray  # decides which refinements stay
     refitting: np.ndarray  # the calibration windows, and at best effort as many again
+
+
+def with_enough_text(calibration: Calibration, source: Source) -> Calibration:
+    """A GPU takes more, and so does a model whose experts would get little, as memory allows."""
+    usual, layout = EFFORTS[calibration.effort].tokens, source.layout
+    if calibration.asked or calibration.tokens != EFFORTS["default"].tokens:
+        return calibration
+    tokens = usual if kernels.on_cpu() else _GPU_TOKENS
+    stacks = [(layout.shapes[path], n) for path, n in layout.experts_per_token.items()]
+    wanted = max((_PICKS_PER_COLUMN * x[-1] * x[0] / n for x, n in stacks), default=0)
+    tokens *= 4 if wanted > 2 * tokens else 2 if wanted > tokens else 1
+    # A layer's input and output are held, four of them in refitting, and all that experts read.
+    inputs = {group[0] for group in layout.groups} & layout.experts_per_token.keys()
+    routed = sum(layout.shapes[path][-1] * layout.experts_per_token[path] for path in inputs)
+    layers = len({layout.stage_of(path) for path in inputs}) or 1
+    values = max(
+        (8 if calibration.refines else 2) * layout.width, 2 * layout.width + routed // layers
+    )
+    room = min(kernels.usable_memory(), kernels.memory_limit()) // 4
+    while tokens > usual and tokens * values * kernels.compute_dtype(source.dtype).size > room:
+        tokens //= 2
+    return replace(calibration, tokens=max(tokens, usual))
 
 
 def is_dataset(text: Text) -> bool:
@@ -50,9 +77,8 @@ def _sampled(job: Job, notes: Notes) -> np.ndarray:
         )
     shape = calibration.windows(job.window), job.window
     seeds = range(calibration.seed, calibration.seed + calibration.rounds)
-    return np.concatenate(
-        [sample(source, shape, seed=n, ranks=job.ranks, progress=job.progress) for n in seeds]
-    )
+    draw = partial(sample, ranks=job.ranks, progress=job.progress, steering=job.guides_solver)
+    return np.concatenate([draw(source, shape, seed=seed) for seed in seeds])
 
 
 def _pool(job: Job, chunks: Iterable[str]) -> np.ndarray:
@@ -96,13 +122,13 @@ def _draw(job: Job, notes: Notes) -> tuple[list[list[int]], int, int]:
     The first round is the same at default and at best effort.
     """
     calibration, usual = job.calibration, EFFORTS[job.calibration.effort].held_out
-    text, wanted = calibration.text, calibration.tokens
+    text, wanted = calibration.text, calibration.asked or EFFORTS[calibration.effort].tokens
     drawn, held = (_sampled(job, notes), None) if text is None else _read(job, text, notes)
     count = calibration.windows(job.window if held is None else drawn.shape[1])
     if held is None:
         held = usual if len(drawn) >= count else min(usual, -(-len(drawn) // 8))
     held = min(held, count - 1)
-    if (size := drawn[held:count].size) < wanted:
+    if (size := drawn[held:count].size) < (wanted := min(wanted, calibration.tokens)):
         notes.add(f"The text gives only {size} of {wanted} calibration tokens.")
     return drawn[: calibration.rounds * count].tolist(), count, held
 

@@ -5,10 +5,11 @@ windows in slices while its linears' inputs are recorded, is handed to the calle
 freed. The architecture's own code makes the masks and whatever else passes between the layers.
 """
 
+import functools
 import gc
 import time
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import MappingProxyType
 from typing import Any
@@ -30,6 +31,7 @@ from ...rotate.rows import Tensor
 from ..journal import Journal
 from ..source.opening import Source
 from ..source.trace import Trace
+from .sensitivity import Sensitivity
 from .slices import Slicer
 from .statistics import SAMPLE_TOKENS, Moments, RoutedInputs, Statistics
 
@@ -47,6 +49,7 @@ class Stage:
     inputs: dict[tuple[str, ...], Statistics]
     read_directly: set[str]
     token_counts: np.ndarray  # in the calibration text, by token
+    sensitivity: Sensitivity = field(default_factory=Sensitivity)
 
     def with_tensors(self, tensors: Mapping[str, Tensor]) -> "Stage":
         return replace(self, weights=MappingProxyType({**self.weights, **tensors}))
@@ -125,7 +128,14 @@ class _Pending:
                 self.modules[path].update(module.parameters())
                 self._weights[f"{path}.weight"] = weights[f"{path}.weight"]
 
-    def take(self, path: str, ranks: Ranks) -> Stage:
+    def weigh(self, found: Sensitivity, shape: tuple[int, ...], own: list[int]) -> None:
+        """`own` are this rank's among windows of that shape."""
+        for group, statistics in self._inputs.items():
+            weights = found.token_weights(group, shape)
+            if weights is not None and isinstance(statistics, Moments):
+                statistics.weights = weights.take(own, axis=0, mode="wrap")
+
+    def take(self, path: str, ranks: Ranks, sensitivity: Sensitivity) -> Stage:
         def taken(items: dict[str, Any]) -> dict[str, Any]:
             prefix = f"{path}." if path else ""
             return {name: items.pop(name) for name in list(items) if f"{name}.".startswith(prefix)}
@@ -146,6 +156,7 @@ class _Pending:
             inputs=inputs,
             read_directly=self._layout.read_directly,
             token_counts=self._counts,
+            sensitivity=sensitivity,
         )
 
 
@@ -167,12 +178,14 @@ def visit_stages(
     bookmark: Bookmark | None = None,
     with_samples: bool = False,
     openings: Mapping[int, mx.array] = MappingProxyType({}),
+    sensitivity: Callable[[str], Sensitivity] = lambda _: Sensitivity(),
 ) -> None:
     """Call `visit` with each decoder layer in turn, then with the embeddings and the head.
 
     Stages in `finished` are not visited. Every rank visits the others, with the same statistics.
     `with_samples` keeps some inputs of each layer as they are. `openings` has, by the index of
-    a window, rows that replace the first of its embeddings.
+    a window, rows that replace the first of its embeddings. `sensitivity` gives a stage's, on the
+    first of the windows or on more.
     """
     kept = SAMPLE_TOKENS // ranks.size if with_samples else 0
     layout, pending = source.layout, _Pending(source, windows, finished, kept)
@@ -186,8 +199,12 @@ def visit_stages(
     resumed_at = layout.stages.index(bookmark.layer) if bookmark and bookmark.layer else -1
     started = False
 
+    @functools.lru_cache(maxsize=1)
+    def measured(path: str) -> Sensitivity:
+        return sensitivity(path) if path in wanted else Sensitivity()
+
     def finish(path: str) -> None:
-        stage = pending.take(path, ranks)
+        stage = pending.take(path, ranks, measured(path))
         if path in wanted:
             visit(stage)
             progress("Solving blocks", wanted.index(path) + 1, len(wanted))
@@ -207,6 +224,8 @@ def visit_stages(
             kernels.return_memory()
         if openings and path == layout.stages[0] and calls_left == layout.decoder_layers:
             args = _opened(args[0], [openings.get(index) for index in indices]), *args[1:]
+        if not openings:  # gradients were taken on the text that images replace
+            pending.weigh(measured(path), windows.shape, indices)
         read_weights_of(pending.modules[path])
         result = Slicer(layout, len(own)).run(path, call, step, args, kwargs)
         calls_left[path] -= 1  # a looped model runs each decoder layer several times

@@ -18,7 +18,7 @@ from ...ranks import Ranks
 from ..source.opening import Source
 from .openings import FREE, open_windows
 
-_FEWEST_ROWS, _MOST_ROWS = 8, 128
+_FEWEST_ROWS, _MOST_ROWS = 8, 260
 _ALWAYS_HELD_BYTES = 1 << 30
 _COPY_SCHEME = {"group_size": 64, "bits": 4}
 
@@ -99,12 +99,18 @@ def rows_at_once(source: Source, per_row: int) -> int:
 
 
 def sample(
-    source: Source, shape: tuple[int, int], *, seed: int, ranks: Ranks, progress: Progress
+    source: Source,
+    shape: tuple[int, int],
+    *,
+    seed: int,
+    ranks: Ranks,
+    progress: Progress,
+    steering: bool = True,
 ) -> np.ndarray:
     """(windows, length) tokens, on every rank."""
     count, length = shape
     rng, own = np.random.default_rng(seed), ranks.share(count)
-    windows = open_windows(source, count, length, rng)[own]
+    windows = open_windows(source, shape, rng, steering)[own]
     uniform = rng.random((count, length), np.float32)[own]
     model = sampler(source)
     mx.eval(model.parameters())

@@ -67,7 +67,8 @@ def _overflows_half(x: mx.array) -> bool:
 class Moments:
     """The running sum of x xᵀ, and the first `kept` inputs themselves.
 
-    `rotation` is what the source's inputs were multiplied by, if anything.
+    `rotation` is what the source's inputs were multiplied by, if anything. If `weights` are set,
+    each token counts as often as they say, in their order.
     """
 
     def __init__(self, kept: int = 0, rotation: mx.array | None = None) -> None:
@@ -77,6 +78,7 @@ class Moments:
         self._total = mx.array(0.0)
         self._tokens = 0
         self.overflows_half = False
+        self.weights: np.ndarray | None = None
 
     def add(self, x: mx.array, *_: object, **__: object) -> None:
         rows = x.reshape(-1, x.shape[-1])
@@ -89,11 +91,17 @@ class Moments:
         if sum(map(len, self._waiting)) >= rows.shape[1] // 8:
             self._summed()
 
+    def _weighted(self, latest: mx.array) -> mx.array:
+        if self.weights is None:
+            return latest
+        own = self.weights.take(np.arange(self._tokens - len(latest), self._tokens), mode="wrap")
+        return latest * mx.array(np.sqrt(own))[:, None]
+
     def _summed(self) -> mx.array:
         if self._waiting:
             rows, self._waiting = mx.concatenate(self._waiting), []
-            self._total = _plus_gram(self._total, rows)
-            if mx.diagonal(self._total).max() > _HALF_MAX**2:  # seldom, and much quicker to ask
+            self._total = _plus_gram(self._total, self._weighted(rows))
+            if mx.diagonal(self._total).max() > _HALF_MAX**2 / 8:  # seldom, and quicker to ask
                 self.overflows_half |= _overflows_half(rows)
         return self._total
 

@@ -11,16 +11,22 @@ from ...evaluate.scoring import rows_compared
 from ...models.settings import context_limit
 from ...quant import feedback
 from ..calibrate import sampling
+from ..calibrate.backward import windows_differentiated_at_once
 from ..calibrate.layerwise import windows_at_once
-from ..calibrate.statistics import SAMPLE_TOKENS
 from ..check import held_out
 from ..job import Job
 from ..recipe import EFFORTS
 from ..source.reading import TEXT
-from .sizes import Sizes, refitted_paths, sizes_of, trained_size
+from .sizes import (
+    Sizes,
+    covariance_entries,
+    refitted_paths,
+    sizes_of,
+    tokens_of_a_pass,
+    trained_size,
+)
 
 RECYCLED_BYTES = 128 << 20  # of freed buffers, that MLX may keep
-_GRADIENT_WINDOW = 256  # tokens in each backward pass that measures sensitivity
 
 
 def _copies(on_cpu: float, on_gpu: float) -> float:
@@ -91,7 +97,7 @@ def _solving(sizes: Sizes, stage: str, tokens: int) -> float:
     layout, paths = sizes.job.source.layout, sizes.paths(stage)
     widest = max((sizes.shape(path)[-1] for path in paths), default=1)
     hessian, hidden = 4 * widest**2, tokens * layout.width * sizes.computed
-    statistics, gathering = 0, 0.0
+    statistics, gathering = 6 * covariance_entries(sizes.job, paths), 0.0
     for first in (group[0] for group in layout.groups if group[0] in paths):
         width, routed = sizes.shape(first)[-1], sizes.experts_per_token.get(first)
         kept = tokens * routed * width * sizes.computed if routed else 4 * width**2
@@ -133,16 +139,17 @@ def _through_logits(sizes: Sizes, window: int) -> float:
 
 def _measuring(sizes: Sizes) -> float:
     """The gradients. A budget's trial pass counts with the solving that follows it."""
-    layout, window = sizes.job.source.layout, min(sizes.window, _GRADIENT_WINDOW)
-    tokens = min(sizes.job.calibration.tokens, SAMPLE_TOKENS)
+    layout, window, tokens = sizes.job.source.layout, sizes.window, tokens_of_a_pass(sizes.job)
     at_once = min(windows_at_once(layout, window) * window, tokens)
+    back = min(windows_differentiated_at_once(layout, window) * window, tokens)
     embeddings = sizes.stored * sizes.weights(sizes.embeddings)
 
     def inside(paths: list[str]) -> float:
         forward = embeddings + _running(sizes, paths, at_once)
-        return _held(sizes, paths) + max(forward, 4 * _backward_pass(sizes, paths, window))
+        sums = 2 * 4 * covariance_entries(sizes.job, paths)
+        return _held(sizes, paths) + max(forward, sums + 4 * _backward_pass(sizes, paths, back))
 
-    head = _held(sizes, sizes.paths("")) + 2 * _through_logits(sizes, window)  # with its taps
+    head = _held(sizes, sizes.paths("")) + 5 * window * sizes.logits
     layers = map(sizes.paths, layout.decoder_layers)
     return 3 * tokens * layout.width * sizes.computed + max(head, *map(inside, layers))
 
@@ -197,7 +204,7 @@ def memory_by_step(job: Job) -> dict[str, int]:
     steps = {
         "reading": _reading(sizes),
         "sampling": _sampling(sizes) if job.calibration.text is None else None,
-        "measuring": _measuring(sizes) if job.takes_gradients else None,
+        "measuring": _measuring(sizes) if job.differentiated_windows else None,
         "decoder layers": _solving_layers(sizes, sizes.tokens),
         "embeddings": _solving(sizes, "", sizes.tokens),
         "refining": _refining(sizes) if job.refits else None,

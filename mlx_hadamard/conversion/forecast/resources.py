@@ -10,10 +10,9 @@ import mlx.core as mx
 from ... import kernels
 from ...errors import InputError
 from ...kernels import free_memory
-from ..calibrate.statistics import SAMPLE_TOKENS
 from ..job import Job
 from .memory import memory_by_step
-from .sizes import packed_size, refitted_paths, trained_size
+from .sizes import covariance_entries, packed_size, refitted_paths, tokens_of_a_pass, trained_size
 
 
 def disk_needed(job: Job) -> int:
@@ -21,17 +20,19 @@ def disk_needed(job: Job) -> int:
 
     A refitted weight is also kept in float16, as it was solved again, and in the final patch.
     Distillation's state has three values for each that it trains, and is there twice in a save.
-    Before all that, a backward pass keeps each decoder layer's input.
+    Before all that, a backward pass keeps each decoder layer's input. What it finds stays.
     """
     shapes, packed = job.source.layout.shapes, packed_size(job)
     refitted = sum(math.prod(shapes[path]) for path in refitted_paths(job))
     training = 3 * trained_size(job)
     patching = max(packed * refitted, training)
     weights = 2 * packed * job.source.parameters + (2 + packed) * refitted + training + patching
-    layout, tokens = job.source.layout, min(job.calibration.tokens, SAMPLE_TOKENS)
+    layout, computed = job.source.layout, kernels.compute_dtype(job.source.dtype).size
     calls = sum(layout.decoder_layers.values())
-    inputs = 4 * tokens * layout.width * (calls + 1) * job.takes_gradients
-    return int(max(weights, inputs))
+    inputs = computed * tokens_of_a_pass(job) * layout.width * (calls + 1)
+    covariances = covariance_entries(job, [*shapes, *refitted_paths(job)])
+    prices = job.window * job.differentiated_windows * len(shapes)
+    return int(max(weights, inputs) + 2 * covariances + 4 * prices)
 
 
 def _cure(job: Job, step: str) -> str | None:

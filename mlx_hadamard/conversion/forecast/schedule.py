@@ -19,7 +19,7 @@ from ..job import Job
 from ..recipe import EFFORTS
 from . import rates
 from .memory import sampled_batches
-from .sizes import Sizes, refitted_paths, sizes_of
+from .sizes import Sizes, covariance_entries, refitted_paths, sizes_of, tokens_of_a_pass
 
 _DISK_BYTES_PER_SECOND = 2e9
 _READING_TOKENS = 128
@@ -160,10 +160,13 @@ def _clock(job: Job) -> _Clock:
 
 def _solving(clock: _Clock, jobs: list[Job]) -> list[Expected]:
     """For the outputs of one source."""
-    stages, tokens = [], jobs[0].calibration.tokens
-    if any(job.takes_gradients for job in jobs):
-        passes = 4 * clock.predicting(min(SAMPLE_TOKENS, tokens))  # each layer runs again
-        stages.append(Expected("Measuring sensitivity", [2 * clock.loading() + passes]))
+    stages = []
+    if differentiated := max(job.window * job.differentiated_windows for job in jobs):
+        entries = covariance_entries(jobs[0], jobs[0].source.layout.shapes)
+        each = 4 * clock.predicting(1) + clock.multiplying(0.75 * entries)  # each layer runs again
+        passes = math.ceil(differentiated / max(map(tokens_of_a_pass, jobs)))
+        seconds = 2 * passes * clock.loading() + differentiated * each
+        stages.append(Expected("Measuring sensitivity", [seconds]))
     if budgeted := next((job for job in jobs if job.target.bpw), None):
         stages.append(
             Expected("Measuring errors", [clock.trying(s, budgeted) for s in clock.paths])

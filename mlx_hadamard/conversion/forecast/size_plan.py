@@ -14,7 +14,6 @@ from ...models.families import family_of
 from ...quant.codecs.protocol import MatrixInfo
 from ...quant.codecs.registry import codec_of
 from ..calibrate.layerwise import Stage
-from ..calibrate.sensitivity import Sensitivity
 from ..calibrate.statistics import Moments
 from ..components.finding import stored_extras
 from ..components.writing import head_copy, stored_name
@@ -94,7 +93,7 @@ def size_plan(job: Job) -> SizePlan:
     infos: dict[str, MatrixInfo] = {}
     others, notes = {}, Notes(silent=True)
     for stage in _empty_stages(job):
-        plan = plan_stage(stage, job, Sensitivity(), {}, notes)
+        plan = plan_stage(stage, job, {}, notes)
         schemes |= plan.schemes
         infos |= plan.infos
         for name, x in stage.weights.items():

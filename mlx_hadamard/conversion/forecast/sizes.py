@@ -1,15 +1,13 @@
 """The counts from which memory, disk and time are estimated."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
-
-import mlx.core as mx
 
 from ... import kernels
-from ...models.hooks import Hook, hooked
-from ...models.layers import EMBEDDINGS, EXPERTS
+from ...models.layers import EMBEDDINGS
+from ...quant.covariance import slab_rows
+from ..calibrate.backward import windows_of_a_pass
 from ..job import Job
 
 
@@ -21,15 +19,17 @@ class Sizes:
     window: int
     tokens: int  # of calibration text, on this rank
     embeddings: list[str]
-    experts_per_token: dict[str, int]  # by the path of each stack of experts
     recurrent: set[str]  # decoder layers
     stored: int  # one weight of the source
     computed: int  # one activation
     packed: float  # one weight of the result
 
+    @property
+    def experts_per_token(self) -> dict[str, int]:
+        return self.job.source.layout.experts_per_token
+
     def paths(self, stage: str) -> list[str]:
-        layout = self.job.source.layout
-        return [path for path in layout.shapes if layout.stage_of(path) == stage]
+        return self.job.source.layout.paths(stage)
 
     def shape(self, path: str) -> tuple[int, ...]:
         return self.job.source.layout.shapes[path]
@@ -44,9 +44,7 @@ class Sizes:
         return self.largest([path for path in paths if path in self.experts_per_token])
 
     def values(self, paths: list[str]) -> int:
-        """How many values these layers read and give for one token."""
-        layers = (path for path in paths if path not in self.embeddings)
-        return sum(sum(self.shape(p)[-2:]) * self.experts_per_token.get(p, 1) for p in layers)
+        return self.job.source.layout.values(p for p in paths if p not in self.embeddings)
 
     def products(self, paths: list[str]) -> int:
         """How many multiplications these layers make for one token."""
@@ -73,6 +71,17 @@ def refitted_paths(job: Job) -> list[str]:
     return [path for path in paths if layout.stage_of(path) and len(layout.shapes[path]) == 2]
 
 
+def covariance_entries(job: Job, paths: Iterable[str]) -> int:
+    """Of the covariances of these layers' gradients."""
+    heights = (job.source.layout.shapes[path][-2] for path in paths if job.feeds_rows(path))
+    return sum(rows * (slab_rows(rows) or 0) for rows in heights)
+
+
+def tokens_of_a_pass(job: Job) -> int:
+    """Those that the backward pass takes through all the layers before it starts on more."""
+    return job.window * min(job.differentiated_windows, windows_of_a_pass(job.window))
+
+
 def trained_size(job: Job) -> int:
     """The bytes of the values that distillation moves, in float32."""
     scheme = job.target.scheme
@@ -82,22 +91,13 @@ def trained_size(job: Job) -> int:
 
 
 def sizes_of(job: Job) -> Sizes:
-    source, per_token = job.source, {}
-    model = source.checkpoint.plain_model()
+    source, model = job.source, job.source.checkpoint.plain_model()
     modules = {path: m for path, m in model.named_modules() if path in source.layout.shapes}
-
-    def count(path: str, call: Hook, x: mx.array, indices: mx.array, *args: Any, **kw: Any) -> Any:
-        per_token[path] = indices.size // 2
-        return call(x, indices, *args, **kw)
-
-    with hooked((m, partial(count, p)) for p, m in modules.items() if isinstance(m, EXPERTS)):
-        model(mx.zeros((1, 2), mx.int32))  # lazily
     return Sizes(
         job=job,
         window=job.window,
         tokens=job.calibration.tokens // job.ranks.size,
         embeddings=[path for path, module in modules.items() if isinstance(module, EMBEDDINGS)],
-        experts_per_token=per_token,
         recurrent={
             source.layout.stage_of(path) for path, x in model.named_modules() if "A_log" in x
         },

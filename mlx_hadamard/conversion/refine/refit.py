@@ -27,8 +27,9 @@ from ...models.acceleration import accelerate
 from ...models.families import family_of
 from ...models.hooks import Hook, hooked
 from ...models.layers import matrix_of, rotation_of
-from ...quant.factors import channel_damping, divided, factorize
+from ...quant.factors import divided, factorize, plus_diagonal
 from ...quant.feedback import quantize
+from ...rotate.balance import Transform
 from ..calibrate.layerwise import read_outer_weights, windows_at_once
 from ..calibrate.statistics import Moments
 from ..job import Job
@@ -112,7 +113,10 @@ def _corrected(
     """New tensors for linears that share an input. `pairs` has what they get, and should get."""
     first = layer.linears[paths[0]]
     rotation, rounding = rotation_of(first), matrix_of(first).input_scheme
-    moments, products, energy, tokens = Moments(), mx.array(0.0), mx.array(0.0), 0
+    # The Hessian is taken before any transform, so that it is damped in the source's channels.
+    fused = job.source.residual_rotation if paths[0] in job.source.rotated_inputs else None
+    multiplier = layer.unrounded[paths[0]].multiplier if rotation or fused is not None else None
+    moments, products, noise, tokens = Moments(rotation=fused), mx.array(0.0), mx.array(0.0), 0
     for ours, exact in pairs:
         x = kernels.transform(ours.x, rotation=rotation, scheme=rounding)
         lacking, weights = kernels.transform(exact.x, rotation=rotation) - x, mx.ones((len(x), 1))
@@ -122,21 +126,25 @@ def _corrected(
             # The next norm sees a token's error against its size, which for a few is enormous.
             stream = kernels.linear(x, writer, residual=ours.stream)
             weights = mx.rsqrt(mx.square(stream).mean(axis=1, keepdims=True) + 1e-12)
-        moments.add(x := x * weights)
-        products = _evaluated(products + (lacking * weights).T @ x)
-        energy = _evaluated(energy + mx.square(weights).T @ mx.square(ours.x))
+        seen = ours.x * weights
+        moments.add(seen if rotation or multiplier is None else seen / multiplier)
+        if rounding:
+            lost = (x - kernels.transform(ours.x, rotation=rotation)) * weights
+            noise = _evaluated(noise + mx.square(lost).sum(axis=0))
+        products = _evaluated(products + (lacking * mx.square(weights)).T @ x)
         tokens += len(x)
-    damping = mx.diag(channel_damping(energy[0] / tokens))
-    for _ in range(2):
-        damping = mx.contiguous(kernels.transform(damping, rotation=rotation).T)
-    hessian = moments.hessian() + damping
+    hessian = moments.channels().damped(moments.hessian())
+    if multiplier is not None:
+        block = rotation.block if rotation else 1
+        hessian = Transform(mx.ones(len(hessian)), multiplier, block).of_hessian(hessian)
+    hessian = plus_diagonal(hessian, noise / tokens)
     tensors: Weights = {}
-    del moments, damping
+    del moments
     correction = products / (tokens + TOKENS_PER_COLUMN * len(hessian))
     ridge = factorize(hessian, 1, _RIDGE)
     correction = divided(correction, ridge) if ridge else mx.zeros_like(correction)
     for path in paths:
-        (dense, info), scheme = layer.unrounded[path], matrix_of(layer.linears[path]).scheme
+        (dense, info, _), scheme = layer.unrounded[path], matrix_of(layer.linears[path]).scheme
         assert scheme is not None
         aim = dense + (correction if writes else dense @ correction)
         new = quantize(aim, factorize(hessian, scheme.group_size), scheme, job.dtype, info=info)

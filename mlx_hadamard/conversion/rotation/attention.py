@@ -1,10 +1,12 @@
 """Moves the transform of the attention's output into the value weights, where it costs nothing."""
 
 from dataclasses import replace
+from functools import partial
 
 import mlx.core as mx
 
 from ...models.family import Family
+from ...quant.covariance import Covariance
 from ...rotate.balance import Transform, seeded_signs
 from ...rotate.hadamard import block_for
 from ...rotate.rows import as_array
@@ -50,7 +52,12 @@ def rotate_values(stage: Stage, group: Group, fold: Values, target: Target) -> R
     def per_query(x: mx.array) -> mx.array:
         return mx.repeat(x.reshape(keys, size), queries // keys, axis=0).flatten()
 
+    def with_new_rows(found: Covariance) -> Covariance | None:
+        back = replace(per_key, input_scales=1 / scales.astype(mx.float32))
+        change = partial(fold_into_values, transform=back, size=size, interleaved=fold.interleaved)
+        return None if found.height % size else found.through(change)
+
     output = transformed(
         stage, group, Transform(per_query(signs), per_query(scales), per_key.block)
     )
-    return replace(output, tensors=output.tensors | values)
+    return replace(output, tensors=output.tensors | values, rows={fold.path: with_new_rows})

@@ -9,17 +9,19 @@ share a scale are alike, so a few large ones no longer coarsen the grid of every
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import mlx.core as mx
 
 from ...models.layers import LINEARS
+from ...quant.covariance import Covariance
 from ...rotate.balance import Transform, balancing_scales
 from ...rotate.rows import Tensor, as_array
 from ..calibrate.layerwise import Stage
 from ..job import Job
 from ..wiring.folds import Channels, Gain, Values
 from .attention import rotate_values
-from .groups import Group, RotatedGroup, energies, transformed
+from .groups import Group, RotatedGroup, RowChange, energies, transformed
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,10 @@ class _Sorting(Transform):
         return super().of_weight(weight)[..., self.order]
 
 
+def _with_new_rows(order: mx.array, factors: mx.array, found: Covariance) -> Covariance:
+    return found.renumbered(order).scaled(factors)
+
+
 def _into_rows(stage: Stage, group: Group, mlp: Channels) -> RotatedGroup:
     in_weights, in_inputs = energies(stage, group)
     width = len(in_weights)
@@ -45,6 +51,7 @@ def _into_rows(stage: Stage, group: Group, mlp: Channels) -> RotatedGroup:
     elif not mlp.linear_in_last:
         return RotatedGroup(group, {})
     tensors: dict[str, Tensor] = {}
+    changes: dict[str, RowChange] = {}
     for path in mlp.inputs:
         count = stage.weights[f"{path}.weight"].shape[-2]
         rows = mx.concatenate([start + order for start in range(0, count, width)])
@@ -55,10 +62,11 @@ def _into_rows(stage: Stage, group: Group, mlp: Channels) -> RotatedGroup:
             continue  # a stack of experts, which would only be widened
         weight = as_array(stage.weights[f"{path}.weight"])
         tensors[f"{path}.weight"] = weight[..., rows, :] * factors[:, None]
+        changes[path] = partial(_with_new_rows, rows, factors)
         if f"{path}.bias" in stage.weights:
             tensors[f"{path}.bias"] = as_array(stage.weights[f"{path}.bias"])[..., rows] * factors
     down = transformed(stage, group, _Sorting(mx.ones(width), scales, 1, order))
-    return replace(down, tensors=down.tensors | tensors)
+    return replace(down, tensors=down.tensors | tensors, rows=changes)
 
 
 def _scaled_gain(
@@ -99,6 +107,7 @@ def fold_scales(stage: Stage, groups: list[Group], job: Job) -> Iterator[Rotated
     ]
     by_consumer = {path: fold for fold in folds for path in fold.consumers}
     tensors: dict[str, Tensor] = {}
+    rows: dict[str, RowChange] = {}
     groups = list(groups)
     for index, group in enumerate(groups):  # rows first, because they change the columns' energy
         match by_consumer.get(group.paths[0]):
@@ -109,10 +118,11 @@ def fold_scales(stage: Stage, groups: list[Group], job: Job) -> Iterator[Rotated
             case _:
                 continue
         groups[index], tensors = folded.group, tensors | folded.tensors
+        rows |= folded.rows
     for fold in folds:
         if isinstance(fold, Gain) and fold.norm in stage.modules:
             groups, scaled = _into_norm(stage.with_tensors(tensors), groups, fold, job.dtype)
             tensors |= scaled
     for group in groups:
-        yield RotatedGroup(group, tensors)
-        tensors = {}
+        yield RotatedGroup(group, tensors, rows=rows)
+        tensors, rows = {}, {}

@@ -1,12 +1,13 @@
 """Layers that read one input, and what rotating them gives."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
+from ...quant.covariance import Covariance
 from ...rotate.balance import FOR_ROUNDING, FOR_SOLVER, Transform, balancing_scales
 from ...rotate.rows import Tensor, rows_of
 from ..calibrate.layerwise import Stage
@@ -14,6 +15,9 @@ from ..calibrate.statistics import RoutedInputs, Statistics
 from ..recipe import Target
 
 _UNSEEN_SHARE = 0.1  # of other text, that is taken to be spread evenly over the vocabulary
+
+# What a change to a layer's rows makes of the covariance of their gradients, if that is known.
+RowChange = Callable[[Covariance], Covariance | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +50,7 @@ class RotatedGroup:
     group: Group
     tensors: dict[str, Tensor]  # they take the place of the stage's own, or come on top of them
     records: list[dict[str, Any]] = field(default_factory=list)  # of run-time transforms
+    rows: dict[str, RowChange] = field(default_factory=dict)  # by the path of any layer
 
 
 def groups_of(stage: Stage, paths: Collection[str]) -> list[Group]:

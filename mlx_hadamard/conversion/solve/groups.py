@@ -78,8 +78,9 @@ def quantize_group(stage: Stage, group: Group, plan: Plan, job: Job, notes: Note
                 _aim(weight.matrix(expert, count), noise, factors, index)
                 for index, expert in enumerate(experts)
             ]
+            infos = list(map(info.of_matrix, experts))
             parts[path] += quantize_each(
-                matrices, factors, scheme, job.dtype, info=info, ranks=job.ranks
+                matrices, factors, scheme, job.dtype, infos=infos, ranks=job.ranks
             )
             if rows := plan.hot.get(path):
                 extra = hot_tensors(

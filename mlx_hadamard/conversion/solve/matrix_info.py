@@ -7,7 +7,6 @@ from ...models.layers import EMBEDDINGS
 from ...quant.codecs.protocol import MatrixInfo
 from ...rotate.values import evened_by_value_head
 from ..calibrate.layerwise import Stage
-from ..calibrate.sensitivity import Sensitivity
 from ..job import Job
 from ..rotation.attention import described_values
 
@@ -23,24 +22,24 @@ def token_frequencies(counts: np.ndarray, predicted: np.ndarray | None = None) -
     """
     seen, prior = counts / counts.sum(), 1 / (np.arange(len(counts)) + _PRIOR_OFFSET)
     if predicted is not None:
-        seen = (1 - _PREDICTED_SHARE) * seen + _PREDICTED_SHARE * predicted
+        seen = (1 - _PREDICTED_SHARE) * seen + _PREDICTED_SHARE * predicted / predicted.sum()
     return (1 - _PRIOR_SHARE) * seen + _PRIOR_SHARE * prior / prior.sum()
 
 
-def _row_gradients(stage: Stage, path: str, job: Job, found: Sensitivity) -> np.ndarray | None:
+def _row_gradients(stage: Stage, path: str, job: Job) -> np.ndarray | None:
     """They were measured before the value heads took over a transform."""
-    gradients = found.channels.get(path)
+    gradients = stage.sensitivity.row_gradients(path)
     fold = described_values(stage, family_of(job.source.checkpoint.config))
     if gradients is None or fold is None or path != fold.path:
         return gradients
     return evened_by_value_head(gradients, fold.heads, fold.size, fold.interleaved)
 
 
-def matrix_info(stage: Stage, path: str, job: Job, sensitivity: Sensitivity) -> MatrixInfo:
+def matrix_info(stage: Stage, path: str, job: Job) -> MatrixInfo:
     module, shape = stage.modules[path], stage.weights[f"{path}.weight"].shape
     looked_up, called = isinstance(module, EMBEDDINGS), any(path in group for group in stage.inputs)
     by_token = not stage.path and shape[:-1] == stage.token_counts.shape
-    predicted = sensitivity.predictions.get("")
+    predicted = stage.sensitivity.predictions.get("")
     return MatrixInfo(
         shape,
         effort=job.calibration.effort,
@@ -49,5 +48,6 @@ def matrix_info(stage: Stage, path: str, job: Job, sensitivity: Sensitivity) -> 
         # A layer that is never called may have its weight read directly.
         foreign=path not in job.source.layout.shapes or not (looked_up or called),
         frequencies=token_frequencies(stage.token_counts, predicted) if by_token else None,
-        gradients=None if by_token else _row_gradients(stage, path, job, sensitivity),
+        gradients=None if by_token else _row_gradients(stage, path, job),
+        covariance=stage.sensitivity.covariance(path),
     )

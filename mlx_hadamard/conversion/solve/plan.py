@@ -1,6 +1,6 @@
 """Decides which tensors are quantized, and by which scheme."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import mlx.nn as nn
@@ -10,10 +10,10 @@ from ...models.layers import EXPERTS, LINEARS, ROTATABLE
 from ...quant.codecs.protocol import MatrixInfo
 from ...quant.codecs.registry import codec_of, scheme_of
 from ..calibrate.layerwise import Stage
-from ..calibrate.sensitivity import Sensitivity
 from ..job import Job
 from ..notes import Notes
 from ..recipe import Target
+from ..rotation.groups import RowChange
 from .matrix_info import matrix_info
 
 _ROUTER_NAMES = {"gate", "router", "shared_expert_gate", "wg"}
@@ -34,6 +34,14 @@ class Plan:
     infos: dict[str, MatrixInfo]
     inputs: dict[str, Scheme]  # of those that round their input
     hot: dict[str, int]  # the number of hot rows, of those that have some
+
+    def with_rows(self, changes: dict[str, RowChange]) -> "Plan":
+        changed = {
+            path: replace(info, covariance=changes[path](info.covariance))
+            for path, info in self.infos.items()
+            if path in changes and info.covariance
+        }
+        return replace(self, infos=self.infos | changed)
 
 
 def _quantizable(module: nn.Module) -> bool:
@@ -87,12 +95,10 @@ def _input_schemes(stage: Stage, schemes: dict[str, Scheme], bits: int) -> dict[
     return chosen
 
 
-def plan_stage(
-    stage: Stage, job: Job, sensitivity: Sensitivity, allocated: dict[str, Allocation], notes: Notes
-) -> Plan:
+def plan_stage(stage: Stage, job: Job, allocated: dict[str, Allocation], notes: Notes) -> Plan:
     if job.target.scheme is None:
         return Plan(schemes={}, infos={}, inputs={}, hot={})
-    infos = {path: matrix_info(stage, path, job, sensitivity) for path in matrices(stage, notes)}
+    infos = {path: matrix_info(stage, path, job) for path in matrices(stage, notes)}
     kept = {path: scheme for path, scheme in job.kept_experts.items() if path in infos}
     for path in kept:
         notes.about(path, "Kept in MXFP4, as the source has them")

@@ -1,5 +1,6 @@
 """Rotates and quantizes stage after stage, into the journal."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import NamedTuple
 
@@ -28,7 +29,6 @@ class Solving(NamedTuple):
 
     job: Job
     journal: Journal
-    sensitivity: Sensitivity
     allocated: dict[str, Allocation]  # it overrides the target's scheme
 
 
@@ -37,20 +37,22 @@ def stage_entry(source: Source, stage: str) -> str:
 
 
 def _solve(stage: Stage, output: Solving) -> None:
-    job, journal, sensitivity, allocated = output
+    job, journal, allocated = output
     notes, records = Notes(silent=True), []
     for group_paths, statistics in stage.inputs.items():
         if job.dtype == mx.float16 and statistics.overflows_half:
             raise overflow(group_paths[0])
-    plan = plan_stage(stage, job, sensitivity, allocated, notes)
+    plan = plan_stage(stage, job, allocated, notes)
     paths = list(plan.schemes) if job.target.scheme else matrices(stage, notes)
     refitted = job.refits and job.source.layout.chained and stage.path
     for rotated in rotate_stage(stage, paths, job):
         stage, group = stage.with_tensors(rotated.tensors), rotated.group
         records += rotated.records
+        plan = plan.with_rows(rotated.rows)
         for path in group.paths if refitted and group.statistics else ():
             if isinstance(stage.modules[path], LINEARS):
-                save_unrounded(journal, path, stage.weights[f"{path}.weight"], plan.infos[path])
+                weight = stage.weights[f"{path}.weight"]
+                save_unrounded(journal, path, weight, plan.infos[path], group.transform)
         if job.target.scheme:
             stage = stage.with_tensors(quantize_group(stage, group, plan, job, notes))
     for record in records:
@@ -75,7 +77,9 @@ def _bookmark(job: Job, journal: Journal, finished: set[str]) -> Bookmark | None
     return Bookmark(journal, _HIDDEN_ENTRY) if job.ranks.size == 1 and layout.chained else None
 
 
-def solve_stages(outputs: list[Solving], windows: np.ndarray) -> None:
+def solve_stages(
+    outputs: list[Solving], windows: np.ndarray, sensitivity: Callable[[str], Sensitivity]
+) -> None:
     """Put every stage into each journal that lacks it. The text runs through their source once."""
     job, journals = outputs[0].job, [output.journal for output in outputs]
     source, stages = job.source, job.source.layout.stages
@@ -104,4 +108,5 @@ def solve_stages(outputs: list[Solving], windows: np.ndarray) -> None:
         bookmark=_bookmark(job, journals[0], finished),
         with_samples=bool(job.target.act_bits),
         openings=openings,
+        sensitivity=sensitivity,
     )

@@ -6,6 +6,7 @@ It runs the model once on a few tokens. MLX is lazy, so nothing is computed and 
 import io
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map
 
 from ...models.hooks import Hook, borrowed, hooked
-from ...models.layers import EMBEDDINGS, ROTATABLE, matrix_of
+from ...models.layers import EMBEDDINGS, EXPERTS, ROTATABLE, matrix_of
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Trace:
     chained: bool  # each decoder layer runs once, and only the next one reads what it gives
     # By decoder layer, the places in its result that nothing reads, such as Gemma 4's keys.
     unread_results: dict[str, set[str]]
+    experts_per_token: dict[str, int]  # by the path of each stack of experts that is called
     width: int
     batch_axis: int  # of the stream. Gemma 3n has several streams, along the first axis.
     vocabulary: int
@@ -46,6 +48,13 @@ class Trace:
         """The path of the layer that makes the logits."""
         called = (path for group in self.groups for path in group if not self.stage_of(path))
         return next((path for path in called if self.shapes[path][0] == self.vocabulary), None)
+
+    def values(self, paths: Iterable[str]) -> int:
+        """How many values these layers read and give for one token."""
+        return sum(sum(self.shapes[p][-2:]) * self.experts_per_token.get(p, 1) for p in paths)
+
+    def paths(self, stage: str) -> list[str]:
+        return [path for path in self.shapes if self.stage_of(path) == stage]
 
     def stage_of(self, path: str) -> str:
         while path and path not in self.decoder_layers:
@@ -69,12 +78,14 @@ class _Watcher:
     def __init__(self) -> None:
         self.inputs: dict[str, list[mx.array]] = defaultdict(list)  # held, so that ids stay unique
         self.lookups: Counter[str] = Counter()
+        self.first_others: dict[str, Any] = {}  # a layer's arguments after its input
         self.decoder_layers: Counter[str] = Counter()
         self.links: list[tuple[Any, Any]] = []  # what each decoder layer took and gave
         self.results: dict[str, list[tuple[str, mx.array]]] = defaultdict(list)  # each by its place
 
     def linear(self, path: str, call: Hook, x: mx.array, *args: Any, **kwargs: Any) -> Any:
         self.inputs[path].append(x)
+        self.first_others.setdefault(path, (*args, *kwargs.values()))
         return call(x, *args, **kwargs)
 
     def lookup(self, path: str, call: Hook, *args: Any, **kwargs: Any) -> Any:
@@ -142,6 +153,11 @@ def trace(model: nn.Module) -> Trace:
         read_directly=read_directly,
         chained=watcher.chained(logits),
         unread_results=watcher.unread_results(logits),
+        experts_per_token={
+            path: others[0].size // 2
+            for path, others in watcher.first_others.items()
+            if isinstance(layers[path], EXPERTS)
+        },
         width=stream[-1],
         batch_axis=int(stream[0] > 1),
         vocabulary=logits.shape[-1],

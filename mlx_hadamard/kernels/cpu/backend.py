@@ -5,6 +5,7 @@ does not handle, malformed input included, which leaves the result or the error 
 """
 
 import ctypes
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -272,9 +273,10 @@ def sample(logits: mx.array, uniform: mx.array) -> mx.array | None:
 def gram(x: mx.array) -> mx.array | None:
     if not x.size:
         return None
-    pin, (rows, width) = Pins(), x.shape
-    y, out = output((width, width))
-    native().mh_gram(pin(x), out, rows, width)
+    pin, (*stack, rows, width) = Pins(), x.shape
+    (y, out), start = output((*stack, width, width)), pin(x) or 0
+    for at in range(0, 4 * width * math.prod(stack), 4 * width):
+        native().mh_gram(start + at * rows, out + at * width, rows, width)
     return y
 
 

@@ -8,10 +8,12 @@ chosen for the levels that a runtime will see.
 from dataclasses import dataclass
 
 import mlx.core as mx
+import numpy as np
 
 from ... import kernels
 from ...kernels import Scheme
-from ...rotate.rows import Tensor
+from ...rotate.rows import Tensor, row_energies, rows_of
+from ..covariance import MOST_BLOCKS
 from .protocol import Arrangement, Columns, MatrixInfo, Rounded
 
 
@@ -23,7 +25,21 @@ class Grouped:
         def piece(rows: range) -> tuple[mx.array, Scheme]:
             return weight[rows.start : rows.stop], self.scheme
 
-        return Arrangement([range(weight.shape[0])], 1, piece, lambda matrix: matrix)
+        if info.covariance is None:
+            return Arrangement([range(weight.shape[0])], 1, piece, lambda matrix: matrix)
+        # The costliest rows go first, so that cheaper ones take up their errors. A stack's
+        # matrices must have one order.
+        own = rows_of(weight)
+        found = info.covariance.by_rising_cost(None if info.shape[2:] else row_energies(own))
+        order = found.rows.ravel()
+        return Arrangement(
+            runs=[range(len(order))],
+            unit=found.height,
+            piece=lambda rows: (own[mx.array(order[rows.start : rows.stop])], self.scheme),
+            finish=lambda matrix: matrix.rows(mx.array(np.argsort(order))),
+            covariance=found.slabs,
+            block=found.height // MOST_BLOCKS,
+        )
 
     def input_scheme(self, bits: int, width: int) -> Scheme | None:
         return whole_steps(bits, width)

@@ -1,7 +1,7 @@
 """What a weight format must provide. Reading one is a kernel's job: see `kernels.dequantize`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import ClassVar, Protocol
 
 import mlx.core as mx
@@ -9,6 +9,7 @@ import numpy as np
 
 from ...kernels import Matrix, Scheme
 from ...rotate.rows import Tensor
+from ..covariance import Covariance
 
 Tensors = Mapping[str, mx.array]  # by the last part of their names
 Store = Callable[[str, mx.array], mx.array]  # rounds a named tensor to the dtype that holds it
@@ -24,10 +25,17 @@ class MatrixInfo:
     seed: int = 0
     looked_up: bool = False  # single rows are read, as from an embedding
     foreign: bool = False  # its module can run only MLX's own formats
-    # By row. Each is None where it is not known.
+    # By row, through all the matrices of a stack. Each is None where it is not known.
     frequencies: np.ndarray | None = None  # of its token, if rows are tokens
     gradients: np.ndarray | None = None  # the mean square of the loss's gradient at its output
     energies: np.ndarray | None = None  # the mean square of its weights
+    covariance: Covariance | None = None  # of those gradients. A stack's matrices share one
+
+    def of_matrix(self, index: int) -> "MatrixInfo":
+        """For one of a stack."""
+        if self.gradients is None or len(self.gradients) == self.shape[-2]:
+            return self
+        return replace(self, gradients=self.gradients.reshape(-1, self.shape[-2])[index])
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,8 @@ class Arrangement:
     unit: int  # a piece is a multiple of this many rows
     piece: Callable[[range], tuple[mx.array, Scheme]]
     finish: Callable[[Matrix], Matrix]  # given all the packed pieces, stacked
+    covariance: mx.array | None = None  # of the gradients at these rows, for each `unit` of them
+    block: int = 0  # so many of those rows must be rounded at once
 
 
 @dataclass(frozen=True)

@@ -93,6 +93,11 @@ def _output_scales(weight: Rows, info: MatrixInfo, mixed: bool) -> mx.array:
     return exact * seeded_signs(len(scales), info.seed, "outputs") if mixed else exact
 
 
+def _mixed(rows: mx.array) -> mx.array:
+    mixing = Rotation(mx.ones(len(rows)), MIXED_ROWS)
+    return mx.contiguous(kernels.transform(mx.contiguous(rows.T), rotation=mixing).T)
+
+
 @dataclass(frozen=True)
 class Trellis:
     """A plain `Scheme` is what was asked for. `fitted` makes a matrix's `TrellisScheme` of it."""
@@ -183,9 +188,7 @@ class Trellis:
             # Spare rows of the last band repeat other rows, so that its scales suit all.
             chosen = mx.array(order[np.array(span) % layout.rows])
             x = rows[chosen] / scales[chosen, None]
-            if layout.mixed:
-                mixing = Rotation(mx.ones(len(span)), MIXED_ROWS)
-                x = mx.contiguous(kernels.transform(mx.contiguous(x.T), rotation=mixing).T)
+            x = _mixed(x) if layout.mixed else x
             run = next(run for whole, run in runs.items() if span.start in whole)
             own = (run._replace(bands=len(span) // BAND),)
             return x, TrellisScheme.of(layout._replace(rows=len(span), runs=own, reordered=False))
@@ -199,7 +202,11 @@ class Trellis:
                 parts["positions"] = mx.array(np.argsort(order)).astype(self._position_dtype)
             return Matrix(matrix.weight, scheme=self.scheme, parts=parts)
 
-        return Arrangement(list(runs), BAND, piece, finish)
+        if (found := info.covariance) is None or found.height == BAND:
+            return Arrangement(list(runs), BAND, piece, finish)
+        assert layout.mixed and len(runs) == 1 and not info.shape[2:]
+        slabs = found.scaled(1 / scales).through(_mixed).slabs
+        return Arrangement(list(runs), found.height, piece, finish, slabs, BAND)
 
     def round(self, columns: Columns, dtype: mx.Dtype) -> Rounded:
         (run,) = self._layout.runs

@@ -123,7 +123,7 @@ def test_two_tokens_with_enormous_gradients_do_not_decide_a_cost():
     usual = np.random.default_rng(0).exponential(size=4096)
     with_sinks = np.concatenate([[1e5, 1e5], usual[2:]])
     plain, spiked = (
-        costs._cost("a", use, error, None, Sensitivity({"b": usual}, {"a": x}))
+        costs._cost("a", use, error, None, Sensitivity(4096, {"b": usual}, {"a": x}))
         for x in (usual, with_sinks)
     )
     assert plain == pytest.approx(usual.mean() * 4 * 32 / 2, rel=0.01)

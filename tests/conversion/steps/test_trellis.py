@@ -12,7 +12,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_hadamard import InputError, convert, kernels, load
 from mlx_hadamard.checkpoint.files import weight_bytes
 from mlx_hadamard.checkpoint.loading import Checkpoint
-from mlx_hadamard.conversion.calibrate import sensitivity
+from mlx_hadamard.conversion.calibrate import gradients
 from mlx_hadamard.models.compiling import program_of
 from mlx_hadamard.models.layers import KernelLinear
 from support.models import (
@@ -96,7 +96,7 @@ def test_bits_go_to_the_layers_and_the_tokens_that_matter(source, converted, tmp
 
 
 def test_fast_takes_no_gradient(source, text, tmp_path, monkeypatch):
-    monkeypatch.setattr(sensitivity, "backward_pass", None)
+    monkeypatch.setattr(gradients, "backward_pass", None)
     settings = dict(mode="trellis", effort="fast", calibration=text, calibration_tokens=256)
     assert convert(source(), tmp_path / "out", bpw=4.5, **settings).kl < 0.02
 
