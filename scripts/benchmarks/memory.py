@@ -9,6 +9,7 @@ import itertools
 import json
 import re
 import statistics
+import sys
 import tempfile
 import time
 import warnings
@@ -96,6 +97,10 @@ def _converting(source: Path, output: Path, settings: dict[str, Any]) -> list[Ro
         def run(*args: Any, **kwargs: Any) -> Any:
             result = function(*args, **kwargs)
             peaks[step] = max(peaks.get(step, 0), meter.take())
+            print(
+                f"{step} is done after {time.perf_counter() - reports[0][1]:.0f} s: {peaks}",
+                file=sys.stderr,
+            )
             return result
 
         return run

@@ -56,7 +56,7 @@ def with_enough_text(calibration: Calibration, source: Source) -> Calibration:
     values = max(
         (8 if calibration.refines else 2) * layout.width, 2 * layout.width + routed // layers
     )
-    room = min(kernels.usable_memory(), kernels.memory_limit()) // 4
+    room = min(kernels.usable_memory(), kernels.memory_limit()) // 6
     while tokens > usual and tokens * values * kernels.compute_dtype(source.dtype).size > room:
         tokens //= 2
     return replace(calibration, tokens=max(tokens, usual))

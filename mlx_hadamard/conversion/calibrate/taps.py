@@ -18,7 +18,7 @@ from .backward import Scalar
 from .sensitivity import Sensitivity
 
 # A few tokens have gradients so large that they alone would decide all sums over tokens.
-_CAPPED_SHARE = 3 / 256
+_CAPPED_SHARE = 0.002
 _VALUES_AT_ONCE = 1 << 24
 
 

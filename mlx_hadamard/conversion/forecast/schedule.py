@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from ...kernels import Scheme
 from ...progress import Expected
 from ...quant import feedback
+from ..calibrate.backward import windows_differentiated_at_once
 from ..calibrate.sampling import held_whole, sampler_bytes
 from ..calibrate.statistics import SAMPLE_TOKENS
 from ..check import held_out
@@ -25,6 +26,7 @@ _DISK_BYTES_PER_SECOND = 2e9
 _READING_TOKENS = 128
 _TRIED, _TRIED_ROWS = Scheme(4, 64), 64  # what a budget solves of each matrix to measure it
 _CALLS_PER_MATRIX = 3  # with the norms, RoPE and attention around it
+_CALLS_IN_A_GRADIENT = 30  # for each matrix: there, back, and the sums
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,19 @@ class _Clock:
         return (
             weights * self.sizes.stored / _DISK_BYTES_PER_SECOND + passes + self.multiplying(fusing)
         )
+
+    def differentiating(self, job: Job) -> float:
+        """Each layer runs twice, and its input goes to the disk and back."""
+        layout, windows = job.source.layout, job.differentiated_windows
+        stream = len(layout.decoder_layers) * layout.width * self.sizes.computed
+        products = self.multiplying(0.75 * covariance_entries(job, layout.shapes))
+        each = 3.5 * self.predicting(1) + products + 3 * stream / _DISK_BYTES_PER_SECOND
+        calls = (
+            _CALLS_IN_A_GRADIENT * len(layout.shapes) * rates.streaming(job.source.dtype).each_call
+        )
+        batches = windows / windows_differentiated_at_once(layout, job.window)
+        passes = math.ceil(windows * job.window / tokens_of_a_pass(job))
+        return 2 * passes * self.loading() + windows * job.window * each + batches * calls
 
     def factoring(self, stage: str, every_expert: bool = True) -> float:
         total = 0.0
@@ -161,12 +176,8 @@ def _clock(job: Job) -> _Clock:
 def _solving(clock: _Clock, jobs: list[Job]) -> list[Expected]:
     """For the outputs of one source."""
     stages = []
-    if differentiated := max(job.window * job.differentiated_windows for job in jobs):
-        entries = covariance_entries(jobs[0], jobs[0].source.layout.shapes)
-        each = 4 * clock.predicting(1) + clock.multiplying(0.75 * entries)  # each layer runs again
-        passes = math.ceil(differentiated / max(map(tokens_of_a_pass, jobs)))
-        seconds = 2 * passes * clock.loading() + differentiated * each
-        stages.append(Expected("Measuring sensitivity", [seconds]))
+    if (longest := max(jobs, key=lambda job: job.differentiated_windows)).differentiated_windows:
+        stages.append(Expected("Measuring sensitivity", [clock.differentiating(longest)]))
     if budgeted := next((job for job in jobs if job.target.bpw), None):
         stages.append(
             Expected("Measuring errors", [clock.trying(s, budgeted) for s in clock.paths])
