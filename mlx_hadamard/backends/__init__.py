@@ -1,7 +1,8 @@
 """Lowers a program's decoding step for the default device.
 
 Decoding is bound by the cost of calls, not by arithmetic. So CUDA runs all layers in one launch,
-the CPU each in one C call, and Metal each in two compiled graphs.
+the CPU in one C call, and Metal each in two compiled graphs. A step may have a few tokens of each
+sequence, as drafts need.
 """
 
 import itertools
@@ -30,12 +31,14 @@ def _lowers(call: LayerCall) -> bool:
     layer, cache = call.layer, (call.kv_source or call).cache
     if cache is None or not layer.traceable:
         return False
-    return isinstance(layer.mixer, ops.Attend) or (call.mask is None and not cache.empty())
+    return isinstance(layer.mixer, ops.Attend) or (
+        call.mask is None and cache.lengths is None and not cache.empty()
+    )
 
 
 def run_layers(calls: Sequence[LayerCall], x: mx.array) -> mx.array:
     """As the interpreter's, which runs all that the lowering does not take."""
-    if x.shape[1] != 1 or not x.size or (lowering := _lowering()) is None:
+    if x.shape[1] > kernels.MOST_STEP_TOKENS or not x.size or (lowering := _lowering()) is None:
         return interpreter.run_layers(calls, x)
     for lowers, run in itertools.groupby(calls, _lowers):
         x = (lowering if lowers else interpreter.run_layers)(list(run), x)

@@ -1,6 +1,7 @@
-"""Each layer of usual attention and an MLP as one C call, which appends to its cache in place."""
+"""All the layers of usual attention and an MLP in one C call, which appends to caches in place."""
 
 import itertools
+from array import array
 from collections.abc import Sequence
 from functools import partial
 
@@ -51,7 +52,7 @@ def _runs_in_c(call: LayerCall, x: mx.array) -> bool:
         return False
     heads, shape = lowered.attention.heads, cache.keys.shape
     return (
-        call.mask is None
+        not isinstance(call.mask, mx.array)  # none, or the causal one
         and call.query_scale is None
         and x.shape[2] == lowered.projections[0].matrix.shape[1]
         and shape == cache.values.shape == (len(x), heads.keys, shape[2], heads.size)
@@ -62,15 +63,15 @@ def _runs_in_c(call: LayerCall, x: mx.array) -> bool:
 def _in_c(calls: list[LayerCall], x: mx.array) -> mx.array:
     pin, (y, out), native = Pins(), output(x.shape), library.load()
     assert native is not None
-    source, slots = pin(x), [dense.reserve(call.cache)[0] for call in calls]
+    batch, length, _ = x.shape
+    slots, steps = [dense.reserve(call.cache, count=length)[0] for call in calls], array("Q")
     mx.eval([(call.cache.keys, call.cache.values) for call in calls])
     for call, slot in zip(calls, slots, strict=True):
-        layer = structs.decoder_layer(call.layer.memo["cpu"])
+        layer = structs.decoder_layer(call.layer.memo["cpu"]) or 0
         keys, values = call.cache.keys, call.cache.values
-        buffers = address(keys), address(values), keys.shape[2]
-        native.mh_decode(layer, source, out, len(x), *buffers, slot)
-        dense.commit(call.cache, slot, keys, values)
-        source = out
+        steps.extend((layer, address(keys), address(values), keys.shape[2], slot))
+        dense.commit(call.cache, slot + length - 1, keys, values)
+    native.mh_decode(steps.buffer_info()[0], len(calls), pin(x), out, batch, length)
     return y
 
 

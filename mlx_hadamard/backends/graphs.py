@@ -35,14 +35,14 @@ def _before_cache(layer: Any, x: mx.array, offsets: mx.array) -> tuple[mx.array,
 def _recur(layer: Any, x: mx.array, *states: mx.array) -> tuple[mx.array, ...]:
     given = before_mixer(layer, x)
     mixed, *after = kernels.delta_rule(layer.mixer.rule, *states, *given)
-    return after_mixer(layer, x, given[0], mixed, None), *after
+    return after_mixer(layer, x, given[0], mixed, None), *after, *given
 
 
 def run_layer(call: LayerCall, x: mx.array) -> mx.array:
     layer, mixer = call.layer, call.layer.mixer
     if isinstance(mixer, ops.Recur):
-        y, *after = graph(layer, _recur)(x, *recurrent.states(call.cache, mixer.rule, x))
-        recurrent.commit(call.cache, after, 1)
+        y, *rest = graph(layer, _recur)(x, *recurrent.states(call.cache, mixer.rule, x))
+        recurrent.commit_step(call.cache, rest[:2], mixer.rule, rest[2:])
         return y
     if not mixer.attention.heads.rope_is_described:  # it may need the offset as a number
         return interpreter.run_layer(call, x)

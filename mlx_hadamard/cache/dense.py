@@ -68,29 +68,34 @@ def update_and_fetch(cache: Any, keys: mx.array, values: mx.array) -> Any:
     return cache.update_and_fetch(keys, values)
 
 
-def reserve(cache: Any, renewed: bool = False) -> tuple[int, int]:
-    """Advance the cache past a slot that a kernel must fill. Gives that, and the new length.
+def reserve(cache: Any, renewed: bool = False, count: int = 1) -> tuple[int, int]:
+    """Advance past `count` slots that a kernel must fill. Gives the first, and the new length.
 
-    `renewed` is for a full window. A batch's offsets are left to the kernel.
+    `renewed` is for a full window, which takes one at a time. A batch's offsets are left to the
+    kernel.
     """
     name, (batch, heads, capacity, size) = _POSITIONS[type(cache)], cache.keys.shape
     slot = getattr(cache, name)
     if renewed:
         slot, length = cache.keep if slot == capacity else slot, capacity
-    elif slot < capacity and type(cache) is not BatchRotatingKVCache and _claimed(cache, slot):
-        length = slot + 1
+    elif (
+        slot + count <= capacity
+        and type(cache) is not BatchRotatingKVCache
+        and _claimed(cache, slot)
+    ):
+        length = slot + count
     else:
-        blank = mx.zeros((batch, heads, 1, size), cache.keys.dtype)
+        blank = mx.zeros((batch, heads, count, size), cache.keys.dtype)
         length = update_and_fetch(cache, blank, -blank)[0].shape[2]
         cache.keys, cache.values = mx.contiguous(cache.keys), mx.contiguous(cache.values)
-        return getattr(cache, name) - 1, length
+        return getattr(cache, name) - count, length
     if isinstance(cache.offset, int):
-        cache.offset += 1
-    setattr(cache, name, slot + 1)
+        cache.offset += count
+    setattr(cache, name, slot + count)
     return slot, length
 
 
 def commit(cache: Any, slot: int, keys: mx.array, values: mx.array) -> None:
-    """The buffers in which a kernel has filled `slot`. No array has yet seen the next."""
+    """The buffers that a kernel has filled up to `slot`. No array has yet seen the next."""
     cache.keys, cache.values, held = keys, values, copy.copy(keys)
     _claims[cache] = weakref.ref(values), held, compat.array_identity(held), slot + 1

@@ -3,12 +3,23 @@
 A step never writes to either in place. Each function also takes None, for a pass without a cache.
 """
 
+import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from .. import kernels
 from ..kernels import DeltaRule
+
+
+class _Step(NamedTuple):
+    rule: DeltaRule
+    projected: Sequence[mx.array]
+    state: weakref.ref[mx.array]  # that it led to
+
+
+_steps: weakref.WeakKeyDictionary[Any, _Step] = weakref.WeakKeyDictionary()  # each cache's last
 
 
 def mask(cache: Any, x: mx.array) -> mx.array | None:
@@ -34,3 +45,26 @@ def commit(cache: Any, after: Sequence[mx.array], count: int) -> None:
     if cache is not None:
         cache.cache[:] = after
         cache.advance(count)
+
+
+def commit_step(
+    cache: Any, after: Sequence[mx.array], rule: DeltaRule, projected: Sequence[mx.array]
+) -> None:
+    """`commit`, for a decoding step. One of several tokens can then be done again in part."""
+    commit(cache, after, count := projected[0].shape[1])
+    if cache is not None and count > 1:
+        _steps[cache] = _Step(rule, projected, weakref.ref(after[1]))
+
+
+def last_step(cache: Any) -> int:
+    """The number of tokens that `redo` knows."""
+    step = _steps.get(cache)
+    return step.projected[0].shape[1] if step and step.state() is cache.cache[1] else 0
+
+
+def redo(cache: Any, earlier: Any, count: int) -> None:
+    """Give a copy from before the cache's last step the first tokens of that, without weights."""
+    rule, projected, _ = _steps.pop(cache)
+    first = [x[:, :count] for x in projected]
+    _, *after = kernels.delta_rule(rule, *states(earlier, rule, first[0]), *first)
+    commit(earlier, after, count)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from ..kernels import Scheme
+from ..kernels import Scheme, on_cpu
 from ..models.settings import context_limit
 from ..progress import Progress
 from ..ranks import Ranks
@@ -15,6 +15,8 @@ from .source.opening import Source
 from .source.packed import kept_experts
 
 _LEAST_GUIDING_TOKENS = 4096  # the gradients of fewer are mostly noise
+# By default. A token takes three times as long there as in the solver's own pass.
+_DIFFERENTIATED, _BRIEFLY_DIFFERENTIATED = 64 * 512, 16 * 512
 _WIDEST_REFITTED = 1280  # by default. Refitting holds the whole of the quantized model
 
 
@@ -79,6 +81,9 @@ class Job:
     def differentiated_windows(self) -> int:
         """On how many of the first calibration windows the source's sensitivity is measured."""
         tokens, fast = self.calibration.tokens, self.calibration.effort == "fast"
+        if not (self.calibration.asked or self.calibration.refines):
+            brief = on_cpu() and self.target.plan.at_run_time  # a portable output gains far more
+            tokens = min(tokens, _BRIEFLY_DIFFERENTIATED if brief else _DIFFERENTIATED)
         wanted = not fast if self.target.format.uses_gradients else self.target.bpw
         return -(-tokens // self.window) if self.guides_solver or wanted else 0
 

@@ -27,6 +27,7 @@ from .operands import (
     FIRST,
     MLX_MODES,
     MOST_PRECISE,
+    MOST_STEP_TOKENS,
     RANGE_DTYPE,
     RECENT,
     SEGMENT,

@@ -237,6 +237,7 @@ class Attention:
     sinks: mx.array | None = None
 
 
+MOST_STEP_TOKENS = 8  # of each sequence, in a decoding step
 # A packed cache keeps the FIRST tokens precise, and the RECENT ones, until a STEP more have come.
 FIRST, RECENT, STEP = 4, 12, 32
 MOST_PRECISE = FIRST + RECENT + STEP

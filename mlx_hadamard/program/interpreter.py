@@ -54,7 +54,7 @@ def _call(op: ops.Call, x: mx.array, residual: mx.array | None) -> mx.array:
 
 def _experts(op: ops.Experts, x: mx.array, route: tuple[mx.array, mx.array]) -> mx.array:
     indices = route[1]
-    if x.shape[1] == 1 or indices.size < _SORTED_FROM:
+    if x.shape[1] <= kernels.MOST_STEP_TOKENS or indices.size < _SORTED_FROM:
         gate, up = (kernels.chosen_linear(x, indices, each) for each in (op.gate, op.up))
         return kernels.chosen_linear(kernels.gated(gate, up, op.function), indices, op.down)
     order = mx.argsort(indices.flatten())
@@ -138,12 +138,17 @@ def run_layer(call: LayerCall, x: mx.array) -> mx.array:
         mixed = attend(mixer.attention, call, *heads)
     else:
         states = recurrent.states(cache, mixer.rule, x)
-        if x.shape[1] == 1 and call.mask is None:
+        if (
+            x.shape[1] <= kernels.MOST_STEP_TOKENS
+            and call.mask is None
+            and recurrent.lengths(cache) is None
+        ):
             mixed, *after = kernels.delta_rule(mixer.rule, *states, *given)
+            recurrent.commit_step(cache, after, mixer.rule, given)
         else:
             padding: dict[str, Any] = {"mask": call.mask, "lengths": recurrent.lengths(cache)}
             mixed, *after = kernels.token_ops.delta_rule(mixer.rule, *states, *given, **padding)
-        recurrent.commit(cache, after, x.shape[1])
+            recurrent.commit(cache, after, x.shape[1])
     return after_mixer(layer, x, given[0], mixed, call.layer_input)
 
 

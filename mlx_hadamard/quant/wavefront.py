@@ -8,12 +8,21 @@ between rows then adds only a few steps. Without it, all rows are one block.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
 from .codecs.protocol import Columns, Rounded, Tensors
 from .factors import Factors
+
+
+class Diagonal(NamedTuple):
+    """The blocks of a step, and the groups that they are at: the first with the first."""
+
+    blocks: slice
+    groups: slice
 
 
 @dataclass(frozen=True)
@@ -33,25 +42,35 @@ class Grid:
         )
         return mx.contiguous(by_block.transpose(0, 2, 4, 1, 3, 5)).flatten(3, 4)
 
-    def diagonals(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The blocks of each step, and the group that each of them is at. Both rise."""
-        blocks, steps = np.arange(self.blocks), []
+    @cached_property
+    def diagonals(self) -> list[Diagonal]:
+        """One for each step."""
+        steps = []
         for lead in range(self.groups + self.blocks - 1):
-            groups = lead - blocks[::-1]
-            begun = (groups >= 0) & (groups < self.groups)
-            steps.append((blocks[begun], groups[begun]))
+            groups = slice(max(lead + 1 - self.blocks, 0), min(lead + 1, self.groups))
+            behind = self.blocks - 1 - lead
+            steps.append(Diagonal(slice(groups.start + behind, groups.stop + behind), groups))
         return steps
+
+    @cached_property
+    def _numbers(self) -> mx.array:
+        return mx.arange(max(self.blocks, self.groups))
+
+    def cells(self, diagonal: Diagonal) -> tuple[Any, ...]:
+        """Its index in an array of (matrices, blocks, groups, ...)."""
+        if self.blocks == 1:  # slices cost less
+            return slice(None), *diagonal
+        return slice(None), self._numbers[diagonal.blocks], self._numbers[diagonal.groups]
 
     def joined(self, steps: list[mx.array]) -> mx.array:
         """What a codec gave at each step, with all rows below and all groups beside one another."""
-        diagonals = self.diagonals()
-        counts = [len(blocks) for blocks, _ in diagonals]
+        numbers = np.arange(self.blocks * self.groups).reshape(self.blocks, self.groups)
+        places = [numbers[diagonal].diagonal() for diagonal in self.diagonals]
         cells = [
-            x.reshape(self.matrices, n, self.slabs, -1, x.shape[-1])
-            for x, n in zip(steps, counts, strict=True)
+            x.reshape(self.matrices, len(own), self.slabs, -1, x.shape[-1])
+            for x, own in zip(steps, places, strict=True)
         ]
-        places = np.concatenate([blocks * self.groups + groups for blocks, groups in diagonals])
-        whole = mx.concatenate(cells, axis=1)[:, mx.array(np.argsort(places))]
+        whole = mx.concatenate(cells, axis=1)[:, mx.array(np.argsort(np.concatenate(places)))]
         whole = mx.unflatten(whole, 1, (self.blocks, self.groups)).transpose(0, 3, 1, 4, 2, 5)
         return whole.flatten(0, 3).flatten(1)
 
@@ -81,26 +100,25 @@ class _BetweenColumns:
             pivots=self._pivots[:, groups].flatten(),
         )
 
-    def note(self, errors: mx.array, blocks: mx.array, groups: mx.array) -> None:
+    def note(self, errors: mx.array, cells: tuple[Any, ...]) -> None:
         if self._factors:
-            self._errors[:, blocks, groups] = errors.swapaxes(2, 3)
-            mx.async_eval(self._errors)
+            self._errors[cells] = errors.swapaxes(-1, -2)
 
 
 class _BetweenRows:
     """For each block, what those ahead of it have fed into the group that it is at."""
 
     def __init__(self, grid: Grid, feedback: mx.array) -> None:
-        self._grid = grid
+        self._grid, self._numbers = grid, mx.arange(grid.blocks)
         by_block = mx.unflatten(feedback, 1, (grid.blocks, -1)).swapaxes(0, 1)
         self._feedback = mx.contiguous(by_block)  # (blocks, slabs, a block's rows, a slab's)
         self._nothing = mx.zeros((grid.matrices, 1, grid.slabs, feedback.shape[1], grid.size))
         self._pending = self._nothing  # into all the rows of that group
 
-    def shifts(self, blocks: mx.array) -> mx.array:
+    def shifts(self, blocks: slice) -> mx.array:
         by_block = mx.unflatten(self._pending, 3, (self._grid.blocks, -1))
-        own = by_block[:, mx.arange(len(blocks)), :, blocks]  # the two indices come first
-        return own.swapaxes(0, 1).flatten(2, 3)
+        own = by_block[:, self._numbers[: blocks.stop - blocks.start], :, self._numbers[blocks]]
+        return own.swapaxes(0, 1).flatten(2, 3)  # the two indices came first
 
     def hand_on(self, errors: mx.array, blocks: slice, groups: slice) -> None:
         errors = mx.unflatten(errors, 2, (self._grid.slabs, -1))
@@ -121,17 +139,16 @@ def round_in_turn(
     columns = _BetweenColumns(grid, factors, cells.shape[3])
     rows = None if row_feedback is None else _BetweenRows(grid, row_feedback)
     codes, ranges = [], []
-    for diagonal in grid.diagonals():
-        blocks, groups = map(mx.array, diagonal)
-        spans = [slice(int(x[0]), int(x[-1]) + 1) for x in diagonal]
-        aims = cells[:, blocks, groups]
+    for diagonal in grid.diagonals:
+        taken = cells[index := grid.cells(diagonal)]
+        aims = taken.reshape(grid.matrices, -1, *cells.shape[3:])
         if rows:
-            aims = aims + (shifts := rows.shifts(blocks))
-        rounded = rounding(columns.columns(aims, *spans))
+            aims = aims + (shifts := rows.shifts(diagonal.blocks))
+        rounded = rounding(columns.columns(aims, *diagonal))
         codes.append(rounded.codes)
         ranges.append(rounded.ranges)
         mx.async_eval(rounded.codes, rounded.ranges)  # or every step's candidates would be held
-        columns.note(errors := rounded.errors.reshape(aims.shape), blocks, groups)
+        columns.note(rounded.errors.reshape(taken.shape), index)
         if rows:
-            rows.hand_on(errors - shifts, *spans)
+            rows.hand_on(rounded.errors.reshape(aims.shape) - shifts, *diagonal)
     return grid.joined(codes), {k: grid.joined([step[k] for step in ranges]) for k in ranges[0]}

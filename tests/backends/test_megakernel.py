@@ -12,6 +12,7 @@ from mlx_lm.models.cache import BatchKVCache, make_prompt_cache, trim_prompt_cac
 from mlx_hadamard import kernels, load
 from mlx_hadamard.backends.cuda import step
 from mlx_hadamard.cache.packed import RotatedKVCache
+from mlx_hadamard.cache.rewinding import Snapshot
 from mlx_hadamard.kernels.gpu import cuda
 from mlx_hadamard.models import layers
 from support import seeded
@@ -77,6 +78,20 @@ def test_logits_equal_those_of_float32(pair, launches, kind, changes):
     found = stepped(model, tokens[:, 15:], prompted(model, tokens[:, :15]))
     assert close(found, exact(tokens)[:, 15:])
     assert launches == 3 * [len(model.layers)]
+
+
+@pytest.mark.parametrize(("kind", "count"), [("qwen3", 8), ("qwen3_5_moe", 3)])
+def test_a_step_of_several_tokens_is_one_launch_and_can_be_taken_back_in_part(
+    pair, launches, kind, count
+):
+    (model, exact), tokens = pair(kind), TOKENS[:1, : 8 + count + 1]
+    cache, wanted = prompted(model, tokens[:, :7]), exact(tokens)
+    snapshot = Snapshot(cache, count)
+    guessed = mx.concatenate([tokens[:, 7:9], TOKENS[1:, : count - 2]], axis=1)
+    assert close(model(guessed, cache=cache)[:, :2], wanted[:, 7:9])
+    assert snapshot.rewind(count, count - 2) == count - 2
+    assert close(model(tokens[:, 9:], cache=cache), wanted[:, 9:])
+    assert launches == 2 * [len(model.layers)]
 
 
 @pytest.mark.parametrize(("kind", "changes"), KINDS)

@@ -11,15 +11,15 @@ LONG = mx.tile(TOKENS[:1], (1, 4))
 
 
 @pytest.mark.parametrize(
-    ("kind", "bits", "prompt", "taken"),
+    ("kind", "bits", "prompt", "taken"),  # if they came one by one, and if together
     [
-        ("llama", None, 20, 3),
-        ("llama", 2, 50, 3),
-        ("llama", 2, 76, 5),  # the fourth token has others packed
-        ("gemma3_text", None, 6, 5),  # the window fills meanwhile
-        ("gemma3_text", None, 20, 5),
-        ("gemma4_text", None, 20, 5),
-        ("qwen3_5", None, 20, 5),
+        ("llama", None, 20, (3, 3)),
+        ("llama", 2, 50, (3, 3)),
+        ("llama", 2, 76, (5, 5)),  # the fourth token has others packed
+        ("gemma3_text", None, 6, (5, 3)),  # the window fills meanwhile
+        ("gemma3_text", None, 20, (5, 3)),
+        ("gemma4_text", None, 20, (5, 3)),
+        ("qwen3_5", None, 20, (5, 3)),
     ],
 )
 @pytest.mark.parametrize("together", [False, True])
@@ -31,7 +31,7 @@ def test_tokens_that_are_fed_again_give_the_same_logits(
         mx.eval(logits := mx.concatenate([model(x, cache=cache) for x in pieces], axis=1))
         return logits
 
-    model = load(source(kind), kv_bits=bits)[0]
+    model, taken = load(source(kind), kv_bits=bits)[0], taken[together]
     model(LONG[:, :prompt], cache=(cache := make_prompt_cache(model)))
     snapshot, first = Snapshot(cache, 5), fed(LONG[:, prompt : prompt + 5])
     assert snapshot.rewind(5, 0) == 0 and snapshot.rewind(5, 3) == taken

@@ -68,7 +68,7 @@ def test_the_interpreter_computes_what_transformers_does(model_of, name):
 
 def through_graphs(calls, x):
     """Metal's lowering, whatever the device."""
-    if x.shape[1] > 1 or not all(map(backends._lowers, calls)):
+    if x.shape[1] > kernels.MOST_STEP_TOKENS or not all(map(backends._lowers, calls)):
         return interpreter.run_layers(calls, x)
     with kernels.reference_only():  # the CPU's kernels cannot be traced
         return graphs.run_layers(calls, x)

@@ -10,13 +10,15 @@ from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
+from mlx_lm.models.cache import KVCache
 
-from ...cache import dense
+from ...cache import dense, recurrent
 from ...cache.packed import RotatedKVCache
 from ...kernels.gpu.attend import CacheAccess
 from ...kernels.gpu.launches import packed_inputs
 from ...kernels.operands import MOST_PRECISE, STEP, Attention, CachedTokens, affine_matrix
 from ...program.interpreter import LayerCall
+from ...program.ops import Recur
 from .instructions import Form
 from .megakernel import Shape
 
@@ -48,6 +50,11 @@ def _packed_access(call: LayerCall, attention: Attention, x: Form) -> CacheAcces
 def access_of(call: LayerCall, attention: Attention, x: Form) -> CacheAccess | None:
     """None if the kernel cannot serve this cache or this mask."""
     cache, mask, heads = (call.kv_source or call).cache, call.mask, attention.heads
+    if x.shape[1] > 1:
+        plain = type(call.cache) is KVCache and not call.layer.shares_kv
+        if not plain or cache.empty() or isinstance(mask, mx.array) or call.query_scale is not None:
+            return None
+        mask = None  # the kernel is causal
     if not dense.has_slots(cache):
         return (
             _packed_access(call, attention, x) if isinstance(call.cache, RotatedKVCache) else None
@@ -77,6 +84,7 @@ class Bindings:
 
     def __init__(self, x: mx.array, result: Shape) -> None:
         self.given, self.shapes = [x], [result]
+        self._count = x.shape[1]  # new tokens of each sequence
         self.scalars: list[int] = []
         self._written: list[mx.array] = []  # in place
         # Each takes its share of the kernel's results, and of the arrays that are written in place.
@@ -100,7 +108,7 @@ class Bindings:
     def dense(self, call: LayerCall, access: CacheAccess) -> None:
         cache, per_row = call.cache, access.offset_per_row
         offset = copy.copy(cache.offset) if per_row else cache.offset  # `+=` may change the array
-        written, length = dense.reserve(cache, access.renewed)
+        written, length = dense.reserve(cache, access.renewed, self._count)
         buffers, shape = (cache.keys, cache.values), cache.keys.shape
         self.given += buffers
         if access.renewed:
@@ -113,7 +121,7 @@ class Bindings:
 
         def end(made: Arrays, in_place: Arrays) -> None:
             source = made if access.renewed else in_place
-            dense.commit(cache, written, next(source), next(source))
+            dense.commit(cache, written + self._count - 1, next(source), next(source))
             if per_row:
                 cache.offset = next(made)
             if call.layer.shares_kv:
@@ -162,13 +170,19 @@ class Bindings:
 
         self._endings.append(end)
 
-    def recurrent(self, call: LayerCall) -> None:
-        recent, state = arrays = call.cache.cache
+    def recurrent(self, call: LayerCall, results: Sequence[mx.array]) -> None:
+        """`results` stand for the kernel's."""
+        arrays, mixer = call.cache.cache, call.layer.mixer
         self.given += arrays
-        self.shapes += recent.shape, state.shape
+        self.shapes += [x.shape for x in results]
 
         def end(made: Arrays, _: Arrays) -> None:
-            arrays[:] = next(made), next(made)
+            after = next(made), next(made)
+            if projected := [next(made) for _ in results[2:]]:
+                assert isinstance(mixer, Recur)
+                recurrent.commit_step(call.cache, after, mixer.rule, projected)
+            else:
+                arrays[:] = after
 
         self._endings.append(end)
 

@@ -32,7 +32,7 @@ class Lowered:
     x: mx.array
     given: list[mx.array]  # the cache's arrays, and then the layer's own input
     y: mx.array
-    results: list[mx.array]  # they replace arrays of the cache
+    results: list[mx.array]  # for the cache: its new arrays, and what a step can be redone from
     noisy: Callable[[], list[mx.array]]  # new arrays like `given`
 
 
@@ -97,10 +97,10 @@ def attending(layer: ops.Layer, form: Form, access: CacheAccess, whole: bool) ->
         return y
 
     def noisy() -> list[mx.array]:
-        return [*example(attention, access, shape[0], form.dtype).arrays.values(), *own_input()]
+        return [*example(attention, access, shape, form.dtype).arrays.values(), *own_input()]
 
     x, extra = noise(shape, form.dtype, lazy=True), own_input()
-    reading = example(attention, access, shape[0], form.dtype)
+    reading = example(attention, access, shape, form.dtype)
     try:
         y = emitter.layer(layer, [None, x, extra[0] if extra else None], mix) if whole else mix(x)
     except _NoKernel:
@@ -119,7 +119,7 @@ def recurrent(layer: ops.Layer, form: Form, states: Iterable[mx.array]) -> Lower
 
     def mix(*projected: mx.array) -> mx.array:
         y, *after = emitter.emit(token_ops.delta_rule(rule, *given, *projected))
-        results.extend(after)
+        results.extend([*after, *projected] if form.shape[1] > 1 else after)
         return y
 
     x, given = noise(form.shape, form.dtype, lazy=True), noisy()

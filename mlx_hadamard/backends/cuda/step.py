@@ -1,4 +1,4 @@
-"""The layers for one new token of each sequence, in as few launches as can be.
+"""The layers for a few new tokens of each sequence, in as few launches as can be.
 
 That is one megakernel, which writes to the caches in place. A layer with an operation that it has
 no instruction for runs as compiled graphs, around a megakernel of only its attention.
@@ -82,9 +82,9 @@ def _through_megakernel(run: Sequence[_Ready], x: mx.array, whole: bool = True) 
     if (kernel := memo[key]) is None:
         return None
     bound = Bindings(x, key[-1].y.shape)
-    for call, access, _ in run:
+    for call, access, lowered in run:
         if access is None:
-            bound.recurrent(call)
+            bound.recurrent(call, lowered.results)
         elif access.packed:
             bound.packed(call, access)
         elif call.kv_source:

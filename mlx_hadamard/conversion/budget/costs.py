@@ -19,7 +19,7 @@ from ...checkpoint.headers import header_bytes_at_most
 from ...kernels import Scheme
 from ...quant.codecs.protocol import MatrixInfo
 from ...quant.codecs.registry import codec_of, scheme_from
-from ...quant.factors import Factors, factorize
+from ...quant.factors import factorize
 from ...quant.feedback import quantize
 from ...rotate.rows import Rows, row_energies, rows_of
 from ..calibrate.layerwise import Stage, visit_stages
@@ -108,16 +108,19 @@ def _units(stage: Stage, group: Group, job: Job) -> Iterator[Unit]:
     infos = {p: _with_energies(matrix_info(stage, p, job), w) for p, w in weights.items()}
     x = group.sample() if group.statistics else None
 
-    @functools.lru_cache(maxsize=1)
-    def factor(group_size: int) -> Factors | None:
-        return None if hessian is None else factorize(hessian, group_size)
+    samples = {p: w[:: max(len(w) // _SAMPLED_ROWS, 1)][:_SAMPLED_ROWS] for p, w in weights.items()}
+
+    @functools.cache
+    def errors(tried: Scheme) -> dict[str, mx.array]:
+        """The rows of all are solved together, which takes a GPU no longer than those of one."""
+        rows, ends = mx.concatenate([*samples.values()]), np.cumsum([*map(len, samples.values())])
+        factors = None if hessian is None else factorize(hessian, tried.group_size)
+        lost = rows - kernels.dequantize(quantize(rows, factors, tried, job.dtype), mx.float32)
+        return dict(zip(samples, mx.split(lost, ends[:-1].tolist()), strict=True))
 
     def cost_of(path: str, tried: Scheme) -> float:
-        weight = weights[path]
-        sample = weight[:: max(len(weight) // _SAMPLED_ROWS, 1)][:_SAMPLED_ROWS]
-        packed = quantize(sample, factor(tried.group_size), tried, job.dtype)
-        error = sample - kernels.dequantize(packed, mx.float32)
-        return _cost(path, infos[path], error, x, stage.sensitivity) / _energy(sample)
+        cost = _cost(path, infos[path], errors(tried)[path], x, stage.sensitivity)
+        return cost / _energy(samples[path])
 
     for paths in zip(group.paths) if codec.capabilities.mixes_rates else [group.paths]:
         options = {}

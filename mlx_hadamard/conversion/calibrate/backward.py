@@ -37,7 +37,7 @@ from .slices import Slicer
 Scalar = Callable[[list[mx.array]], mx.array]
 _TOKENS_OF_A_PASS = 1 << 15  # whose activations are on the disk at once
 _MOST_TOKENS_AT_ONCE = 4096
-KEPT_BYTES = 16  # on a GPU, for each value that a linear reads or gives
+_KEPT_BYTES = 16  # on a GPU, for each value that a linear reads or gives
 
 
 class Observer(Protocol):
@@ -61,9 +61,11 @@ def windows_of_a_pass(length: int) -> int:
 
 
 def windows_differentiated_at_once(layout: Trace, length: int) -> int:
-    """One keeps a CPU busy. On a GPU they may take an eighth of the memory."""
+    """One keeps a CPU busy. On a GPU they may take a quarter of the memory."""
     values = max((layout.values(layout.paths(stage)) for stage in layout.decoder_layers), default=0)
-    tokens = min((kernels.gpu_memory() or 0) // (8 * KEPT_BYTES * values + 1), _MOST_TOKENS_AT_ONCE)
+    tokens = min(
+        (kernels.gpu_memory() or 0) // (4 * _KEPT_BYTES * values + 1), _MOST_TOKENS_AT_ONCE
+    )
     return max(min(tokens // length, windows_at_once(layout, length)), 1)
 
 

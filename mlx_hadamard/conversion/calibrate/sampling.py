@@ -10,6 +10,7 @@ from ... import kernels
 from ...checkpoint.streaming import read_weights_of
 from ...errors import InputError
 from ...kernels import free_memory
+from ...kernels.gpu.product import MOST_TOKENS
 from ...models.acceleration import accelerate
 from ...models.layers import EXPERTS
 from ...progress import Progress
@@ -95,7 +96,10 @@ def rows_at_once(source: Source, per_row: int) -> int:
     else:  # each step reads all the weights, however few rows there are
         room = max(size // 20, min(_FEWEST_ROWS * per_row, 1 << 30))
     room = min(room, (kernels.memory_limit() - sampler_bytes(source)) // 3)
-    return int(np.clip(room // max(per_row, 1), 1, _MOST_ROWS))
+    rows = int(np.clip(room // max(per_row, 1), 1, _MOST_ROWS))
+    if kernels.on_cuda() and not held_whole(source) and rows < 5 * MOST_TOKENS:
+        return min(rows, MOST_TOKENS)  # for more, each step unpacks the whole copy
+    return rows
 
 
 def sample(
@@ -116,7 +120,9 @@ def sample(
     mx.eval(model.parameters())
     kernels.return_memory()
     needed = -(-len(windows) // rows_at_once(source, cache_bytes(source, length)))
-    batches = np.array_split(np.arange(len(windows)), needed) if needed else []
+    # All have one size, since a GPU compiles for each. The last may repeat a few of its windows.
+    size = -(-len(windows) // max(needed, 1))
+    batches = np.minimum(np.arange(needed * size), len(windows) - 1).reshape(needed, size)
     for index, rows in enumerate(batches):
         cache = _fresh_cache(model, length)
         for at in range(1, length):

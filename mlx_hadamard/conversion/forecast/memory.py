@@ -8,6 +8,7 @@ import math
 
 from ... import kernels
 from ...evaluate.scoring import rows_compared
+from ...kernels.gpu.product import MOST_TOKENS
 from ...models.settings import context_limit
 from ...quant import feedback
 from ..calibrate import sampling
@@ -84,7 +85,7 @@ def sampled_batches(sizes: Sizes) -> tuple[int, int, int]:
 def _sampling(sizes: Sizes) -> float:
     source, (_, rows, per_row) = sizes.job.original, sampled_batches(sizes)
     running: float = sampling.sampler_bytes(source) + rows * (per_row + 2 * sizes.logits)
-    if kernels.on_cuda() and not sampling.held_whole(source):
+    if kernels.on_cuda() and not sampling.held_whole(source) and rows > MOST_TOKENS:
         # It unpacks what it multiplies, and runs ahead until half of the memory is in use.
         layer = max(sizes.weights(sizes.paths(stage)) for stage in source.layout.decoder_layers)
         least = running + sizes.stored * (sizes.largest(sizes.paths("")) + 2 * layer)

@@ -1,6 +1,7 @@
-"""The CUDA launches that take one new token through attention, writing to the cache on the way."""
+"""The CUDA launches that take new tokens through attention, writing to the cache on the way."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -23,6 +24,7 @@ from .jit import Launch
 from .launches import Constants, ceil_div, head_inputs, packed_inputs
 
 _MOST_PARTS = 32
+_MOST_NEW_CHANNELS = 2048  # of one head's new keys, which wait in shared memory
 
 
 class CacheAccess(NamedTuple):
@@ -43,10 +45,12 @@ class Reading(NamedTuple):
     sides: tuple[CachedTokens, ...] = ()
 
 
-def example(attention: Attention, access: CacheAccess, batch: int, dtype: mx.Dtype) -> Reading:
+def example(
+    attention: Attention, access: CacheAccess, shape: Sequence[int], dtype: mx.Dtype
+) -> Reading:
     """A short cache of noise. It is lazy: most layers need only its shapes."""
-    heads, near = attention.heads, FIRST + STEP + 9
-    written, length, capacity = (70, 144, 144) if access.renewed else (137, 138, 144)
+    heads, near, (batch, count, _) = attention.heads, FIRST + STEP + 9, shape
+    written, length, capacity = (70, 144, 144) if access.renewed else (138 - count, 138, 144)
     if access.packed:
         written, length, capacity = near, near + 1, near if access.renewed else MOST_PRECISE
     scalars = {"written": written, "length": length, "capacity": capacity, "offset": 137}
@@ -82,20 +86,21 @@ def _launches(
     qkv: mx.array, attention: Attention, access: CacheAccess, reading: Reading
 ) -> list[Launch] | None:
     heads = attention.heads
-    batch, size, sharing = len(qkv), heads.size, heads.queries // heads.keys
+    (batch, count, _), size, sharing = qkv.shape, heads.size, heads.queries // heads.keys
     if size not in (32, 64, 128, 256, 512) or (described := head_inputs(qkv, heads)) is None:
         return None
-    if access.packed and size > 256:
+    if (access.packed and size > 256) or count * size > _MOST_NEW_CHANNELS:
         return None
     # Query heads that go together read their keys once.
     bundle = max(n for n in (1, 2, 3, 4) if sharing % n == 0 and n * size <= THREADS)
-    queries = batch * heads.queries
+    queries = batch * count * heads.queries
     parts = min(
         max(cuda.multiprocessors() * bundle // queries, 1 + bool(access.packed)), _MOST_PARTS
     )
     constants: Constants = described[0] | {
         "THREADS": THREADS,
         "BUNDLE": bundle,
+        "LENGTH": count,
         "SCALE": float(attention.scale),
         "CAPPED": bool(attention.softcap),
         "SOFTCAP": float(attention.softcap or 1),
@@ -132,7 +137,7 @@ def _launches(
         "join_few.cu",
         {"THREADS": THREADS, "SIZE": size},
         dict(zip(outputs, first.promised[:3], strict=False)),
-        {"y": (batch, 1, heads.queries * size)},
+        {"y": (batch, count, heads.queries * size)},
         dtype=qkv.dtype,
         groups=ceil_div(queries * size, 2 * THREADS),
     )
@@ -149,14 +154,15 @@ def _expected(qkv: mx.array, attention: Attention, reading: Reading) -> mx.array
     if new:
         at = scalars["written"]
         pairs = zip(seen, new, strict=True)
-        seen = [mx.concatenate([x[:, :, :at], y, x[:, :, at + 1 :]], 2) for x, y in pairs]
+        seen = [mx.concatenate([x[:, :, :at], y, x[:, :, at + y.shape[2] :]], 2) for x, y in pairs]
     for index, side in enumerate(reading.sides):
         seen[index] = mx.concatenate(
             [reference.unpack_tokens(side, 0, side.length), seen[index]], 2
         )
     if "query_scale" in arrays:
         q = q * arrays["query_scale"].reshape(-1, 1, 1, 1)
-    settings = attention.scale, arrays.get("mask"), attention.softcap, attention.sinks
+    mask = "causal" if qkv.shape[1] > 1 else arrays.get("mask")
+    settings = attention.scale, mask, attention.softcap, attention.sinks
     return reference.attention(q, seen[0], seen[1], *settings)
 
 
@@ -178,11 +184,14 @@ def attend_new(
     qkv: mx.array, attention: Attention, access: CacheAccess, reading: Reading
 ) -> checked.Launches | None:
     """The last launch gives the result. The first one's outputs from the fourth on replace the
-    cache's keys and values if they are renewed, and then its offsets if it has one for each row."""
+    cache's keys and values if they are renewed, and then its offsets if it has one for each row.
+
+    Several tokens of a sequence need the plainest `access`.
+    """
 
     def noisy() -> tuple[mx.array, Reading]:
         quiet = min(1 / (attention.scale * attention.heads.size**0.5), 1)
-        own = example(attention, access, len(qkv), qkv.dtype)
+        own = example(attention, access, qkv.shape, qkv.dtype)
         mx.eval(own.arrays)
         return quiet * noise(qkv.shape, qkv.dtype), own
 

@@ -10,7 +10,7 @@ from typing import Any
 import mlx.core as mx
 
 from .. import token_ops as references
-from ..operands import Activation, Clamped, DeltaRule, Routing
+from ..operands import MOST_STEP_TOKENS, Activation, Clamped, DeltaRule, Routing
 from ..selfcheck import Results, noise
 from .checked import Launches, checked
 from .jit import MEGAKERNEL_THREADS as THREADS
@@ -36,7 +36,7 @@ def _against(reference: Callable[..., Any], launch: Callable[..., Any], *argumen
 
 def _route(logits: mx.array, routing: Routing) -> Launch | None:
     *tokens, experts = logits.shape
-    if experts > THREADS or logits.shape[1:-1] not in ((), (1,)):
+    if experts > THREADS or math.prod(logits.shape[1:-1]) > MOST_STEP_TOKENS:
         return None
     constants: Constants = {"THREADS": THREADS, "EXPERTS": experts, "CHOSEN": routing.chosen}
     constants |= {"AMONG_ALL": routing.among_all, "SCALED": routing.scales is not None}
@@ -123,10 +123,13 @@ def _delta_rule(
     batch, heads, value_size, key_size = state.shape
     if key_size % 32 or value_size % (THREADS // 32) or 2 * key_size + value_size > THREADS:
         return None
+    if (length := projected[0].shape[1]) > 1 and (value_size % 32 or THREADS % value_size):
+        return None  # a warp would write for two tokens
     whole, (updates, steps) = projected[0], projected[1:] or projected * 2
     width = updates.shape[-1]
     constants: Constants = {
         "THREADS": THREADS,
+        "LENGTH": length,
         "KEY_HEADS": rule.key_heads,
         "KEY_SIZE": key_size,
         "VALUE_HEADS": heads,
@@ -143,10 +146,15 @@ def _delta_rule(
         "delta_rule.cu",
         constants,
         inputs | {"log_rates": rule.log_rates, "step_biases": rule.step_biases},
-        {"y": (batch, 1, heads * value_size), "new_recent": recent.shape, "new_state": state.shape},
+        {
+            "y": (batch, length, heads * value_size),
+            "new_recent": recent.shape,
+            "new_state": state.shape,
+        },
         dtype=whole.dtype,
         groups=batch * heads,
         other_dtypes={"new_state": mx.float32},
+        shared_bytes=8 * length * (key_size + value_size),
     )
 
 

@@ -1,5 +1,6 @@
 """MLX's affine format: whole-number levels, with a scale and a bias for each group."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,18 +24,25 @@ _CANDIDATES = 64
 _SPREAD = (np.arange(_CANDIDATES) + 0.5) * np.array([[0.7548776662], [0.5698402910]]) % 1
 
 
-def candidate_ranges(target: mx.array, bits: int, dtype: mx.Dtype) -> tuple[mx.array, mx.array]:
-    """Scales and biases, (rows, candidates), for one group of each row."""
+@functools.cache
+def _clipped_ends(bits: int, eps: float) -> tuple[mx.array, mx.array]:
+    """For each candidate: a step's share of the range, and the steps that the low end gives up."""
     steps = 2**bits - 1
     # Each end of the range gives up at most about a step. It may also grow, by as much as storing
     # the scale could shrink it.
-    least, most = -0.1 - steps * mx.finfo(dtype).eps / 2, 1.2 if bits == 2 else 1.0
+    least, most = -0.1 - steps * eps / 2, 1.2 if bits == 2 else 1.0
     clips = least + (most - least) * _SPREAD
     clips[:, 0] = 0
     below, above = clips
+    return mx.array(1 / (steps + below + above)), mx.array(below)
+
+
+def candidate_ranges(target: mx.array, bits: int, dtype: mx.Dtype) -> tuple[mx.array, mx.array]:
+    """Scales and biases, (rows, candidates), for one group of each row."""
+    shares, below = _clipped_ends(bits, mx.finfo(dtype).eps)
     low = target.min(axis=-1, keepdims=True)
-    scales = (target.max(axis=-1, keepdims=True) - low) * mx.array(1 / (steps + below + above))
-    biases = low + mx.array(below) * scales
+    scales = (target.max(axis=-1, keepdims=True) - low) * shares
+    biases = low + below * scales
     return scales.astype(dtype).astype(mx.float32), biases.astype(dtype).astype(mx.float32)
 
 

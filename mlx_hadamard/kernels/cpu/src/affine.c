@@ -4,6 +4,7 @@
 #include "wide.h"
 
 #define TOGETHER 2          // rows of W that share the loads of x
+#define SHARING 4           // rows of x that share the unpacking of codes
 #define AHEAD 1024          // bytes of codes on their way: a processor's own prefetcher stops at each page
 #define RANGES_AT_ONCE 128  // are widened, so that the next ones arrive during the arithmetic
 
@@ -19,7 +20,7 @@ typedef struct {
 INLINE bool in_bytes(const matrix *w) { return w->input && w->bits == 4 && w->input->group % w->group == 0; }
 INLINE int codes_in_16_bits(int bits) { return bits <= 4 ? 4 : 2; }
 
-i64 most_packed_rows(const matrix *w) { return !fits(w) ? 0 : in_bytes(w) ? 16 : 6; }
+i64 most_packed_rows(const matrix *w) { return !fits(w) ? 0 : in_bytes(w) ? 16 : 8; }
 
 INLINE float step_at(const matrix *w, const float *x, i64 at) {
   const rounding r = in_bytes(w) ? (rounding){.group = w->input->group, .steps = w->input->largest}
@@ -157,14 +158,45 @@ INLINE void widen_ranges(const matrix *w, const uint8_t *ranges, i64 first, i64 
 
 #define SIDES(p) ((f32x8){(p)[left], (p)[left], (p)[left], (p)[left], (p)[right], (p)[right], (p)[right], (p)[right]})
 
+// Two rows of W, whose ranges are widened, times `tokens` rows of x. These share the unpacking.
+INLINE void pair_dots(const matrix *w, const i64 *own, const float *ranges, i64 room, const float *laid,
+                      float *factors, f32x8 (*totals)[TOGETHER], const spreading *s, const int bits,
+                      const bool split, const int tokens) {
+  const i64 padded = padded_groups(w), vectors = w->columns / 64, size = laid_size(w);
+  const i64 bytes = 8 * (bits < 0 ? 4 : bits), halving = w->group / 128;
+#pragma GCC unroll 8
+  for (int at = 0; at < tokens * TOGETHER; at++) totals[at / TOGETHER][at % TOGETHER] = (f32x8){0};
+  for (i64 g = 0; g < padded; g += 8)
+#pragma GCC unroll 8
+    for (int at = 0; at < tokens * TOGETHER; at++) {
+      const float *scales = ranges + at % TOGETHER * 2 * room + g;
+      const float *steps = laid + at / TOGETHER * size + steps_start(w) + g;
+      *(f32x8 *)(factors + at * padded + g) = *(const f32x8 *)scales * *(const f32x8 *)steps;
+      totals[at / TOGETHER][at % TOGETHER] += *(const f32x8 *)(scales + room) * *(const f32x8 *)(steps + padded);
+    }
+  for (i64 v = 0; v < vectors; v++) {
+    const i64 left = split ? 2 * v : v >> halving, right = left + split;  // the sides' groups
+#pragma GCC unroll 2
+    for (int i = 0; i < TOGETHER; i++) {
+      const uint8_t *codes = w->weight + (own[i] * vectors + v) * bytes;
+      __builtin_prefetch(codes + AHEAD);
+#pragma GCC unroll 4
+      for (int t = 0; t < tokens; t++) {
+        f32x8 products;
+        dots(codes, (const block *)(laid + t * size) + v, s, bits, &products);
+        totals[t][i] += products * SIDES(factors + (t * TOGETHER + i) * padded);
+      }
+    }
+  }
+}
+
 INLINE void add_dots(const matrix *w, i64 first, i64 count, const float *laid, i64 rows, float *y,
                      const int bits, const bool split) {
-  const i64 groups = w->columns / w->group, padded = padded_groups(w), vectors = w->columns / 64;
-  const i64 bytes = 8 * (bits < 0 ? 4 : bits), range_bytes = groups * (w->dtype == FLOAT32 ? 4 : 2);
+  const i64 groups = w->columns / w->group, padded = padded_groups(w);
+  const i64 range_bytes = groups * (w->dtype == FLOAT32 ? 4 : 2);
   const i64 batch = ceil_div(RANGES_AT_ONCE, groups), room = batch * groups + 8, size = laid_size(w);
-  const int halving = w->group / 128;
   const spreading s = spreading_of(bits < 0 ? 4 : bits);
-  float *ranges = scratch(TASK_SLOT, TOGETHER * (2 * room + padded)), *factors = ranges + TOGETHER * 2 * room;
+  float *ranges = scratch(TASK_SLOT, TOGETHER * (2 * room + SHARING * padded)), *factors = ranges + TOGETHER * 2 * room;
   // The rows that go together lie far apart, so that each is one long run through memory. If `count`
   // is odd, both runs take the middle row.
   const i64 run = ceil_div(count, TOGETHER), apart = count - run;
@@ -180,32 +212,18 @@ INLINE void add_dots(const matrix *w, i64 first, i64 count, const float *laid, i
       for (i64 at = (own + 2 * batch) * range_bytes, end = at + range_bytes; at < end; at += 64)
         __builtin_prefetch(w->scales + at), __builtin_prefetch(w->biases + at);
     }
-    for (i64 row = 0; row < rows; row++) {
-      const block *x = (const block *)(laid + row * size);
-      const float *steps = (const float *)(x + vectors), *sums = steps + padded;
-      f32x8 totals[TOGETHER] = {0};
-      for (i64 g = 0; g < padded; g += 8)
-#pragma GCC unroll 2
-        for (int i = 0; i < TOGETHER; i++) {
-          const float *scales = ranges + 2 * i * room + held * groups + g;
-          *(f32x8 *)(factors + i * padded + g) = *(const f32x8 *)scales * *(const f32x8 *)(steps + g);
-          totals[i] += *(const f32x8 *)(scales + room) * *(const f32x8 *)(sums + g);
-        }
-      for (i64 v = 0; v < vectors; v++) {
-        const i64 left = split ? 2 * v : v >> halving, right = left + split;  // the sides' groups
-#pragma GCC unroll 2
-        for (int i = 0; i < TOGETHER; i++) {
-          const uint8_t *codes = w->weight + ((first + n + i * apart) * vectors + v) * bytes;
-          f32x8 products;
-          __builtin_prefetch(codes + AHEAD);
-          dots(codes, x + v, &s, bits, &products);
-          totals[i] += products * SIDES(factors + i * padded);
-        }
-      }
-#pragma GCC unroll 2
-      for (int i = 0; i < TOGETHER; i++)
-        if (n + i * apart >= i * run) y[row * w->rows + n + i * apart] += lane_sum(totals + i);
-    }
+    const i64 own[TOGETHER] = {first + n, first + n + apart};
+#define TOKENS(tokens)                                                                                     \
+  for (; row + tokens <= rows; row += tokens) {                                                            \
+    f32x8 totals[tokens][TOGETHER];                                                                        \
+    pair_dots(w, own, ranges + held * groups, room, laid + row * size, factors, totals, &s, bits, split, tokens); \
+    _Pragma("GCC unroll 8") for (int at = 0; at < tokens * TOGETHER; at++) {                               \
+      const int t = at / TOGETHER, i = at % TOGETHER;                                                      \
+      if (n + i * apart >= i * run) y[(row + t) * w->rows + n + i * apart] += lane_sum(totals[t] + i);     \
+    }                                                                                                      \
+  }
+    i64 row = 0;
+    TOKENS(SHARING) TOKENS(1)
   }
 }
 

@@ -50,6 +50,7 @@ EXPORT void mh_split_heads(const float *qkv, float *q, float *k, float *v, i64 b
 }
 
 #define QUERY_TILE 96
+#define FEW_TOKENS 3  // up to this many attend one by one
 
 INLINE const void *at(view v, i64 batch, i64 head, i64 row) {
   return v.data + batch * v.batch + head * v.head + row * v.row;
@@ -99,17 +100,17 @@ static void attend_tile(const void *job, i64 index) {
 // Decoding: the query heads that share a key head go together. BLAS would spend longer packing.
 static void attend_one_token(const void *job, i64 index) {
   const attention_job *a = job;
-  i64 batch = index / a->keys, key_head = index % a->keys, n = a->total, size = a->value_size;
-  i64 sharing = a->queries / a->keys, head = key_head * sharing;
-  float *scores = scratch(TASK_SLOT, sharing * n), *y = a->y + (batch * a->queries + head) * size;
+  i64 row = index % a->length, batch = index / a->length / a->keys, key_head = index / a->length % a->keys;
+  i64 n = visible(a, row), size = a->value_size, sharing = a->queries / a->keys, head = key_head * sharing;
+  float *scores = scratch(TASK_SLOT, sharing * n), *y = a->y + ((batch * a->length + row) * a->queries + head) * size;
   for (i64 i = 0; i < n; i++) {
     const float *key = at(a->k, batch, key_head, i), *value = at(a->v, batch, key_head, i);
     for (i64 c = 0; c < size; c += 16) __builtin_prefetch(value + c, 0, 2);
     for (i64 r = 0; r < sharing; r++)
-      scores[r * n + i] = a->scale * dot(at(a->q, batch, head + r, 0), key, a->size);
+      scores[r * n + i] = a->scale * dot(at(a->q, batch, head + r, row), key, a->size);
   }
   for (i64 r = 0; r < sharing; r++) {
-    float share = 1 / exponentiate(a, scores + r * n, batch, head + r, 0);
+    float share = 1 / exponentiate(a, scores + r * n, batch, head + r, row);
     for (i64 i = 0; i < n; i++) scores[r * n + i] *= share;
   }
   memset(y, 0, sharing * size * sizeof(float));
@@ -127,7 +128,7 @@ static void attend_one_token(const void *job, i64 index) {
 }
 
 EXPORT void mh_attention(const attention_job *a) {
-  if (a->length == 1) parallel(a->batch * a->keys, attend_one_token, a);
+  if (a->length <= FEW_TOKENS) parallel(a->batch * a->keys * a->length, attend_one_token, a);
   else parallel(a->batch * a->queries * ceil_div(a->length, QUERY_TILE), attend_tile, a);
 }
 

@@ -1,4 +1,4 @@
-// One token for each sequence through a whole decoder layer, without returning to Python.
+// A few tokens of each sequence through decoder layers, without returning to Python.
 #include "kernels.h"
 
 static void project(projection p, const float *x, float *y, i64 rows, const float *residual) {
@@ -15,34 +15,37 @@ static void add(projection p, const norm *post_norm, const float *x, float *y, i
   for (i64 i = 0; i < rows * width; i++) y[i] += residual[i];
 }
 
-// `y` may be `x`. `keys` and `values` are (batch, heads, capacity, size), and are filled up to `position`.
-EXPORT void mh_decode(const decoder_layer *b, const float *x, float *y, i64 batch, float *keys,
-                      float *values, i64 capacity, i64 position) {
+static void decode(const layer_step *s, const float *x, float *y, i64 batch, i64 length) {
+  const decoder_layer *b = s->layer;
   const heads *h = b->heads;
-  i64 size = h->size, q_size = batch * h->queries * size, k_size = batch * h->keys * size;
-  i64 wide = batch * MAX(b->qkv.matrix->rows, b->mlp_in.matrix->rows);
-  i64 stream = batch * b->qkv.matrix->columns;
+  i64 size = h->size, rows = batch * length, q_size = rows * h->queries * size, k_size = rows * h->keys * size;
+  i64 wide = rows * MAX(b->qkv.matrix->rows, b->mlp_in.matrix->rows);
+  i64 stream = rows * b->qkv.matrix->columns;
   float *projected = scratch(LAYER_SLOT, wide + 2 * q_size + 2 * k_size + stream + batch);
   float *q = projected + wide, *attended = q + q_size, *k = attended + q_size, *v = k + k_size;
   float *middle = v + k_size;
   int32_t *offsets = (int32_t *)(middle + stream);
-  for (i64 i = 0; i < batch; i++) offsets[i] = position;
+  for (i64 i = 0; i < batch; i++) offsets[i] = s->position;
 
-  project(b->qkv, x, projected, batch, NULL);
-  mh_split_heads(projected, q, k, v, batch, 1, h, offsets);
-  i64 row = size * sizeof(float);
+  project(b->qkv, x, projected, rows, NULL);
+  mh_split_heads(projected, q, k, v, batch, length, h, offsets);
+  i64 row = size * sizeof(float), head = s->capacity * row;
   for (i64 i = 0; i < batch * h->keys; i++) {
-    memcpy(keys + (i * capacity + position) * size, k + i * size, row);
-    memcpy(values + (i * capacity + position) * size, v + i * size, row);
+    memcpy(s->keys + (i * s->capacity + s->position) * size, k + i * length * size, length * row);
+    memcpy(s->values + (i * s->capacity + s->position) * size, v + i * length * size, length * row);
   }
   mh_attention(&(attention_job){
-      .q = {(const char *)q, h->queries * row, row, row},
-      .k = {(const char *)keys, h->keys * capacity * row, capacity * row, row},
-      .v = {(const char *)values, h->keys * capacity * row, capacity * row, row},
-      .y = attended, .batch = batch, .queries = h->queries, .keys = h->keys, .length = 1,
-      .total = position + 1, .size = size, .value_size = size, .scale = b->scale,
-      .softcap = b->softcap});
-  add(b->attention_out, b->attention_post_norm, attended, middle, batch, x);
-  project(b->mlp_in, b->parallel ? x : middle, projected, batch, NULL);
-  add(b->mlp_out, b->mlp_post_norm, projected, y, batch, middle);
+      .q = {(const char *)q, h->queries * length * row, length * row, row},
+      .k = {(const char *)s->keys, h->keys * head, head, row},
+      .v = {(const char *)s->values, h->keys * head, head, row},
+      .y = attended, .batch = batch, .queries = h->queries, .keys = h->keys, .length = length,
+      .total = s->position + length, .size = size, .value_size = size, .scale = b->scale,
+      .softcap = b->softcap, .causal = true});
+  add(b->attention_out, b->attention_post_norm, attended, middle, rows, x);
+  project(b->mlp_in, b->parallel ? x : middle, projected, rows, NULL);
+  add(b->mlp_out, b->mlp_post_norm, projected, y, rows, middle);
+}
+
+EXPORT void mh_decode(const layer_step *steps, i64 count, const float *x, float *y, i64 batch, i64 length) {
+  for (i64 i = 0; i < count; i++) decode(steps + i, i ? y : x, y, batch, length);
 }

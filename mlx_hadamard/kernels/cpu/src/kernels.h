@@ -69,7 +69,8 @@ void widen(const uint8_t *source, enum dtype dtype, i64 start, i64 n, float *res
 
 // trellis.c. These read a band as it is stored, before mixing, order and output scales.
 void unpack_band(const matrix *w, i64 index, float *dense);
-void band_dots(const matrix *w, i64 index, const float *x, float *sums);
+// sums[row * stride + i] is the product of a row of x with the band's row i.
+void band_dots(const matrix *w, i64 index, const float *x, i64 rows, float *sums, i64 stride);
 // The whole matrix, with all of those applied.
 void unpack_trellis(const matrix *w, float *dense);
 
@@ -139,6 +140,13 @@ typedef struct {
   float scale, softcap;
   bool parallel;
 } decoder_layer;
+
+// The cache is (batch, heads, capacity, size), and is filled up to `position`. Each field has 64 bits.
+typedef struct {
+  const decoder_layer *layer;
+  float *keys, *values;
+  i64 capacity, position;
+} layer_step;
 
 // solver.c
 typedef struct {

@@ -103,8 +103,7 @@ static void trellis_strip(const void *job, i64 index) {
   float *dense = scratch(TASK_SLOT, unpacked + j->rows * count), *sums = dense + unpacked;
   for (i64 at = 0; at < count; at += BAND) {
     if (j->dense_strip) unpack_band(w, (first + at) / BAND, dense + at * w->columns);
-    for (i64 row = 0; row < j->rows && !j->dense_strip; row++)
-      band_dots(w, (first + at) / BAND, j->x + row * w->columns, sums + row * count + at);
+    else band_dots(w, (first + at) / BAND, j->x, j->rows, sums + at, count);
   }
   const matrix part = {.weight = (const uint8_t *)dense, .rows = count, .columns = w->columns};
   if (j->dense_strip)
@@ -118,7 +117,7 @@ static void trellis_strip(const void *job, i64 index) {
     }
 }
 
-#define PACKED_ROWS 2     // up to this many rows of x each read trellis codes for themselves
+#define PACKED_ROWS 16    // up to this many rows of x meet trellis codes a few rows at a time
 #define FEW_ROWS 4        // up to this many rows of x take dot products
 #define BATCH_ROWS 160    // up to this many take panels, and more take BLAS
 #define LONGEST_RUN (1 << 20)  // of weights
@@ -149,7 +148,7 @@ static void linear_rows(linear_job j, const norm *n, const activation *a, const 
     i64 strips = ceil_div(w->rows, 768 * thread_count) * thread_count;
     j.step = ceil_div(w->rows, 16 * strips) * 16;
     strip = blas_strip;
-  } else if (j.rows > FEW_ROWS) {
+  } else if (j.rows > (w->trellis ? PACKED_ROWS : FEW_ROWS)) {
     lay_out_panels(j.x, j.rows, w->columns, laid);
     j.x = laid;
     j.step = 48;

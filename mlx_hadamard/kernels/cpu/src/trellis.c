@@ -54,22 +54,36 @@ void unpack_band(const matrix *w, i64 index, float *dense) {
     unpack_row(w, w->trellis->bands[index], row, scales, HASH_SCALE, dense + row * w->columns);
 }
 
+// Where four rows are read from, and their share of the next band, which is fetched meanwhile.
+typedef struct {
+  place places[2];
+  const uint32_t *ahead;
+} quad;
+
+INLINE quad quad_of(const matrix *w, band b, int row) {
+  const uint32_t *next = (const uint32_t *)w->weight + (b.start + b.words) * w->columns;
+  return (quad){{place_of(w, b, row), place_of(w, b, row + 2)}, next + row * b.words / BAND * w->columns};
+}
+
 // One funnel shift serves `span` rows, whose windows must then lie within 32 bits.
+INLINE void quad_hashes(quad q, band b, i64 column, wide_bits (*h)[QUAD], const int span) {
+  __builtin_prefetch(q.ahead + column, 0, 2);
+  wide_bits bits[2] = {bits_at(q.places[0], column)};
+  if (span < QUAD) bits[1] = bits_at(q.places[1], column);
+#pragma GCC unroll 4
+  for (int i = 0; i < QUAD; i++)
+    (*h)[i] = hashed(i % span ? shifted(bits[i / span], i % span * b.words / 2) : bits[i / span], b);
+#ifdef __F16C__
+  __asm__("" : "+m"(*h));  // widening from memory takes half the work of widening a register
+#endif
+}
+
 INLINE void quad_dots(const matrix *w, band b, int row, const float *x, float *sums, const int span) {
-  const place places[2] = {place_of(w, b, row), place_of(w, b, row + 2)};
-  const uint32_t *ahead = (const uint32_t *)w->weight + (b.start + b.words) * w->columns;
-  ahead += row * b.words / BAND * w->columns;  // this quad's share of the next band
+  const quad q = quad_of(w, b, row);
   wide first[QUAD] = {0}, second[QUAD] = {0};
   for (i64 column = 0; column < w->columns; column += LANES, x += 2 * LANES) {
-    __builtin_prefetch(ahead + column, 0, 2);
-    wide_bits h[QUAD], bits[2] = {bits_at(places[0], column)};
-    if (span < QUAD) bits[1] = bits_at(places[1], column);
-#pragma GCC unroll 4
-    for (int i = 0; i < QUAD; i++)
-      h[i] = hashed(i % span ? shifted(bits[i / span], i % span * b.words / 2) : bits[i / span], b);
-#ifdef __F16C__
-    __asm__("" : "+m"(h));  // widening from memory takes half the work of widening a register
-#endif
+    wide_bits h[QUAD];
+    quad_hashes(q, b, column, &h, span);
 #pragma GCC unroll 4
     for (int i = 0; i < QUAD; i++) {
 #ifdef __F16C__
@@ -85,7 +99,9 @@ INLINE void quad_dots(const matrix *w, band b, int row, const float *x, float *s
   for (int i = 0; i < QUAD; i++) sums[row + i] = wide_sum(first[i] + second[i]) * HASH_SCALE;
 }
 
-void band_dots(const matrix *w, i64 index, const float *x, float *sums) {
+INLINE bool together(band b) { return (uint64_t)b.mask << 3 * b.words / 2 >> 32 == 0; }
+
+static void dots_of_one_row(const matrix *w, i64 index, const float *x, float *sums) {
   const band b = w->trellis->bands[index];
   const float *scales = cell_scales(w, index, 2 * w->columns);
   float *twice = (float *)scales - 2 * w->columns;  // each value of x meets both halves of a hash
@@ -100,11 +116,80 @@ void band_dots(const matrix *w, i64 index, const float *x, float *sums) {
       to[0] = to[1] = scaled;
 #endif
     }
-  bool together = (uint64_t)b.mask << 3 * b.words / 2 >> 32 == 0;
   for (int row = 0; row < BAND; row += QUAD) {
-    if (together) quad_dots(w, b, row, twice, sums, QUAD);
+    if (together(b)) quad_dots(w, b, row, twice, sums, QUAD);
     else quad_dots(w, b, row, twice, sums, 2);
   }
+}
+
+// Several rows of x share one unpacking. It goes to a tile that stays in the nearest cache, with
+// the columns of each vector in the order that is cheapest to make.
+#define TILE_COLUMNS 512
+#define TILE_TOKENS 3
+
+INLINE wide values_of(const wide_bits *h) {
+#ifdef __F16C__
+  return pair_sums(from_halves((const uint16_t *)h), from_halves((const uint16_t *)h + LANES));
+#else
+  return upper_half(*h) + upper_half(*h << 16);
+#endif
+}
+
+INLINE void fill_tile(quad q, band b, i64 start, i64 vectors, wide (*tile)[QUAD], const int span) {
+  for (i64 v = 0; v < vectors; v++) {
+    wide_bits h[QUAD];
+    quad_hashes(q, b, start + v * LANES, &h, span);
+#pragma GCC unroll 4
+    for (int i = 0; i < QUAD; i++) tile[v][i] = values_of(h + i);
+  }
+}
+
+// `x` is (vectors, rows).
+INLINE void tile_dots(wide (*tile)[QUAD], i64 vectors, const wide *x, i64 rows, wide (*totals)[QUAD],
+                      const int tokens) {
+  wide sums[TILE_TOKENS][QUAD];
+#pragma GCC unroll 12
+  for (int at = 0; at < tokens * QUAD; at++) sums[at / QUAD][at % QUAD] = totals[at / QUAD][at % QUAD];
+  for (i64 v = 0; v < vectors; v++, x += rows)
+#pragma GCC unroll 12
+    for (int at = 0; at < tokens * QUAD; at++) sums[at % tokens][at / tokens] += tile[v][at / tokens] * x[at % tokens];
+#pragma GCC unroll 12
+  for (int at = 0; at < tokens * QUAD; at++) totals[at / QUAD][at % QUAD] = sums[at / QUAD][at % QUAD];
+}
+
+void band_dots(const matrix *w, i64 index, const float *x, i64 rows, float *sums, i64 stride) {
+  if (rows == 1) return dots_of_one_row(w, index, x, sums);
+  const band b = w->trellis->bands[index];
+  const i64 spare = rows * (w->columns + BAND * LANES) + QUAD * TILE_COLUMNS;
+  const float *scales = cell_scales(w, index, spare);
+  wide *laid = (wide *)(scales - spare), (*totals)[QUAD] = (void *)(laid + rows * w->columns / LANES);
+  wide(*tile)[QUAD] = totals + BAND / QUAD * rows, *to = laid;
+  wide_bits order;
+#ifdef __F16C__
+  for (int i = 0; i < LANES; i++) order[i] = i / 4 * 2 + i % 2 + (i & 2) * LANES / 4;
+#else
+  for (int i = 0; i < LANES; i++) order[i] = i;
+#endif
+  for (i64 start = 0; start < w->columns; start += w->group, scales++)
+    for (i64 column = start; column < start + w->group; column += LANES)
+      for (i64 t = 0; t < rows; t++) *to++ = permuted(*(const wide *)(x + t * w->columns + column), order) * *scales;
+  memset(totals, 0, BAND * rows * sizeof(wide));
+  for (i64 start = 0; start < w->columns; start += TILE_COLUMNS) {
+    const i64 vectors = MIN(TILE_COLUMNS, w->columns - start) / LANES;
+    for (int row = 0; row < BAND; row += QUAD) {
+      if (together(b)) fill_tile(quad_of(w, b, row), b, start, vectors, tile, QUAD);
+      else fill_tile(quad_of(w, b, row), b, start, vectors, tile, 2);
+      for (i64 t = 0; t < rows;) {
+        const wide *from = laid + start / LANES * rows + t;
+        wide(*own)[QUAD] = totals + row / QUAD * rows + t;
+        if (rows - t == 2 || rows - t == 4) tile_dots(tile, vectors, from, rows, own, 2), t += 2;
+        else tile_dots(tile, vectors, from, rows, own, TILE_TOKENS), t += TILE_TOKENS;
+      }
+    }
+  }
+  for (int row = 0; row < BAND; row++)
+    for (i64 t = 0; t < rows; t++)
+      sums[t * stride + row] = wide_sum(totals[row / QUAD * rows + t][row % QUAD]) * HASH_SCALE;
 }
 
 typedef struct {

@@ -74,6 +74,15 @@ INLINE wide_bits funnel(wide_bits low, wide_bits high, uint32_t count) {
 }
 
 #ifdef __F16C__
+// Each four lanes get the sums of two pairs of `a`, and then of two pairs of `b`.
+INLINE wide pair_sums(wide a, wide b) {
+#ifdef __AVX512F__
+  return _mm512_shuffle_ps(a, b, 0x88) + _mm512_shuffle_ps(a, b, 0xDD);
+#else
+  return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xDD);
+#endif
+}
+
 INLINE wide from_halves(const uint16_t *halves) {
 #ifdef __AVX512F__
   return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i_u *)halves));

@@ -1,18 +1,20 @@
-// All of attention for one new token: the heads' norms and RoPE, the write to the cache at `written`,
-// and the softmax over its first `length` positions.
+// All of attention for LENGTH new tokens: the heads' norms and RoPE, the write to the cache from
+// `written` on, and the softmax over its first `length` positions, or for earlier tokens fewer.
 //
 // A thread group takes BUNDLE query heads of one key head, and one of `parts` of the positions.
 // LANES threads share each position, EACH channels apiece. With RENEWED, the cache's buffers stay as
 // they are, and new ones are written as they are read. With PACKED, those buffers hold the precise
-// tokens and are the last part.
+// tokens and are the last part. Thread groups cannot wait for one another, so each makes the new
+// keys and values that it needs.
 constexpr int EACH = SIZE > 256 ? 16 : 8, LANES = SIZE / EACH, SLOTS = THREADS / LANES, AHEAD = 2;
 constexpr int WARPS = THREADS / 32, SHARING = QUERIES / KEYS;
 struct alignas(16) Channels {
   T at[EACH];
 };
 const int first_query = (int)group / parts * BUNDLE, own_part = (int)group % parts;
-const int batch = first_query / QUERIES, lane = t % 32, channel = t % LANES * EACH;
-const i64 key_head = first_query / SHARING, start = key_head * capacity * SIZE;
+const int batch = first_query / QUERIES / LENGTH, token = first_query / QUERIES % LENGTH;
+const int lane = t % 32, channel = t % LANES * EACH;
+const i64 key_head = batch * KEYS + first_query % QUERIES / SHARING, start = key_head * capacity * SIZE;
 const bool writes = PARTS > 1 && first_query % SHARING == 0;
 #if PACKED
 #include "packed_tokens.cu"
@@ -20,7 +22,8 @@ const bool writes = PARTS > 1 && first_query % SHARING == 0;
 constexpr bool far = false;
 constexpr int packing = 0;
 const int new_capacity = length;
-const int span = (length + parts - 1) / parts, from = own_part * span, to = min(from + span, length);
+const int visible = length - (LENGTH - 1 - token);
+const int span = (visible + parts - 1) / parts, from = own_part * span, to = min(from + span, visible);
 #endif
 if (!far && first_query % SHARING == 0) {
   const int announced = min(min(to, capacity) - from, 32768 / SIZE) * SIZE;
@@ -32,18 +35,18 @@ prefetch_all(frequencies, PAIRS);
 #endif
 AWAIT();
 
-SHARED Channels fresh[BUNDLE + 2][LANES];  // the queries, the key and the value
-if (t / 32 < BUNDLE + 2 * (PARTS > 1)) {
-  const int part = max(t / 32 - BUNDLE + 1, 0), query = first_query % QUERIES + (part ? 0 : t / 32);
-  const int head = part ? query / SHARING : query;
-  const i64 row = batch;
-  T* const out = (T*)fresh[t / 32];
+SHARED Channels fresh[BUNDLE + 2 * LENGTH][LANES];  // the queries, and then each token's key and value
+ROLLED for (int item = t / 32; item < BUNDLE + 2 * (token + 1) * (PARTS > 1); item += WARPS) {
+  const int part = item < BUNDLE ? 0 : 1 + (item - BUNDLE) % 2, query = first_query % QUERIES + (part ? 0 : item);
+  const int head = part ? query / SHARING : query, its_token = part ? (item - BUNDLE) / 2 : token;
+  const i64 row = batch * LENGTH + its_token;
+  T* const out = (T*)fresh[item];
   constexpr bool stored = true;
 #if OFFSET_PER_ROW
   const float position = offsets[batch];
   next_offsets[batch] = offsets[batch] + 1;
 #else
-  const float position = offset;
+  const float position = offset + its_token;
 #endif
 #include "turn_head.h"
 }
@@ -72,7 +75,8 @@ auto read_precise = [&](int first, int to, float (*key)[EACH], float (*value)[EA
   }
   UNROLL for (int n = 0; n < AHEAD; n++) {
     const int position = first + n * SLOTS + t / LANES;
-    if (PARTS > 1 && min(position, to - 1) == written) read[n][0] = fresh[BUNDLE][t % LANES], read[n][1] = fresh[BUNDLE + 1][t % LANES];
+    const unsigned newer = min(position, to - 1) - written;
+    if (PARTS > 1 && newer < LENGTH) read[n][0] = fresh[BUNDLE + 2 * newer][t % LANES], read[n][1] = fresh[BUNDLE + 2 * newer + 1][t % LANES];
     UNROLL for (int i = 0; i < EACH; i++) key[n][i] = (float)read[n][0].at[i], value[n][i] = (float)read[n][1].at[i];
 #if RENEWED
     if (!writes || position >= to || (position >= KEPT_FIRST && position < KEPT_FIRST + packing)) continue;
@@ -83,7 +87,7 @@ auto read_precise = [&](int first, int to, float (*key)[EACH], float (*value)[EA
 };
 #if PARTS > 1 && !RENEWED
 if (writes && own_part == 0 && t < 2 * LANES)
-  *(Channels*)((t < LANES ? keys : values) + start + written * SIZE + channel) = fresh[BUNDLE + t / LANES][t % LANES];
+  *(Channels*)((t < LANES ? keys : values) + start + (written + token) * SIZE + channel) = fresh[BUNDLE + 2 * token + t / LANES][t % LANES];
 #endif
 
 auto attend = [&](int from, int to, auto read) {
