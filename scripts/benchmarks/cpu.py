@@ -21,7 +21,7 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from mlx_hadamard import load
 from mlx_hadamard.doctor.installation import device_name
-from mlx_hadamard.engine.batching import Batch, Text
+from mlx_hadamard.engine.batching import Batch, Sequence
 from mlx_hadamard.engine.sampling import Sampler, Sampling
 from mlx_hadamard.kernels.cpu.library import thread_count
 from mlx_hadamard.models.acceleration import accelerate
@@ -99,7 +99,7 @@ class Peer:
 
 def generating_rate(model: nn.Module, count: int) -> float:
     """Through the loop of `generate` and `serve`."""
-    text = Text(
+    text = Sequence(
         tokens=[100], cache=make_prompt_cache(model), held=0, longest=count + 9, end_tokens=(),
         sampler=Sampler(Sampling()), num_draft_tokens=0,
     )  # fmt: skip

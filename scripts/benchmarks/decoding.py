@@ -3,7 +3,9 @@
 import argparse
 import copy
 import gc
+import itertools
 import multiprocessing
+import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -71,8 +73,7 @@ def compared(what: str, trials: dict[str, Callable[[], float]]) -> Row:
 
 def both_phases(name: str, models: dict[str, nn.Module]) -> Iterator[Row]:
     yield compared(f"{name} decode", {key: one_sequence(model) for key, model in models.items()})
-    if not name.startswith("Qwen3.5"):  # on CUDA, both read its prompt in mlx-lm's loop over tokens
-        yield compared(f"{name} prefill", {k: partial(prefill_rate, m) for k, m in models.items()})
+    yield compared(f"{name} prefill", {k: partial(prefill_rate, m) for k, m in models.items()})
 
 
 def beside_stock(name: str) -> Iterator[Row]:
@@ -93,6 +94,28 @@ def trellis() -> Iterator[Row]:
     gc.collect()
     yield {"what": "trellis, memory over files", "ratio": (mx.get_active_memory() - before) / files}
     yield from both_phases("Llama-3-8B", {"trellis": coded, "affine": ours(LLAMA)})
+
+
+def step_seconds(model: nn.Module, count: int) -> float:
+    """Of a step of so many tokens, each waited for, as when guesses are checked."""
+    cache, tokens = make_prompt_cache(model), some_tokens(PROMPT)[None]
+    mx.eval(model(tokens, cache=cache), model(tokens[:, :count], cache=cache))
+    steps = [seconds(lambda: mx.eval(model(tokens[:, :count], cache=cache))) for _ in range(25)]
+    return statistics.median(steps)
+
+
+def steps() -> Iterator[Row]:
+    for name, coded in itertools.product(("Llama-3-8B", "Qwen3.5-9B"), (False, True)):
+        config = shapes.MODELS[name]
+        weights = shapes.trellis_weights(config, 6) if coded else (shapes.packed_weights(config),)
+        model = accelerate(*shapes.rotated(config, *weights))
+        found = medians({str(n): partial(step_seconds, model, n) for n in (4, 1)}, REPEATS)
+        what = f"{name}, {'trellis' if coded else 'affine'}, ms for a step of so many tokens"
+        yield {
+            "what": what,
+            **{n: 1e3 * x for n, x in found.items()},
+            "ratio": found["4"] / found["1"],
+        }
 
 
 def batches() -> Iterator[Row]:
@@ -144,7 +167,7 @@ def starting() -> Iterator[Row]:
 
 def main() -> None:
     parts = {"starting": starting} | {name: partial(beside_stock, name) for name in shapes.MODELS}
-    parts |= {"trellis": trellis, "batches": batches, "caches": caches}
+    parts |= {"trellis": trellis, "steps": steps, "batches": batches, "caches": caches}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--json", action="store_true")

@@ -95,7 +95,9 @@ def test_each_token_goes_through_its_experts(quantized, inputs_each):
     wanted = oracle.transform(x, None, rotation) @ wide(weight)[chosen].swapaxes(-1, -2)
     for run in kernels.expert_linear, kernels.reference.expert_linear:
         found = run(x, mx.array(chosen, mx.uint32), stack, rotation, False)
-        assert_close(found, wanted + wide(bias)[chosen][..., None, :])
+        assert_close(
+            found, wanted + wide(bias)[chosen][..., None, :], PACKED if quantized else None
+        )
 
 
 @pytest.mark.parametrize(("rows", "width", "group"), [(2, 64, 64), (48, 64, 64), (33, 256, 128)])

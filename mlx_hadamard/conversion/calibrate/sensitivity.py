@@ -26,7 +26,7 @@ from ..journal import Journal
 _BY_TOKEN, _SUMMED = ("outputs", "lookups"), ("channels", "picks", "predictions")
 _CAPPED_SHARE = 0.001  # of the tokens
 _PLAIN_SHARE = 0.25  # of a Hessian, in which all tokens count alike
-_PRIOR_PICKS = 256  # an expert's rows count as alike, as if so many tokens had shown that
+_PRIOR_PICKS = 2048  # an expert's rows count as alike, as if so many tokens had shown that
 
 
 def capped(by_token: np.ndarray) -> np.ndarray:
@@ -80,8 +80,7 @@ class Sensitivity:
             return self.channels[path].astype(np.float64)
         sums, picks = self.channels[path].astype(np.float64), self.picks[path][:, None]
         own = sums / np.maximum(sums.mean(axis=1, keepdims=True), 1e-300)
-        prior = _PRIOR_PICKS * ((own * picks).sum(axis=0) / max(picks.sum(), 1) + 1e-3)
-        return ((picks * own + prior) / (picks + _PRIOR_PICKS)).ravel()
+        return ((picks * own + _PRIOR_PICKS) / (picks + _PRIOR_PICKS)).ravel()
 
     def covariance(self, path: str) -> Covariance | None:
         sums = self.products.get(path)

@@ -14,9 +14,7 @@ from .launches import Constants, ceil_div, prepare
 MOST_TOKENS = 16
 _WARPS = THREADS // 32
 _MOST_ITEMS = 8
-_STATIC_BYTES = (
-    20 << 10
-)  # of shared memory, for the arrays that a megakernel's instructions declare
+_STATIC_BYTES = 13 << 10  # of shared memory, for arrays that a megakernel's instructions declare
 _DEPTH = 2
 _WIDEST_UNIT = 256
 _WIDEST_UNSTAGED = 8192  # beyond it, x is transformed once and not by every thread group
@@ -71,13 +69,15 @@ def _sharing_memory(codes: _Codes, width: int, tokens: int) -> tuple[Constants, 
     sums = 4 * tokens * rows * (most + _WARPS)
     for columns, slot in codes.slots.items():
         step, steps = columns // 128 * _laid_bytes(coded, tokens), ceil_div(width, columns)
-        phases = ceil_div(steps, room // 3 // step)
+        left = min(room // 3, room - sums - _WARPS * slot * (columns // 128))  # by a least ring
+        if left < min(steps, _WARPS // 4) * step:
+            continue
+        phases = ceil_div(steps, left // step)
         steps = ceil_div(steps, phases)
         depth = min((room - sums - steps * step) // (_WARPS * slot), _DEPTH)
-        if depth >= columns // 128:
-            constants: Constants = {"COLUMNS": columns, "STEPS": steps, "PHASES": phases}
-            constants |= {"LAID_BYTES": steps * step, "SLOT_BYTES": slot, "DEPTH": depth}
-            return constants, steps * step + _WARPS * depth * slot + sums
+        constants: Constants = {"COLUMNS": columns, "STEPS": steps, "PHASES": phases}
+        constants |= {"LAID_BYTES": steps * step, "SLOT_BYTES": slot, "DEPTH": depth}
+        return constants, steps * step + _WARPS * depth * slot + sums
     return None
 
 

@@ -1,7 +1,7 @@
-"""llama.cpp's types with an importance matrix, for peers.py.
+"""llama.cpp's types with an importance matrix, for quantizers.py.
 
-llama.cpp's own programs, from the PATH, measure and quantize. This writes their input, and unpacks
-their output into an ordinary model, so that one evaluator scores all. That leaves out the 8-bit
+llama.cpp's own programs, from the PATH, measure and quantize. This writes their input. Their
+output is unpacked as `compare` does it, so that one evaluator scores all. That leaves out the 8-bit
 rounding of activations with which llama.cpp runs, which is in its favour.
 """
 
@@ -102,12 +102,7 @@ def quantize(source: Source, windows: np.ndarray, kind: str, work: Path) -> Path
     return work / f"{kind}.gguf"
 
 
-def unpack(path: Path, model: nn.Module) -> dict[str, int]:
-    """Give `model` the file's weights, in float16. Returns the bytes that each takes there."""
-    stored, sizes = {x.name: x for x in gguf.GGUFReader(path).tensors}, {}
-    for name, theirs in _gguf_names(model).items():
-        values = gguf.dequantize(stored[theirs].data, stored[theirs].tensor_type)
-        values = _reordered(name, values.astype(np.float16), (_half_head(model), 2))
-        model.load_weights([(name, mx.array(values))], strict=False)
-        sizes[name] = int(stored[theirs].n_bytes)
-    return sizes
+def sizes(path: Path, model: nn.Module) -> dict[str, int]:
+    """The bytes that each of the model's tensors takes in the file."""
+    stored = {x.name: int(x.n_bytes) for x in gguf.GGUFReader(path).tensors}
+    return {name: stored[theirs] for name, theirs in _gguf_names(model).items()}

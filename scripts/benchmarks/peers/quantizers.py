@@ -25,6 +25,7 @@ from mlx_lm.quant import awq, dwq, dynamic_quant, gptq
 from mlx_lm.utils import quantize_model, save
 
 from mlx_hadamard import kernels
+from mlx_hadamard.checkpoint.gguf import Gguf
 from mlx_hadamard.conversion.calibrate import saved
 from mlx_hadamard.conversion.calibrate.sampling import sample
 from mlx_hadamard.conversion.notes import Notes
@@ -221,13 +222,12 @@ def run_auto_round(peers: Peers, folder: Path) -> None:
 
 
 def run_llama_cpp(peers: Peers, folder: Path, kind: str) -> Sizes:
-    import peer_llama_cpp  # it needs the gguf package
+    from scripts.benchmarks.peers import llama_cpp_run  # it needs the gguf package
 
-    packed = peer_llama_cpp.quantize(peers.source, peers.text[1], kind, peers.work)
-    model = peers.source.checkpoint.plain_model()
-    sizes = peer_llama_cpp.unpack(packed, model)
+    packed = llama_cpp_run.quantize(peers.source, peers.text[1], kind, peers.work)
+    model = Gguf.of(packed, peers.source.checkpoint).plain_model()
     peers.save(folder, model, dict(peers.source.checkpoint.config), mx.float16)
-    return sizes
+    return llama_cpp_run.sizes(packed, model)
 
 
 PLAIN = {

@@ -3,9 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 import mlx.core as mx
 import pytest
 
-from mlx_hadamard.kernels import Norm, Scheme, selfcheck
+from mlx_hadamard.kernels import Attention, DeltaRule, Heads, Norm, Scheme, selfcheck
+from mlx_hadamard.kernels.gpu import attend, checked, cuda, jit, token_ops, trellis
 from mlx_hadamard.kernels.gpu import backend as gpu
-from mlx_hadamard.kernels.gpu import checked, cuda, jit, trellis
 from support.matrices import LOW, coded, packed
 from support.oracle import normal
 
@@ -90,3 +90,18 @@ def test_the_kernels_compile(cuda_compiler, monkeypatch, architecture):
     gpu.transform(x, Norm(x[0], 1e-5))
     wanted = {"stage.cu", "product.cu"} if architecture > 75 else {"matvec.cu", "trellis_matvec.h"}
     assert files >= wanted | {"trellis_sweep.h", "trellis_look_up.h", "unpack.cu", "transform.h"}
+
+
+def test_a_step_of_eight_tokens_compiles(cuda_compiler, monkeypatch):
+    monkeypatch.setattr(cuda, "multiprocessors", lambda: 132)
+    attention = Attention(heads=Heads(16, 4, 256, frequencies=mx.ones(32)), scale=1.0)
+    qkv, access = mx.zeros((1, 8, 24 * 256), mx.bfloat16), attend.CacheAccess(*[False] * 4)
+    reading = attend.example(attention, access, qkv.shape, qkv.dtype)
+    rule = DeltaRule(
+        taps=mx.ones((512, 4, 1)), log_rates=mx.ones(2), step_biases=mx.ones(2), key_heads=1,
+        key_size=128, norm=Norm(mx.ones(128), 1e-6),
+    )  # fmt: skip
+    states = mx.zeros((1, 3, 512), qkv.dtype), mx.zeros((1, 2, 128, 128))
+    recurring = token_ops._delta_rule(rule, *states, qkv[..., :772])
+    for launch in recurring, *attend._launches(qkv, attention, access, reading):
+        assert cuda_compiler.machine_code(cuda.source_alone(launch.cuda_call()[0]))

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 from mlx_hadamard.kernels import Activation, Norm, Rotation, Scheme, affine_matrix
+from mlx_hadamard.kernels.gpu import cuda
 from mlx_hadamard.kernels.gpu.jit import one_by_one
 from mlx_hadamard.kernels.gpu.product import product
+from mlx_hadamard.model_file.trellis import Run
 from support import oracle
 from support.matrices import HIGH, LOW, coded, packed
 from support.oracle import assert_close, normal, wide
@@ -49,6 +51,17 @@ def test_tokens_with_a_prologue_a_bias_and_a_residual(runs, tokens):
     x, residual = (normal(tokens, 1, n, dtype=dtype) for n in (640 if tokens > 8 else 320, 170))
     wanted = oracle.transform(x, before, rotation) @ weight.T + wide(matrix.bias) + wide(residual)
     assert_close(multiplied(x, matrix, before, rotation, residual), wanted)
+
+
+@pytest.mark.parametrize("runs", [None, (Run(2, 6, 13), Run(1, 9, 13))], ids=["affine", "trellis"])
+def test_eight_tokens_stay_on_the_tensor_cores_of_a_consumer_card(monkeypatch, runs):
+    monkeypatch.setattr(cuda, "shared_memory", lambda: 101_376)
+    x = normal(8, 2048, dtype=mx.bfloat16)
+    matrix = coded(runs, 2048, dtype=x.dtype) if runs else packed(170, 2048, Scheme(4, 64), x.dtype)
+    launches = product(x, matrix, None, None, None)
+    assert launches[-1].shared_bytes < 101_376 - (12 << 10)
+    weight = oracle.unpack_trellis(matrix) if runs else oracle.unpack(matrix)
+    assert_close(one_by_one(launches)[0], wide(x) @ weight.T)
 
 
 @pytest.mark.parametrize("size", [1e-12, 1e9])

@@ -223,7 +223,7 @@ INLINE void add_dots(const matrix *w, i64 first, i64 count, const float *laid, i
     }                                                                                                      \
   }
     i64 row = 0;
-    TOKENS(SHARING) TOKENS(1)
+    TOKENS(SHARING) TOKENS(2) TOKENS(1)
   }
 }
 
