@@ -20,7 +20,7 @@ from mlx_hadamard.conversion.source import reading
 from mlx_hadamard.kernels import selfcheck
 from mlx_hadamard.kernels.gpu import backend as gpu
 from support import seeded
-from support.models import TEXT, scale_gemma4_gains
+from support.models import TEXT
 from support.shims import cuda_shim, mended, metal_shim
 from support.wrappers import write_wrapper
 
@@ -49,7 +49,7 @@ def source(tmp_path_factory):
         folder = tmp_path_factory.mktemp("source") / "tiny"
         seeded.write_model(folder, settings := json.loads(config), getattr(mx, dtype))
         if settings["model_type"] == "gemma4_text":
-            scale_gemma4_gains(folder)
+            seeded.scale_gemma4_gains(folder)
         return folder
 
     def make(kind="llama", dtype="float32", **changes):

@@ -62,10 +62,7 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     record(RECORD, {name: source.write for name, source in SOURCES.items()}, TOKENS)
-    programs = {
-        name: partial(seeded.write_model, config=seeded.family_config(kind, **changes))
-        for name, (kind, changes) in seeded.PROGRAMS.items()
-    }
+    programs = {name: partial(seeded.write_program, name=name) for name in seeded.PROGRAMS}
     record(PROGRAMS_RECORD, programs, LONG_TOKENS)
 
 

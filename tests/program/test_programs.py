@@ -26,9 +26,7 @@ ORDERS = (1, 5, 1, 70, 1, 1), (70, 1, 1, 5, 1, 1)
 def model_of(tmp_path_factory):
     @functools.cache
     def make(name):
-        kind, changes = seeded.PROGRAMS[name]
-        folder = tmp_path_factory.mktemp("in") / "tiny"
-        return load(seeded.write_model(folder, seeded.family_config(kind, **changes)))[0]
+        return load(seeded.write_program(tmp_path_factory.mktemp("in") / "tiny", name))[0]
 
     return make
 

@@ -33,26 +33,6 @@ def cached_logits(model, tokens=TOKENS, prompt=12):
     return mx.concatenate([model(piece, cache=cache) for piece in pieces], axis=1)
 
 
-def scale_gemma4_gains(folder):
-    """With gains near 1, a seeded Gemma 4 magnifies any rounding far more than other families do.
-
-    It does not divide its scores by the root of the head size, so every softmax would be nearly an
-    argmax. And it adds twelve normed branches to its stream, where the others add four. Its router
-    does divide by the root of the width, so there the gains would hardly matter.
-    """
-    weights = weights_of(folder)
-    for name, x in weights.items():
-        if "k_norm" in name:
-            weights[name] = x / len(x) ** 0.5
-        elif ".post_" in name:
-            weights[name] = x / 3
-        elif name.endswith("router.scale"):
-            weights[name] = x * len(x) ** 0.5
-        elif name.endswith("per_expert_scale"):
-            weights[name] = x * mx.linspace(0.5, 1.5, len(x)).astype(x.dtype)
-    mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "pt"})
-
-
 def mean_kl(original, other, tokens=TOKENS):
     return kl(original(tokens), other(tokens)).mean()
 

@@ -259,3 +259,33 @@ def add_heads(folder: Path) -> Path:
     mx.save_safetensors(str(path), weights, {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+def scale_gemma4_gains(folder):
+    """With gains near 1, a seeded Gemma 4 magnifies any rounding far more than other families do.
+
+    It does not divide its scores by the root of the head size, so every softmax would be nearly an
+    argmax. And it adds twelve normed branches to its stream, where the others add four. Its router
+    does divide by the root of the width, so there the gains would hardly matter.
+    """
+    weights = mx.load(str(folder / "model.safetensors"))
+    mx.eval(weights)
+    for name, x in weights.items():
+        if "k_norm" in name:
+            weights[name] = x / len(x) ** 0.5
+        elif ".post_" in name:
+            weights[name] = x / 3
+        elif name.endswith("router.scale"):
+            weights[name] = x * len(x) ** 0.5
+        elif name.endswith("per_expert_scale"):
+            weights[name] = x * mx.linspace(0.5, 1.5, len(x)).astype(x.dtype)
+    mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "pt"})
+
+
+def write_program(folder, name):
+    """The source of one of `PROGRAMS`."""
+    kind, changes = PROGRAMS[name]
+    write_model(folder, family_config(kind, **changes))
+    if kind == "gemma4_text":
+        scale_gemma4_gains(folder)
+    return folder
