@@ -11,9 +11,9 @@ from .. import kernels
 from ..errors import InputError
 from ..model_file.layers import TRANSFORM_TENSORS
 from .compiling import install_program, interpret_layers
-from .delta_rule import chunk_delta_rules
 from .families import family_of
 from .layers import accelerate_layers, evaluate_derived_arrays, remember_operands
+from .rebinding import attend_on_kernels, chunk_delta_rules
 from .settings import Config, base_config, text_config
 
 _ACTIVATIONS: dict[str, Any] = {
@@ -55,6 +55,8 @@ def accelerate(
             install_program(model, family, activation, gelu == "mpsgraph")
         elif family.plain:
             interpret_layers(model, family, activation)
+    if lazy and kernels.on_cpu():
+        attend_on_kernels(model)
     if not lazy:
         remember_operands(model)
         evaluate_derived_arrays(model, model)

@@ -148,6 +148,7 @@ def round_in_turn(
         codes.append(rounded.codes)
         ranges.append(rounded.ranges)
         mx.async_eval(rounded.codes, rounded.ranges)  # or every step's candidates would be held
+        mx.eval(codes[-3:-2])  # a GPU keeps the arrays of all the steps that it has yet to run
         columns.note(rounded.errors.reshape(taken.shape), index)
         if rows:
             rows.hand_on(rounded.errors.reshape(aims.shape) - shifts, *diagonal)

@@ -109,6 +109,7 @@ class Bindings:
         cache, per_row = call.cache, access.offset_per_row
         offset = copy.copy(cache.offset) if per_row else cache.offset  # `+=` may change the array
         written, length = dense.reserve(cache, access.renewed, self._count)
+        last = written + self._count - 1  # an ending that held `self` would be a cycle
         buffers, shape = (cache.keys, cache.values), cache.keys.shape
         self.given += buffers
         if access.renewed:
@@ -121,7 +122,7 @@ class Bindings:
 
         def end(made: Arrays, in_place: Arrays) -> None:
             source = made if access.renewed else in_place
-            dense.commit(cache, written + self._count - 1, next(source), next(source))
+            dense.commit(cache, last, next(source), next(source))
             if per_row:
                 cache.offset = next(made)
             if call.layer.shares_kv:

@@ -12,7 +12,9 @@ from ...errors import InputError
 from ...kernels import free_memory
 from ...kernels.gpu.product import MOST_TOKENS
 from ...models.acceleration import accelerate
+from ...models.compiling import program_of
 from ...models.layers import EXPERTS
+from ...models.rebinding import attend_on_kernels
 from ...progress import Progress
 from ...quant.codecs.registry import scheme_of
 from ...ranks import Ranks
@@ -66,7 +68,9 @@ def sampler(source: Source) -> nn.Module:
             layer.weight = mx.contiguous(layer.weight)
             mx.eval(layer.weight)
     read_weights_of(model)
-    return accelerate(model, source.checkpoint.config)
+    if program_of(accelerate(model, source.checkpoint.config)) is None and kernels.on_cpu():
+        attend_on_kernels(model)
+    return model
 
 
 def _fresh_cache(model: nn.Module, length: int) -> list[object]:
@@ -94,7 +98,8 @@ def rows_at_once(source: Source, per_row: int) -> int:
     elif held_whole(source):
         room = 2 << 30
     else:  # each step reads all the weights, however few rows there are
-        room = max(size // 20, min(_FEWEST_ROWS * per_row, 1 << 30))
+        fewest = _FEWEST_ROWS * (4 if source.layout.experts_per_token else 1)
+        room = max(size // 20, min(fewest * per_row, 1 << 30))
     room = min(room, (kernels.memory_limit() - sampler_bytes(source)) // 3)
     rows = int(np.clip(room // max(per_row, 1), 1, _MOST_ROWS))
     if kernels.on_cuda() and not held_whole(source) and rows < 5 * MOST_TOKENS:

@@ -84,6 +84,7 @@ def sampled_batches(sizes: Sizes) -> tuple[int, int, int]:
 
 def _sampling(sizes: Sizes) -> float:
     source, (_, rows, per_row) = sizes.job.original, sampled_batches(sizes)
+    per_row *= 2 if sizes.recurrent else 1  # a step makes new states
     running: float = sampling.sampler_bytes(source) + rows * (per_row + 2 * sizes.logits)
     if kernels.on_cuda() and not sampling.held_whole(source) and rows > MOST_TOKENS:
         # It unpacks what it multiplies, and runs ahead until half of the memory is in use.
@@ -110,8 +111,8 @@ def _solving(sizes: Sizes, stage: str, tokens: int) -> float:
     rows = 4 * min(feedback.rows_at_once(widest) * widest, sizes.largest(paths))
     results = sizes.packed * sizes.weights(paths)
     joining = sizes.packed * sizes.largest(paths)  # a matrix's slices are joined by a copy
-    factoring = _copies(6 if sizes.job.target.bpw else 4, 6) * hessian  # trials keep two more
-    solving = max(factoring, gathering, hessian + results + max(_copies(6, 12) * rows, joining))
+    factoring = _copies(6 if sizes.job.target.bpw else 4, 5) * hessian  # trials keep two more
+    solving = max(factoring, gathering, hessian + results + max(6 * rows, joining))
     weights = (4 if sizes.job.target.plan.in_weights else sizes.stored) * sizes.weights(paths)
     if not stage:
         return max(_held(sizes, paths), weights + statistics + solving)

@@ -9,7 +9,10 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
+from ... import kernels
 from ...kernels import Scheme
+from ...kernels.gpu.product import MOST_TOKENS
+from ...models.families import family_of
 from ...progress import Expected
 from ...quant import feedback
 from ..calibrate.backward import windows_differentiated_at_once
@@ -148,7 +151,9 @@ class _Clock:
         source, (batches, rows, cache) = self._job.original, sampled_batches(self.sizes)
         rate, steps = rates.streaming(source.dtype), self.sizes.window
         each_byte = rate.each_value / self.sizes.stored
-        calls = _CALLS_PER_MATRIX * len(source.layout.shapes) * rate.each_call
+        joined = kernels.on_cuda() and rows <= MOST_TOKENS and family_of(source.checkpoint.config)
+        called = source.layout.decoder_layers if joined else source.layout.shapes
+        calls = _CALLS_PER_MATRIX * len(called) * rate.each_call
         step = calls + sampler_bytes(source) * each_byte + self.predicting(rows)
         halves = (step + 2 * rows * cache * filled * each_byte for filled in (0.25, 0.75))
         return [steps / 2 * seconds for seconds in halves] * batches
