@@ -5,13 +5,14 @@ import os
 import socket
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
 
 import mlx_hadamard
 from mlx_hadamard import load, perplexity
-from support.models import config_of, mean_kl
+from support.models import config_of, mean_kl, weights_of
 
 ROOT = Path(mlx_hadamard.__file__).parents[1]
 DYING = """
@@ -82,6 +83,20 @@ def test_a_dead_rank_ends_the_job_and_it_resumes_to_one_ranks_quality(
     assert mean_kl(exact, load(tmp_path / "out")[0]) == pytest.approx(
         mean_kl(exact, load(alone)[0]), rel=0.25
     )
+
+
+def test_every_rank_is_guided_by_the_gradients_that_the_first_took(
+    source, converted, text, tmp_path
+):
+    flags = "--calibration", text, "--calibration-tokens", 4096, "--rotation", "none"
+    first, second = two_ranks(tmp_path, "convert", source(), "-o", tmp_path / "out", *flags)
+    assert first[0] == second[0] == 0
+    with warnings.catch_warnings(action="ignore"):  # the text is shorter than that
+        alone = converted(source(), effort="default", calibration_tokens=4096, rotation="none")
+    ours, theirs = (
+        weights_of(x)["model.layers.1.mlp.up_proj.weight"] for x in (tmp_path / "out", alone)
+    )
+    assert (ours == theirs).mean() > 0.5
 
 
 def test_ranks_share_the_windows_of_a_score(source, converted, text, tmp_path):

@@ -95,14 +95,17 @@ def trusted(name: str, variant: Hashable, trial: Callable[[], tuple[Results, Res
 
 
 def noisy_trellis(like: Matrix, experts: tuple[int, ...] = ()) -> Matrix:
-    """A matrix of two bands, with the width, the dtypes and the extreme rates of `like`."""
+    """A matrix with the width, the dtypes and the rates of `like`, in few bands.
+
+    They are at least three, since Metal compiles another kernel for a table of under 8 numbers.
+    """
     assert like.trellis is not None
-    rates = sorted(like.trellis.runs, key=lambda run: 3 * run.words // 2 + run.window)
-    runs = tuple(run._replace(bands=1) for run in (rates[0], rates[-1]))
-    layout, width = like.trellis._replace(rows=100, runs=runs), like.shape[1]
+    rates = sorted({run._replace(bands=1) for run in like.trellis.runs})
+    runs, width = (*rates, *rates[:1] * (3 - len(rates))), like.shape[1]
+    layout = like.trellis._replace(rows=BAND * len(runs) - 28, runs=runs)
     rng, words = np.random.default_rng(0), sum(run.words for run in runs)
     parts = {
-        "cell_scales": noise((*experts, 2, width // layout.group_size), seed=1),
+        "cell_scales": noise((*experts, len(runs), width // layout.group_size), seed=1),
         "output_scales": noise((*experts, layout.rows), seed=2),
         "positions": mx.array(rng.permutation(layout.rows)),
     }

@@ -13,6 +13,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
 import mlx.core as mx
 import mlx_lm.models
@@ -22,6 +23,7 @@ import transformers
 
 from mlx_hadamard import convert, load
 from mlx_hadamard.checkpoint.loading import Checkpoint
+from mlx_hadamard.conversion import job
 from mlx_hadamard.errors import first_line
 from scripts.measuring import Row, report
 from tests.support import seeded, ways
@@ -56,10 +58,16 @@ def check(kind: str, scratch: Path) -> Row:
         )
         worst = np.max([list(ways.errors(model, TOKENS, wanted).values()) for model in models])
         in_mlx_vlm = _in_mlx_vlm(scratch / "rotated", wanted)
-        kl = convert(source, scratch / "packed", effort="fast", calibration_tokens=48).kl
+        with mock.patch.object(job, "_LEAST_GUIDING_TOKENS", 0):  # as if the text were long
+            packed = convert(source, scratch / "packed", calibration_tokens=48)
     except Exception as error:
         return {"result": "FAILED", "why": f"{type(error).__name__}: {first_line(error)[:200]}"}
-    found = {"rotation_error": float(worst), "batches": ways.can_batch(models[0]), "kl_4_bits": kl}
+    found = {
+        "rotation_error": float(worst),
+        "batches": ways.can_batch(models[0]),
+        "kl_4_bits": packed.kl,
+    }
+    found["gradients"] = not any("no gradient" in note for note in packed.notes)
     right = worst < 1e-3 and (isinstance(in_mlx_vlm, str) or in_mlx_vlm < 1e-3)
     return {"result": "ok" if right else "FAILED", "in_mlx_vlm": in_mlx_vlm} | found
 

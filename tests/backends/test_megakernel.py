@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import gc
 import re
 
 import mlx.core as mx
@@ -11,6 +12,7 @@ from mlx_lm.models.cache import BatchKVCache, make_prompt_cache, trim_prompt_cac
 
 from mlx_hadamard import kernels, load
 from mlx_hadamard.backends.cuda import step
+from mlx_hadamard.backends.cuda.bindings import Bindings
 from mlx_hadamard.cache.packed import RotatedKVCache
 from mlx_hadamard.cache.rewinding import Snapshot
 from mlx_hadamard.kernels.gpu import cuda
@@ -127,6 +129,18 @@ def test_a_long_context_in_parts_and_past_a_growth_of_the_cache(pair, launches, 
     found = stepped(model, tokens[:, 254:], prompted(model, tokens[:, :254]))
     assert close(found, exact(tokens)[:, 254:])
     assert launches == [2] * 4
+
+
+def test_a_step_leaves_no_cycle_that_would_hold_its_arrays(pair):
+    model, _ = pair("qwen3")
+    stepped(model, TOKENS[:1, 7:8], cache := prompted(model, TOKENS[:1, :7]))
+    gc.collect()
+    gc.disable()
+    try:
+        stepped(model, TOKENS[:1, 8:9], cache)
+        assert not any(isinstance(x, Bindings) for x in gc.get_objects())
+    finally:
+        gc.enable()
 
 
 def test_a_batch_of_unequal_lengths(pair, launches):

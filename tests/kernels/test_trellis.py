@@ -14,6 +14,7 @@ from mlx_hadamard.kernels import (
     viterbi,
 )
 from mlx_hadamard.kernels.gpu import backend as gpu
+from mlx_hadamard.model_file.trellis import Run
 from support import oracle
 from support.matrices import HIGH, LOW, coded
 from support.oracle import assert_close, normal, wide
@@ -23,8 +24,12 @@ from support.oracle import assert_close, normal, wide
 def test_products_equal_those_of_the_codes_read_bit_by_bit(backend, runs, mixed):
     matrix = replace(coded(runs, 320, mixed=mixed), bias=normal(170))
     norm, rotation = Norm(normal(320), 1e-5), Rotation(mx.sign(normal(320)), 64)
-    for rows in 1, 2, 3, 37, 170 if backend is not kernels.reference else 5:
-        if getattr(backend, "module", None) is gpu and kernels.on_cpu() and rows not in (1, 37):
+    for rows in 1, 2, 3, 4, 7, 16, 37, 170 if backend is not kernels.reference else 5:
+        if (
+            getattr(backend, "module", None) is gpu
+            and kernels.on_cpu()
+            and rows not in (1, 3, 7, 37)
+        ):
             continue  # the shim is slow
         x, residual = normal(rows, 320), normal(rows, 170)
         wanted = oracle.transform(x, norm, rotation) @ oracle.unpack_trellis(matrix).T
@@ -36,6 +41,13 @@ def test_a_wide_layer_in_half_precision(backend):
     matrix, x = coded(LOW, 4288, dtype=mx.bfloat16), normal(1, 2 * 4288, dtype=mx.bfloat16)
     wanted = oracle.transform(x, Activation("silu", True)) @ oracle.unpack_trellis(matrix).T
     assert_close(backend.linear(x, matrix, Activation("silu", True)), wanted)
+
+
+@pytest.mark.parametrize("first", [2, 5, 8, 11, 14])
+def test_every_rate_with_several_tokens_and_tiles_of_columns(backend, first):
+    runs = tuple(Run(1, words, min(words // 2 + 10, 16)) for words in range(first, first + 3))
+    matrix, x = coded(runs, 544), normal(2, 544)
+    assert_close(backend.linear(x, matrix), wide(x) @ oracle.unpack_trellis(matrix).T)
 
 
 def test_looking_rows_up(backend):

@@ -11,6 +11,8 @@ from mlx_lm.models.cache import KVCache, make_prompt_cache
 from mlx_hadamard import backends, kernels, load
 from mlx_hadamard.backends import graphs
 from mlx_hadamard.cache.packed import RotatedKVCache
+from mlx_hadamard.checkpoint.loading import Checkpoint
+from mlx_hadamard.models.acceleration import accelerate
 from mlx_hadamard.models.compiling import program_of
 from mlx_hadamard.program import interpreter
 from support import seeded
@@ -103,3 +105,13 @@ def test_a_gradient_passes_through_a_program(model_of):
     ours = mx.grad(lambda x: model(TOKENS[:1, :40], input_embeddings=x)[..., 7].sum())(x)
     theirs = mx.grad(lambda x: text.lm_head(text.model.train()(None, None, x))[..., 7].sum())(x)
     assert_close(ours, theirs, 1e-3)
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v3", "gemma4_text", "gpt_oss", "qwen3_moe"])
+def test_a_model_that_is_converted_computes_as_stock_and_leaves_stock_alone(source, kind):
+    checkpoint = Checkpoint.open(source(kind))
+    plain = checkpoint.plain_model()
+    kinds = [type(x) for x in plain.modules()]
+    lazy = accelerate(checkpoint.plain_model(), checkpoint.config, lazy=True)
+    assert_close(lazy(TOKENS), plain(TOKENS), 1e-4)
+    assert kinds == [type(x) for x in plain.modules()]

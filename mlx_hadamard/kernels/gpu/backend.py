@@ -153,7 +153,8 @@ def trellis_sweep(*arguments: Any) -> Results | None:
     *arrays, words, window = arguments
 
     def trial() -> tuple[Any, Results]:
-        small = exact_trellis_sweep(2, 2, 2)
+        # Metal compiles another kernel for an array of under 8 numbers.
+        small = exact_trellis_sweep(2 if len(arrays[3]) < 8 else 8, 2, 2)
         return trellis.sweep(small, words, window), reference.trellis_sweep(*small, words, window)
 
     result = run(trellis.sweep(tuple(arrays), words, window), trial)

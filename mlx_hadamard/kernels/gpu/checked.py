@@ -61,10 +61,10 @@ def _few_rows(
 ) -> Launches:
     if is_cuda() and (found := product(x, matrix, before, rotation, residual)):
         return found
-    if x.size > _ONE_AT_A_TIME * x.shape[-1] or not (matrix.trellis or is_cuda()):
-        return []
-    matvec = trellis.matvec if matrix.trellis else launches.matvec
-    return _listed(matvec(x, matrix, before, rotation, residual))
+    if matrix.trellis:
+        return trellis.matvec(x, matrix, before, rotation, residual)
+    few = is_cuda() and x.size <= _ONE_AT_A_TIME * x.shape[-1]
+    return _listed(launches.matvec(x, matrix, before, rotation, residual) if few else None)
 
 
 def linear(
@@ -131,7 +131,7 @@ def _few_experts(
     if is_cuda() and (found := product(x, stack, None, rotation, None, experts)):
         return found
     rows = mx.broadcast_to(x, (*shape, *x.shape[-2:]))
-    return _listed(trellis.matvec(rows, stack, None, rotation, None, experts.reshape(-1)))
+    return trellis.matvec(rows, stack, None, rotation, None, experts.reshape(-1))
 
 
 def expert_linear(

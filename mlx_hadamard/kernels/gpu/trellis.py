@@ -5,12 +5,12 @@ import math
 import mlx.core as mx
 
 from ...model_file.trellis import BAND, band_table
-from ..operands import Matrix, Prologue, Rotation, output_width, stored_order
+from ..operands import MOST_STEP_TOKENS, Matrix, Prologue, Rotation, output_width, stored_order
 from .jit import Launch, is_cuda
-from .launches import ceil_div, prepare
+from .launches import ceil_div, transform
 
-_MOST_THREADS, _MOST_ITEMS = 512, 8
-_MATVEC_GROUPS = 256  # for one row of x
+_MOST_THREADS = 512
+_MATVEC_THREADS = 128  # an M1 allows fewer threads to a kernel the more registers it has
 _SEARCH_GROUPS, _MOST_STATES = 512, 2048  # two steps' costs take half of a Metal group's memory
 _MOST_KEPT = 64  # values of windows in a thread's registers
 
@@ -46,41 +46,34 @@ def matvec(
     rotation: Rotation | None,
     residual: mx.array | None,
     experts: mx.array | None = None,
-) -> Launch | None:
+) -> list[Launch]:
     """`experts` names one for each row of `x`."""
     layout, (outputs, width) = matrix.trellis, matrix.shape
-    shape, prepared = (
-        (*x.shape[:-1], outputs),
-        prepare(x, before, rotation, False, matrix.input_scheme),
-    )
-    if layout is None or prepared is None or output_width(x, before) != width:
-        return None
-    items, unit = (
-        ceil_div(width // 8, _MOST_THREADS),
-        max(32, rotation.block // 8 if rotation else 0),
-    )
-    if items > _MOST_ITEMS or (residual is not None and residual.shape != shape):
-        return None
-    shared_constants, shared_inputs = codes(matrix)
-    constants = (
-        prepared[0]
-        | shared_constants
-        | {
-            "THREADS": ceil_div(width // 8, items * unit) * unit,
-            "ITEMS": items,
-            "MOST_GROUPS": _MATVEC_GROUPS,
-            "EXPERTS": experts is not None,
-            "BIASED": matrix.bias is not None,
-            "RESIDUAL": residual is not None,
-        }
-    )
+    shape, rows = (*x.shape[:-1], outputs), math.prod(x.shape[:-1])
+    if layout is None or output_width(x, before) != width or not rows:
+        return []
+    if residual is not None and residual.shape != shape:
+        return []
+    x, launches = x.reshape(rows, -1), []
+    if before or rotation or matrix.input_scheme:
+        if not (prepared := transform(x, before, rotation, False, matrix.input_scheme)):
+            return []
+        launches, x = [prepared], prepared.promised[0]
+    together = 1 if experts is not None else min(1 << (rows - 1).bit_length(), MOST_STEP_TOKENS)
+    constants, inputs = codes(matrix)
+    constants = constants | {
+        "THREADS": _MATVEC_THREADS,
+        "WIDTH": width,
+        "TOKENS": together,
+        "RATES": sum({1 << run.words for run in layout.runs}),
+        "EXPERTS": experts is not None,
+        "BIASED": matrix.bias is not None,
+        "RESIDUAL": residual is not None,
+    }
     optional = {"bias": matrix.bias, "residual": residual, "experts": experts}
-    inputs = (
-        prepared[1] | shared_inputs | {name: x for name, x in optional.items() if x is not None}
-    )
-    tiles = 2 * ceil_div(outputs, BAND)
-    groups = ceil_div(tiles, ceil_div(tiles, _MATVEC_GROUPS)) * (x.size // x.shape[-1])
-    return Launch("trellis_matvec.h", constants, inputs, {"y": shape}, x.dtype, groups)
+    inputs = {"x": x} | inputs | {name: y for name, y in optional.items() if y is not None}
+    groups = 2 * ceil_div(outputs, BAND) * ceil_div(rows, together)
+    return [*launches, Launch("trellis_matvec.h", constants, inputs, {"y": shape}, x.dtype, groups)]
 
 
 def unpack(matrix: Matrix, dtype: mx.Dtype) -> Launch:

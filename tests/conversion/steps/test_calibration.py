@@ -1,4 +1,9 @@
+import copy
+import itertools
 import json
+import re
+import shutil
+from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
@@ -6,9 +11,14 @@ import pytest
 from mlx_lm.models import dbrx
 from mlx_lm.utils import save_model
 
-from mlx_hadamard import convert, load
+from mlx_hadamard import convert, kernels, load
 from mlx_hadamard.conversion.arguments import fitted
-from mlx_hadamard.conversion.calibrate.corpus import Corpus, load_or_compute_corpus
+from mlx_hadamard.conversion.calibrate import openings, steering, topics
+from mlx_hadamard.conversion.calibrate.corpus import (
+    Corpus,
+    load_or_compute_corpus,
+    with_enough_text,
+)
 from mlx_hadamard.conversion.calibrate.layerwise import visit_stages
 from mlx_hadamard.conversion.calibrate.statistics import Moments, RoutedInputs
 from mlx_hadamard.conversion.job import Job
@@ -19,13 +29,14 @@ from mlx_hadamard.conversion.rotation.groups import Group
 from mlx_hadamard.conversion.rotation.stage import rotate_stage
 from mlx_hadamard.conversion.solve.plan import matrices
 from mlx_hadamard.conversion.source.opening import open_source
+from mlx_hadamard.models.hooks import hooked
 from mlx_hadamard.progress import silent
 from mlx_hadamard.ranks import ONE_RANK
 from mlx_hadamard.rotate.rows import as_array
 from support import oracle
-from support.models import mean_kl
+from support.models import mean_kl, stock
 from support.oracle import assert_close, normal, wide
-from support.seeded import write_tokenizer
+from support.seeded import CHAT_TEMPLATE, write_tokenizer
 
 
 def job_for(folder, text=None, tokens=1024, effort="fast", rotation="online"):
@@ -52,16 +63,108 @@ def calibrated(folder, text, tokens, effort="fast"):
 
 
 def test_sampled_text_follows_the_model_and_half_of_it_opens_a_chat(source):
-    windows = calibrated(source(), None, 2048).calibration
-    assert windows.shape == (16, 128) and (windows[:, 0] == 2).tolist() == [False, True] * 8
+    windows = calibrated(source(), None, 4096).calibration
+    assert windows.shape == (32, 128) and (windows[:, 0] == 2).sum() in (16, 17, 15)
+    windows = windows.reshape(8, 4, 128)[:, :2].reshape(16, 128)  # those without a topic
+    assert (windows[:, 0] == 2).tolist() == [False, True] * 8
     log_p = oracle.log_softmax(load(source())[0](mx.array(windows[:, :-1])))
     loss, entropy = (
         -np.take_along_axis(log_p, windows[:, 1:, None], -1),
         -(np.exp(log_p) * log_p).sum(-1),
     )
-    assert loss.mean() == pytest.approx(
-        entropy.mean(), rel=0.03
-    ) and entropy.mean() < 0.95 * np.log(260)
+    assert loss.mean() == pytest.approx(entropy.mean(), rel=0.03)
+    assert entropy.mean() < 0.95 * np.log(260)
+
+
+def test_every_topic_opens_a_window_and_errands_come_with_their_tools(source, tmp_path):
+    folder = shutil.copytree(source(), tmp_path / "in")
+    template = "{% for x in tools or [] %}[{{ x.function.name }}]{% endfor %}" + CHAT_TEMPLATE
+    (folder / "chat_template.jinja").write_text(template)
+    opened = open_source(folder, Notes())
+    windows = openings.open_windows(opened, (260, 512), np.random.default_rng(0), False)
+    texts = {opened.tokenizer.decode(x[x != openings.FREE].tolist()) for x in windows}
+    tools = dict.fromkeys(topics.ERRANDS, "[get_weather][search][run_python]")
+    asked = {f"{tools.get(x, '')}<|user|>{x}</s><|assistant|>" for x in topics.QUESTIONS}
+    assert asked <= texts and all(any(x.endswith(y) for x in texts) for y in topics.DOCUMENTS)
+
+
+def test_an_openings_experts_are_those_that_its_tokens_pick(source):
+    opened, texts = open_source(source("mixtral"), Notes()), [[9, 80, 33], list(range(40, 60))]
+    found, model = steering.routed_counts(opened, texts), opened.checkpoint.plain_model()
+    for text, counts in zip(texts, found, strict=True):
+        picks = []
+
+        def routed(call, x, picks=picks):
+            picks.append(np.argsort(-wide(logits := call(x))[0])[:, :2])
+            return logits
+
+        with hooked((layer.block_sparse_moe.gate, routed) for layer in model.layers):
+            model(mx.array([text]))
+        wanted = np.concatenate([np.bincount(x.ravel(), minlength=4) for x in picks])
+        np.testing.assert_allclose(counts * len(text), wanted)
+
+
+def test_steering_evens_out_the_experts_and_leaves_no_opening_out():
+    counts = np.array([[1.0, 1, 0]] * 9 + [[0, 1, 1]])
+    chosen = list(itertools.islice(steering.steered(counts), 20))
+    assert set(chosen) == set(range(10)) and counts[chosen].sum(axis=0).min() >= 9
+
+
+@pytest.mark.parametrize(
+    ("gpu", "experts", "limit", "tokens"),
+    [
+        (False, 4, None, 30720),
+        (False, 200, None, 61440),
+        (True, 4, None, 131072),
+        (True, 4, 10**9, 65536),
+        (True, 4, 10**6, 30720),
+    ],
+)
+def test_the_amount_of_text_follows_the_device_and_the_model(
+    source, monkeypatch, gpu, experts, limit, tokens
+):
+    job = job_for(source("mixtral"), tokens=None, effort="default")
+    layout = job.source.layout
+    shapes = {p: (experts, *x[1:]) if x[2:] else x for p, x in layout.shapes.items()}
+    opened = replace(job.source, layout=replace(layout, shapes=shapes))
+    monkeypatch.setattr(kernels, "on_cpu", lambda: not gpu)
+    monkeypatch.setattr(kernels, "usable_memory", lambda: limit or 10**12)
+    monkeypatch.setattr(kernels, "compute_dtype", lambda _: mx.bfloat16)
+    assert with_enough_text(job.calibration, opened).tokens == tokens
+    asked = job_for(source("mixtral"), tokens=30720, effort="default").calibration
+    assert with_enough_text(asked, opened).tokens == 30720
+
+
+def test_a_token_counts_as_often_as_its_weight_says():
+    x, weights = normal(3, 20, 16), np.random.default_rng(0).integers(1, 4, (3, 20))
+    moments = Moments()
+    moments.weights = weights.astype(np.float32)
+    for window in x:
+        moments.add(window)
+    repeated = wide(x).reshape(60, 16).repeat(weights.ravel(), axis=0)
+    off_diagonal = 1 - np.eye(16)
+    assert_close(
+        moments.hessian() * mx.array(off_diagonal), repeated.T @ repeated / 68 * off_diagonal
+    )
+
+
+@pytest.mark.parametrize("rotation", ["none", "online"])
+@pytest.mark.filterwarnings("ignore")
+def test_an_expert_without_text_is_no_worse_than_stock_rounding(source, tmp_path, rotation):
+    folder, settings = source("mixtral"), dict(rotation=rotation, effort="fast")
+    (text := tmp_path / "text.txt").write_text("a" * 64)
+    made = convert(folder, tmp_path / "out", calibration=text, **settings)
+    ours, exact = (x.layers[0].block_sparse_moe for x in (load(made.path)[0], stock(folder)))
+    unseen = set(map(int, re.findall(r"layers\.0\.\S* expert (\d)", " ".join(made.notes))))
+    assert unseen
+    for expert in unseen:
+        x, index = normal(200, 1, 128), mx.full((200, 1), expert)
+        rounded = copy.deepcopy(exact.switch_mlp)
+        for stack in rounded.gate_proj, rounded.up_proj, rounded.down_proj:
+            stack.weight = mx.dequantize(*mx.quantize(stack.weight))
+        wanted = exact.switch_mlp(x[:, 0], index)
+        errors = [oracle.distance(f(x[:, 0], index), wanted) for f in (ours.switch_mlp, rounded)]
+        assert errors[0] < errors[1]
 
 
 def test_a_short_file_is_reported_and_still_holds_text_back(source, text):

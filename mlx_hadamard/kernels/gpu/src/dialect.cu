@@ -9,7 +9,6 @@
 #define DEVICE_BARRIER() __syncthreads()
 #define FUNNEL(low, high, shift) __funnelshift_r(low, high, shift)
 #define HALF(bits) float16_t::from_bits(bits)
-#define PREFETCH(address) prefetch(address)
 #define SHUFFLE(value, lane) __shfl_sync(0xffffffffu, value, lane)
 #define SHUFFLE_XOR(value, mask) __shfl_xor_sync(0xffffffffu, value, mask)
 #define EXP(x) __expf(x)
@@ -82,12 +81,6 @@ FUNCTION void store8(T* target, const float* v) {
   Eight<T> e;
   UNROLL for (int i = 0; i < 8; i++) e.at[i] = (T)v[i];
   *(Eight<T>*)target = e;
-}
-
-FUNCTION void load_words(const unsigned* source, unsigned* words) {
-  const uint4 a = ((const uint4*)source)[0], b = ((const uint4*)source)[1];
-  words[0] = a.x, words[1] = a.y, words[2] = a.z, words[3] = a.w;
-  words[4] = b.x, words[5] = b.y, words[6] = b.z, words[7] = b.w;
 }
 
 // A thread group starts `count` values on their way from memory.

@@ -8,7 +8,6 @@
 #define DEVICE_BARRIER() threadgroup_barrier(mem_flags::mem_device)
 #define FUNNEL(low, high, shift) ((low) >> (shift) | (high) << 1 << (31 - (shift)))
 #define HALF(bits) as_type<float16_t>((ushort)(bits))
-#define PREFETCH(address)
 #define SHUFFLE_XOR(value, mask) simd_shuffle_xor(value, (ushort)(mask))
 #define EXP(x) metal::precise::exp(x)
 #define DIVIDE(a, b) ((a) / (b))
@@ -30,8 +29,4 @@ FUNCTION void load8(const device T* source, const thread unsigned* at, thread fl
 template <typename T>
 FUNCTION void store8(device T* target, const thread float* v) {
   UNROLL for (int i = 0; i < 8; i++) target[i] = static_cast<T>(v[i]);
-}
-
-FUNCTION void load_words(const device unsigned* source, thread unsigned* words) {
-  UNROLL for (int i = 0; i < 8; i++) words[i] = source[i];
 }
