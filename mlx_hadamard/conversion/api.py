@@ -124,7 +124,7 @@ def convert(
         effort: "fast", "default", or "best", which also refits and distils the result.
         calibration: A text file, a data set's name, or a list of strings. By default the model
             samples its own text.
-        calibration_tokens: How many tokens to calibrate on. By default the effort decides.
+        calibration_tokens: How many tokens to calibrate on. By default it follows the device.
         calibration_images: A folder of images to calibrate on as well. This needs mlx-vlm.
         save_calibration: A file for the calibration text. As `calibration`, it gives the same
             tokens again.

@@ -1,5 +1,7 @@
 """Text that the model writes itself, as in "LLM-QAT" (Liu et al., 2023)."""
 
+from typing import Any
+
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
@@ -7,6 +9,7 @@ from mlx.utils import tree_unflatten
 from mlx_lm.models.cache import make_prompt_cache
 
 from ... import kernels
+from ...cache.rewinding import leaves
 from ...checkpoint.streaming import read_weights_of
 from ...errors import InputError
 from ...kernels import free_memory
@@ -75,19 +78,22 @@ def sampler(source: Source) -> nn.Module:
 
 def _fresh_cache(model: nn.Module, length: int) -> list[object]:
     cache = make_prompt_cache(model)
-    for layer in cache:
+    for layer in leaves(cache):
         if hasattr(layer, "step"):
             layer.step = length  # grow once, and no further than is needed
     return cache
 
 
-def cache_bytes(source: Source, length: int) -> int:
-    """Of the cache of one window. This is lazy, and reads no weights."""
+def caches_of(source: Source, length: int) -> list[Any]:
+    """Each layer's, with room for one sequence. This is lazy, and reads no weights."""
     model = accelerate(source.checkpoint.plain_model(), source.checkpoint.config, lazy=True)
-    cache = _fresh_cache(model, length)
     with kernels.reference_only():
-        model(mx.zeros((1, 1), mx.int32), cache=cache)
-    return sum(layer.nbytes for layer in cache)  # type: ignore[attr-defined]
+        model(mx.zeros((1, 1), mx.int32), cache=(cache := _fresh_cache(model, length)))
+    return list(leaves(cache))
+
+
+def cache_bytes(source: Source, length: int) -> int:
+    return sum(layer.nbytes for layer in caches_of(source, length))
 
 
 def rows_at_once(source: Source, per_row: int) -> int:

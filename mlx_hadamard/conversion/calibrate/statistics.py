@@ -14,6 +14,7 @@ from ...ranks import Ranks
 
 # The covariances shrink toward zero as if this many tokens for each column had shown none.
 _PRIOR_TOKENS_PER_COLUMN = 0.5
+_UNSEEN_MEDIANS = 4
 _HALF_MAX = 65504.0
 SAMPLE_TOKENS = 4096
 
@@ -199,7 +200,10 @@ class RoutedInputs:
         return np.bincount(np.concatenate(self._experts), minlength=experts.stop)[experts]
 
     def hessians(self, experts: range) -> mx.array:
-        """A stack. One that the router never picked gets the diagonal of all experts' tokens."""
+        """A stack. One that the router never picked gets the diagonal of all experts' tokens.
+
+        Its own tokens differ from those, so there only a channel far above the median stands out.
+        """
         picks = [(x >= experts.start) & (x < experts.stop) for x in self._experts]
         owners = np.concatenate([x[at] for x, at in zip(self._experts, picks, strict=True)])
         parts = (x[mx.array(np.flatnonzero(at))] for x, at in zip(self._rows, picks, strict=True))
@@ -207,7 +211,11 @@ class RoutedInputs:
         counts, zero = self.counts(experts), mx.zeros(2 * rows.shape[1:])
         spans = itertools.pairwise([0, *np.cumsum(counts).tolist()])
         totals = [_plus_gram(zero, rows[start:stop]) for start, stop in spans]
-        return self.channels().shrunk(mx.stack(totals), counts[:, None])
+        found = (channels := self.channels()).shrunk(mx.stack(totals), counts[:, None])
+        if counts.all():
+            return found
+        evenly = _UNSEEN_MEDIANS * mx.median(channels.energy) * mx.array(counts == 0)
+        return plus_diagonal(found, evenly[:, None])
 
 
 Statistics = Moments | RoutedInputs

@@ -3,15 +3,12 @@
 import importlib.util
 import math
 
-import mlx.core as mx
-from mlx_lm.models.cache import KVCache, make_prompt_cache
+from mlx_lm.models.cache import KVCache
 
-from ... import kernels
-from ...cache.rewinding import leaves
 from ...engine.runner import chunk_size
 from ...errors import InputError
-from ...models.acceleration import accelerate
 from ...models.settings import context_limit
+from ..calibrate.sampling import caches_of
 from ..components.finding import stored_extras
 from ..job import Job
 from .sizes import sizes_of
@@ -41,15 +38,8 @@ def context_of(job: Job) -> int:
 
 
 def _caches(job: Job, context: int) -> list[float]:
-    """The bytes of each layer's. This is lazy, and reads no weights."""
-    checkpoint, bits = job.original.checkpoint, job.target.use.kv_bits
-    model = accelerate(checkpoint.plain_model(), checkpoint.config, lazy=True)
-    layers = list(leaves(cache := make_prompt_cache(model)))
-    for layer in layers:
-        if hasattr(layer, "step"):
-            layer.step = context
-    with kernels.reference_only():
-        model(mx.zeros((1, 1), mx.int32), cache=cache)
+    """The bytes of each layer's."""
+    layers, bits = caches_of(job.original, context), job.target.use.kv_bits
     return [
         x.nbytes * (bits + 1) / (8 * x.keys.itemsize) if bits and type(x) is KVCache else x.nbytes
         for x in layers

@@ -196,7 +196,8 @@ def test_each_expert_gets_the_hessian_of_its_own_tokens():
     first, _, unseen = routed.hessians(range(1, 4))
     for hessian in first, alone.hessian():
         assert_close(hessian * mx.array(off_diagonal), wanted * off_diagonal)
-    assert_close(unseen, np.diag(np.square(wide(x)).reshape(60, 16).mean(axis=0)))
+    energy = np.square(wide(x)).reshape(60, 16).mean(axis=0)
+    assert_close(unseen, np.diag(energy + 4 * np.median(energy)))
 
 
 def test_an_expert_that_is_a_layer_of_its_own_may_never_be_called(tmp_path):
