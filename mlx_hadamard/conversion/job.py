@@ -15,7 +15,7 @@ from .source.opening import Source
 from .source.packed import kept_experts
 
 _LEAST_GUIDING_TOKENS = 4096  # the gradients of fewer are mostly noise
-# By default. A token takes three times as long there as in the solver's own pass.
+# Tokens, by default. Each takes several times as long as in the solver's own pass.
 _DIFFERENTIATED, _BRIEFLY_DIFFERENTIATED = 64 * 512, 16 * 512
 _WIDEST_REFITTED = 1280  # by default. Refitting holds the whole of the quantized model
 
@@ -85,15 +85,15 @@ class Job:
             brief = on_cpu() and self.target.plan.at_run_time  # a portable output gains far more
             tokens = min(tokens, _BRIEFLY_DIFFERENTIATED if brief else _DIFFERENTIATED)
         wanted = not fast if self.target.format.uses_gradients else self.target.bpw
-        return -(-tokens // self.window) if self.guides_solver or wanted else 0
+        possible = self.source.layout.decoder_layers  # some architectures only call their parts
+        return -(-tokens // self.window) if possible and (self.guides_solver or wanted) else 0
 
     @property
     def without_gradients(self) -> str:
         """The flags that avoid that."""
         flags = ["--effort fast"] * (self.calibration.effort != "fast")
         if self.target.bpw and not self.target.format.uses_gradients:
-            budget = (
-                "--fit" if self.target.use.memory else "--size" if self.target.size else "--bpw"
-            )
+            target = self.target
+            budget = "--fit" if target.use.memory else "--size" if target.size else "--bpw"
             flags.append(f"--bits instead of {budget}")
         return " and ".join(flags)

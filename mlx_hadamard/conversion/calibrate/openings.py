@@ -37,14 +37,10 @@ def _user_turn_opening(tokenizer: TokenizerWrapper) -> list[int]:
 
 def _asked(tokenizer: TokenizerWrapper, question: str) -> list[int]:
     """A reasoning model reasons if its template has it do so by default."""
-    messages, tools = (
-        [{"role": "user", "content": question}],
-        {"tools": TOOLS} if question in ERRANDS else {},
-    )
+    settings = {"add_generation_prompt": True} | ({"tools": TOOLS} if question in ERRANDS else {})
     with suppress(InputError):
-        return _tokens(
-            tokenizer, render(messages, tokenizer, add_generation_prompt=True, **tools).text
-        )
+        text = render([{"role": "user", "content": question}], tokenizer, **settings).text
+        return _tokens(tokenizer, text)
     return []
 
 
@@ -53,11 +49,10 @@ def _topics(source: Source, chats: bool, longest: int) -> dict[str, list[int]]:
     tokenizer, bos = source.tokenizer, bos_prefix(source.tokenizer)
     documents = [(text, bos + _tokens(tokenizer, text)) for text in DOCUMENTS]
     questions = [(text, _asked(tokenizer, text)) for text in QUESTIONS if chats]
+    in_turn = filter(None, itertools.chain(*itertools.zip_longest(documents, questions)))
     return {
         text: tokens
-        for text, tokens in filter(
-            None, itertools.chain(*itertools.zip_longest(documents, questions))
-        )
+        for text, tokens in in_turn
         if len(bos) < len(tokens) <= longest and max(tokens) < source.layout.vocabulary
     }
 
@@ -65,7 +60,7 @@ def _topics(source: Source, chats: bool, longest: int) -> dict[str, list[int]]:
 def _on_topics(source: Source, topics: dict[str, list[int]], steering: bool) -> Iterator[list[int]]:
     """Each in turn. With `steering`, every other one is for the experts that have seen least."""
     openings = list(topics.values())
-    if not steering:
+    if not (steering and topics and source.layout.experts_per_token):
         return itertools.cycle(openings)
     texts = list(map(functools.partial(_tokens, source.tokenizer), topics))
     return (openings[index] for index in steered(routed_counts(source, texts)))
@@ -83,9 +78,7 @@ def open_windows(
     if topics:  # each seed starts elsewhere
         listed, first = list(topics.items()), rng.integers(len(topics))
         topics = dict(listed[first:] + listed[:first])
-    on_topic = _on_topics(
-        source, topics, steering and bool(topics and source.layout.experts_per_token)
-    )
+    on_topic = _on_topics(source, topics, steering)
     windows = np.full(shape, FREE, np.int32)
     for index, window in enumerate(windows):
         opening = chat if chat and index % 2 else [*bos, rng.choice(ordinary)]

@@ -90,9 +90,8 @@ class Taps:
         factors = mx.array(np.sqrt(np.minimum(1, most / (prices + 1e-30))), mx.float32)[:, None]
         if passed.experts is not None:
             experts = mx.broadcast_to(passed.experts, passed.dy.shape[:-2]).flatten()
-            chosen = (mx.arange(self._layout.shapes[path][0])[:, None] == experts).astype(
-                mx.float32
-            )
+            every = mx.arange(self._layout.shapes[path][0])
+            chosen = (every[:, None] == experts).astype(mx.float32)
             self._add("picks", path, chosen.sum(axis=1))
         for at in _slices(dy):
             rows = dy[at] * factors[at]

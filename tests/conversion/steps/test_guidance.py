@@ -10,8 +10,10 @@ from mlx_hadamard.conversion.calibrate import backward, gradients, taps
 from mlx_hadamard.conversion.calibrate.sensitivity import Sensitivity
 from mlx_hadamard.conversion.solve import stages
 from mlx_hadamard.quant import covariance
+from support import seeded
 from support.models import mean_kl
 from support.oracle import assert_close, wide
+from support.small_configs import small_config
 
 RANDOM = mx.array(np.random.default_rng(0).integers(4, 260, (4, 250)))
 
@@ -98,6 +100,12 @@ def test_a_model_without_a_gradient_is_solved_without(source, short, tmp_path, m
     monkeypatch.setattr(gradients, "backward_pass", lacking)
     with pytest.warns(UserWarning, match="no gradient"):
         assert convert(source(), tmp_path / "out", **short).kl < 0.02
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_model_that_never_calls_its_decoder_layers_converts(short, tmp_path):
+    folder = seeded.write_model(tmp_path / "in", small_config("iquestloopcoder"))
+    assert convert(folder, tmp_path / "out", bpw=7, **short | {"calibration_tokens": 64}).kl < 0.02
 
 
 def test_tokens_are_weighed_by_their_prices_and_the_rest_alike():
