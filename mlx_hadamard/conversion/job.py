@@ -91,9 +91,9 @@ class Job:
     @property
     def without_gradients(self) -> str:
         """The flags that avoid that."""
-        flags = ["--effort fast"] * (self.calibration.effort != "fast")
-        if self.target.bpw and not self.target.format.uses_gradients:
-            target = self.target
-            budget = "--fit" if target.use.memory else "--size" if target.size else "--bpw"
-            flags.append(f"--bits instead of {budget}")
-        return " and ".join(flags)
+        target, by_effort = self.target, self.target.format.uses_gradients
+        budget = "--fit" if target.use.memory else "--size" if target.size else "--bpw"
+        flags = ["--effort fast"] if self.guides_solver or by_effort else []
+        return " and ".join(
+            flags + [f"--bits instead of {budget}"] * bool(target.bpw and not by_effort)
+        )

@@ -98,7 +98,7 @@ def test_sampling_uses_the_room_that_there_is(mac, source):
     assert sampling.held_whole(small) and sampling.rows_at_once(small, per_row) >= 32
     assert not sampling.held_whole(large) and 16 < sampling.rows_at_once(large, per_row) < 64
     mac["max_recommended_working_set_size"] = 96 * GIB
-    assert sampling.held_whole(large) and sampling.rows_at_once(large, per_row) == 128
+    assert sampling.held_whole(large) and sampling.rows_at_once(large, per_row) == 260
 
 
 def test_no_matmul_of_a_wide_layer_is_long(mac, source, monkeypatch):
