@@ -179,11 +179,20 @@ def measure_costs(job: Job, windows: np.ndarray, found: Callable[[str], Sensitiv
         units.extend(own)
         others.append(_other_bytes(stage, own, job))
 
+    def unguided(stage: str) -> Sensitivity:
+        """A solver that weighed these tokens would fit the few costliest, and hide their cost."""
+        return replace(found(stage), products={})
+
     def progress(_: str, done: int, total: int) -> None:
         job.progress("Measuring errors", done, total)
 
     visit_stages(
-        job.source, _short(windows), visit, progress=progress, with_samples=True, sensitivity=found
+        job.source,
+        _short(windows),
+        visit,
+        progress=progress,
+        with_samples=True,
+        sensitivity=unguided,
     )
     return Costs(units, sum(others))
 

@@ -6,6 +6,7 @@ import pytest
 
 from mlx_hadamard import convert, load
 from mlx_hadamard.conversion import job
+from mlx_hadamard.conversion.budget import costs
 from mlx_hadamard.conversion.calibrate import backward, gradients, taps
 from mlx_hadamard.conversion.calibrate.sensitivity import Sensitivity
 from mlx_hadamard.conversion.solve import stages
@@ -106,6 +107,19 @@ def test_a_model_without_a_gradient_is_solved_without(source, short, tmp_path, m
 def test_a_model_that_never_calls_its_decoder_layers_converts(short, tmp_path):
     folder = seeded.write_model(tmp_path / "in", small_config("iquestloopcoder"))
     assert convert(folder, tmp_path / "out", bpw=7, **short | {"calibration_tokens": 64}).kl < 0.02
+
+
+def test_a_budget_does_not_count_on_errors_that_were_fitted_to_its_own_tokens(
+    source, short, tmp_path, monkeypatch
+):
+    measured, measure = [], costs.measure_costs
+    monkeypatch.setattr(
+        costs, "measure_costs", lambda *a: measured.append(measure(*a)) or measured[-1]
+    )
+    convert(source(), tmp_path / "guided", bpw=5, **short)
+    monkeypatch.setattr(job, "_LEAST_GUIDING_TOKENS", 1 << 30)
+    convert(source(), tmp_path / "plain", bpw=5, **short)
+    assert measured[0] == measured[1]
 
 
 def test_tokens_are_weighed_by_their_prices_and_the_rest_alike():
