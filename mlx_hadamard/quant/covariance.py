@@ -6,6 +6,7 @@ and only what the rows of one slab share is kept. A head of attention lies withi
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import mlx.core as mx
 import numpy as np
@@ -56,9 +57,14 @@ class Covariance:
             slabs = mx.unflatten(change(slabs.flatten(0, 1)), 0, self.rows.shape).swapaxes(1, 2)
         return Covariance(slabs, self.rows)
 
-    def by_rising_cost(self, energies: np.ndarray | None) -> "Covariance":
+    @cached_property
+    def by_rising_gradient(self) -> "Covariance":
+        """For a stack of matrices, which must have one order."""
+        return self.by_rising_cost(np.ones(self.rows.size))
+
+    def by_rising_cost(self, energies: np.ndarray) -> "Covariance":
         """With each slab in that order. A row's error is as large as its entry of `energies`."""
-        costs = np.array(diagonal_of(self.slabs)) * (1 if energies is None else energies[self.rows])
+        costs = np.array(diagonal_of(self.slabs)) * energies[self.rows]
         order = np.argsort(costs, axis=1, kind="stable")
         slab, at = mx.arange(len(order))[:, None, None], mx.array(order)
         slabs = self.slabs[slab, at[..., None], at[:, None]]

@@ -7,7 +7,8 @@ import mlx.core as mx
 from .. import kernels
 
 DAMPING = 0.001  # of the mean diagonal. It only keeps H invertible.
-_CHANNEL_DAMPING = 0.05
+# An expert has few tokens, and those that other text routes to it are unlike them.
+_CHANNEL_DAMPING, _EXPERT_DAMPING = 0.05, 0.4
 _MOST_DAMPING = 1e3
 
 
@@ -25,13 +26,14 @@ class Factors(NamedTuple):
         return self.feedback.swapaxes(1, 2).flatten(2)
 
 
-def channel_damping(energy: mx.array) -> mx.array:
+def channel_damping(energy: mx.array, routed: bool = False) -> mx.array:
     """What to add to the diagonal of H before it is rotated, given that diagonal.
 
     It is a share of each channel's own energy and of the median channel's. The mean would be
     swamped by the few channels that hold an attention sink.
     """
-    return _CHANNEL_DAMPING * (energy + mx.median(energy, axis=-1, keepdims=True))
+    share = _EXPERT_DAMPING if routed else _CHANNEL_DAMPING
+    return share * (energy + mx.median(energy, axis=-1, keepdims=True))
 
 
 def diagonal_of(matrices: mx.array) -> mx.array:

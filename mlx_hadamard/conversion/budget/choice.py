@@ -1,6 +1,7 @@
 """Chooses each layer's scheme from the measured costs, within the target's size."""
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -22,16 +23,19 @@ _NOTHING_TO_CHOOSE = (
 )
 
 
-def _tempered(units: list[Unit]) -> list[list[tuple[int, float]]]:
+def _tempered(units: list[Unit], experts: Collection[str]) -> list[list[tuple[int, float]]]:
     """Each unit's bytes and costs, with its cost for each weight drawn toward the usual one.
 
     On other text a layer matters half as much again, or a third less, and a bit that is wrongly
-    taken quadruples its error. So only a clear difference should move bits.
+    taken quadruples its error. So only a clear difference should move bits. That between
+    experts and the layers that every token passes is clear, so each kind has its own usual cost.
     """
     options = [list(unit.options.values()) for unit in units]
     sizes, costs = np.array([item[0] for item in options], np.float64).T  # all on the same bits
     logs = np.log(costs / sizes + 1e-300)
-    factors = np.exp(-_DOUBT * np.tanh(logs - np.median(logs)))
+    routed = np.array([unit.paths[0] in experts for unit in units])
+    usual = [np.median(logs[routed == kind]) for kind in routed]
+    factors = np.exp(-_DOUBT * np.tanh(logs - usual))
     return [
         [(size, cost * f) for size, cost in item] for item, f in zip(options, factors, strict=True)
     ]
@@ -117,7 +121,7 @@ def choose_allocations(costs: Costs, job: Job) -> dict[str, Allocation]:
     costs = replace(costs, units=[_only_allowed(unit, job) for unit in costs.units])
     if job.target.layer_bits:
         costs = _without_pinned(costs, job)
-    tempered = _tempered(costs.units) if costs.units else []
+    tempered = _tempered(costs.units, job.source.layout.experts_per_token) if costs.units else []
     options = [
         [(_times_counted(job, unit.paths[0]) * size, cost) for size, cost in item]
         for unit, item in zip(costs.units, tempered, strict=True)

@@ -43,13 +43,13 @@ class _Channels(NamedTuple):
         counts = mx.array(np.atleast_1d(tokens + prior), mx.float32)
         return self._plus(total / counts[..., None], self.energy, prior / counts)
 
-    def damped(self, hessian: mx.array) -> mx.array:
+    def damped(self, hessian: mx.array, routed: bool = False) -> mx.array:
         own = diagonal_of(hessian)
         if self.rotation is None:
-            return plus_diagonal(hessian, channel_damping(own))
+            return plus_diagonal(hessian, channel_damping(own, routed))
         # Rotating back each expert's own would cost several times its factorization.
         share = own.sum(axis=-1, keepdims=True) / mx.maximum(self.energy.sum(), 1e-30)
-        return self._plus(hessian, channel_damping(self.energy), share)
+        return self._plus(hessian, channel_damping(self.energy, routed), share)
 
 
 def _plus_gram(total: mx.array, rows: mx.array) -> mx.array:

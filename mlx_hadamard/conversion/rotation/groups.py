@@ -36,7 +36,7 @@ class Group:
             seen = statistics.hessians(experts)
         else:
             seen = statistics.hessian()
-        seen = statistics.channels().damped(seen)
+        seen = statistics.channels().damped(seen, isinstance(statistics, RoutedInputs))
         return self.transform.of_hessian(seen) if self.transform else seen
 
     def sample(self) -> mx.array:

@@ -27,10 +27,11 @@ class Grouped:
 
         if info.covariance is None:
             return Arrangement([range(weight.shape[0])], 1, piece, lambda matrix: matrix)
-        # The costliest rows go first, so that cheaper ones take up their errors. A stack's
-        # matrices must have one order.
-        own = rows_of(weight)
-        found = info.covariance.by_rising_cost(None if info.shape[2:] else row_energies(own))
+        # The costliest rows go first, so that cheaper ones take up their errors.
+        own, found = rows_of(weight), info.covariance
+        found = (
+            found.by_rising_gradient if info.shape[2:] else found.by_rising_cost(row_energies(own))
+        )
         order = found.rows.ravel()
         return Arrangement(
             runs=[range(len(order))],
