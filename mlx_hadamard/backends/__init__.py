@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from .. import kernels
+from ..cache import recurrent
 from ..kernels.cpu import backend as cpu_kernels
 from ..kernels.gpu import backend as gpu_kernels
 from ..kernels.gpu import jit
@@ -31,8 +32,8 @@ def _lowers(call: LayerCall) -> bool:
     layer, cache = call.layer, (call.kv_source or call).cache
     if cache is None or not layer.traceable:
         return False
-    return isinstance(layer.mixer, ops.Attend) or (
-        call.mask is None and cache.lengths is None and not cache.empty()
+    return isinstance(layer.mixer, ops.Attend) or not (
+        recurrent.is_padded(cache, call.mask) or cache.empty()
     )
 
 

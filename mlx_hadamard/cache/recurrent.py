@@ -32,6 +32,10 @@ def lengths(cache: Any) -> mx.array | None:
     return None if cache is None else cache.lengths
 
 
+def is_padded(cache: Any, mask: object) -> bool:
+    return mask is not None or lengths(cache) is not None
+
+
 def states(cache: Any, rule: DeltaRule, x: mx.array) -> Sequence[mx.array]:
     if cache is not None and not cache.empty():
         return cache.cache

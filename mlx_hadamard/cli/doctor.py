@@ -12,17 +12,20 @@ from rich.table import Column, Table
 from ..doctor import installation
 from ..doctor.decoding import time_decoding
 from ..doctor.diagnosis import Check, check_kernels
+from ..kernels.selfcheck import Timing, timings
 from ..version import __version__
 from . import console
 
 
-def _print_checks(checks: list[Check]) -> None:
+def _print_times(titles: tuple[str, str], rows: list[tuple[Check | Timing, str]]) -> None:
+    if not rows:
+        return
     numbers = (Column(title, justify="right") for title in ("Time", "Reference", "Speed-up"))
-    table = Table("Kernel", "Check", *numbers, box=None, pad_edge=False)
-    for check in checks:
-        ours, plain = check.microseconds, check.reference_microseconds
+    table = Table(*titles, *numbers, box=None, pad_edge=False)
+    for timed, verdict in rows:
+        ours, plain = timed.microseconds, timed.reference_microseconds
         timing = (f"{ours:,.0f} µs", f"{plain:,.0f} µs", f"{plain / ours:.1f}×") if ours else ()
-        table.add_row(check.kernel, "FAILED" if check.problem else "ok", *timing)
+        table.add_row(timed.kernel, verdict, *timing)
     print()
     Console(highlight=False).print(table)
 
@@ -47,7 +50,9 @@ def doctor(args: Namespace) -> int:
     speed = time_decoding() if args.speed else None
     if args.json:
         found = {"kernels": list(map(asdict, checks)), "problems": problems}
-        console.print_json(metadata | found | ({"decoding": asdict(speed)} if speed else {}))
+        raced = [timing._asdict() | {"kept": timing.kept} for timing in timings]
+        speeds = {"decoding": asdict(speed), "step_kernels": raced} if speed else {}
+        console.print_json(metadata | found | speeds)
     else:
         if speed:
             metadata["decoding"] = (
@@ -55,7 +60,8 @@ def doctor(args: Namespace) -> int:
                 f"{speed.stock_tokens_per_second:,.1f} in stock mlx-lm, on {speed.model}"
             )
         console.print_rows(metadata)
-        if checks:
-            _print_checks(checks)
+        _print_times(("Kernel", "Check"), [(x, "FAILED" if x.problem else "ok") for x in checks])
+        if speed:
+            _print_times(("In a step", "Runs"), [(x, "yes" if x.kept else "no") for x in timings])
         print("", *problems or ["Nothing to mend."], sep="\n")
     return 1 if problems else 0

@@ -1,7 +1,9 @@
 """Compares a kernel with its reference on this machine, before it is first trusted."""
 
+import time
 import warnings
 from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -18,12 +20,30 @@ from .operands import (
 )
 
 Results = Sequence[mx.array]
+# The same work by a kernel, and by what would run in its place. Each call builds a new graph.
+Contest = Callable[[], tuple[Callable[[], object], Callable[[], object]]]
 
 # Relative error in the norm. A float32 reference may itself multiply in TF32.
 _TOLERANCE = {mx.float32: 2e-3, mx.float16: 4e-3, mx.bfloat16: 2e-2}
 
+# A kernel is dropped only if it is slower by so much, so that noise seldom changes what runs.
+_MARGIN = 1.25
+_ROUNDS, _CALLS = 4, 8  # a GPU takes longer to wake than to run one kernel
+
+
+class Timing(NamedTuple):
+    kernel: str
+    microseconds: float
+    reference_microseconds: float
+
+    @property
+    def kept(self) -> bool:
+        return self.microseconds <= _MARGIN * self.reference_microseconds
+
+
 _verdicts: dict[Hashable, bool] = {}
 failures: list[str] = []
+timings: list[Timing] = []
 
 
 def noise(
@@ -75,14 +95,37 @@ def mismatch(results: Results, expected: Results) -> str | None:
     return None
 
 
-def trusted(name: str, variant: Hashable, trial: Callable[[], tuple[Results, Results]]) -> bool:
-    """Whether a variant of a kernel works. `trial` gives its results and the reference's, once."""
-    if variant not in _verdicts:
+def _microseconds(work: Callable[[], object]) -> float:
+    """The device's alone: a compiled step does not pay for Python."""
+    graphs, began = [work() for _ in range(_CALLS)], time.perf_counter()
+    mx.eval(graphs)
+    return 1e6 * (time.perf_counter() - began) / _CALLS
+
+
+def wins(name: str, contest: Contest) -> bool:
+    """The two take turns, since a GPU's clock rises as it works. The first round compiles."""
+    both = contest()
+    rounds = [list(map(_microseconds, both)) for _ in range(_ROUNDS)]
+    timings.append(Timing(name, *np.min(rounds, axis=0).tolist()))
+    return timings[-1].kept
+
+
+def trusted(
+    name: str,
+    variant: Hashable,
+    trial: Callable[[], tuple[Results, Results]],
+    contest: Contest | None = None,
+) -> bool:
+    """Whether a variant of a kernel is right, and wins its `contest` if it has one.
+
+    `trial` gives its results and the reference's. Both run once.
+    """
+    if (key := (variant, contest is None)) not in _verdicts:
         try:
             problem = mismatch(*trial())
+            _verdicts[key] = problem is None and (contest is None or wins(name, contest))
         except Exception as error:  # a compiler's or a driver's, of any type
-            problem = (str(error).strip() or repr(error))[:300]
-        _verdicts[variant] = problem is None
+            problem, _verdicts[key] = (str(error).strip() or repr(error))[:300], False
         if problem is not None:
             failures.append(f"{name}: {problem}")
         if problem is not None and len(failures) == 1:
@@ -91,17 +134,18 @@ def trusted(name: str, variant: Hashable, trial: Callable[[], tuple[Results, Res
                 f"place. Run `mlx-hadamard doctor`. ({problem})",
                 stacklevel=1,
             )
-    return _verdicts[variant]
+    return _verdicts[key]
 
 
-def noisy_trellis(like: Matrix, experts: tuple[int, ...] = ()) -> Matrix:
-    """A matrix with the width, the dtypes and the rates of `like`, in few bands.
+def noisy_trellis(like: Matrix, experts: tuple[int, ...] = (), bands: int = 3) -> Matrix:
+    """A matrix with the width, the dtypes and the rates of `like`, in no more bands than it has.
 
-    They are at least three, since Metal compiles another kernel for a table of under 8 numbers.
+    Metal compiles another kernel for the table of fewer than three.
     """
     assert like.trellis is not None
     rates = sorted({run._replace(bands=1) for run in like.trellis.runs})
-    runs, width = (*rates, *rates[:1] * (3 - len(rates))), like.shape[1]
+    bands = min(bands, sum(run.bands for run in like.trellis.runs))
+    runs, width = (*rates, *rates[:1] * (bands - len(rates))), like.shape[1]
     layout = like.trellis._replace(rows=BAND * len(runs) - 28, runs=runs)
     rng, words = np.random.default_rng(0), sum(run.words for run in runs)
     parts = {

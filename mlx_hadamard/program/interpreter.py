@@ -138,11 +138,7 @@ def run_layer(call: LayerCall, x: mx.array) -> mx.array:
         mixed = attend(mixer.attention, call, *heads)
     else:
         states = recurrent.states(cache, mixer.rule, x)
-        if (
-            x.shape[1] <= kernels.MOST_STEP_TOKENS
-            and call.mask is None
-            and recurrent.lengths(cache) is None
-        ):
+        if x.shape[1] <= kernels.MOST_STEP_TOKENS and not recurrent.is_padded(cache, call.mask):
             mixed, *after = kernels.delta_rule(mixer.rule, *states, *given)
             recurrent.commit_step(cache, after, mixer.rule, given)
         else:

@@ -16,6 +16,7 @@ def shimmed_metal(monkeypatch):
     if sys.platform != "linux" or not kernels.on_cpu() or metal_shim.compiler() is None:
         pytest.skip("the shim needs Linux, a C++ compiler and no GPU")
     monkeypatch.setattr(mx.fast, "metal_kernel", metal_shim.metal_kernel)
+    monkeypatch.setattr(selfcheck, "wins", lambda *_: True)  # the shim is always the slower
     return gpu
 
 

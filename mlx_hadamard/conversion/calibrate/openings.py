@@ -17,7 +17,7 @@ from ...text.chat import render, template_problem
 from ...text.windows import bos_prefix
 from ..source.opening import Source
 from .steering import routed_counts, steered
-from .topics import DOCUMENTS, ERRANDS, QUESTIONS, TOOLS
+from .topics import DOCUMENTS, ERRANDS, QUESTIONS, TOOLS, in_turn
 
 FREE = -1  # a position that the model fills
 
@@ -47,13 +47,13 @@ def _asked(tokenizer: TokenizerWrapper, question: str) -> list[int]:
 def _topics(source: Source, chats: bool, longest: int) -> dict[str, list[int]]:
     """By its own text, each opening that the model can take. Documents and chats take turns."""
     tokenizer, bos = source.tokenizer, bos_prefix(source.tokenizer)
-    documents = [(text, bos + _tokens(tokenizer, text)) for text in DOCUMENTS]
-    questions = [(text, _asked(tokenizer, text)) for text in QUESTIONS if chats]
-    in_turn = filter(None, itertools.chain(*itertools.zip_longest(documents, questions)))
+    openings = {text: bos + _tokens(tokenizer, text) for text in DOCUMENTS}
+    openings |= {text: _asked(tokenizer, text) for text in QUESTIONS if chats}
     return {
         text: tokens
-        for text, tokens in in_turn
-        if len(bos) < len(tokens) <= longest and max(tokens) < source.layout.vocabulary
+        for text in in_turn(DOCUMENTS, QUESTIONS if chats else [])
+        if len(bos) < len(tokens := openings[text]) <= longest
+        and max(tokens) < source.layout.vocabulary
     }
 
 

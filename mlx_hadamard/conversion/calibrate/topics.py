@@ -3,7 +3,7 @@
 from itertools import chain, zip_longest
 
 
-def _in_turn(*kinds: list[str]) -> list[str]:
+def in_turn(*kinds: list[str]) -> list[str]:
     """So that a few already hold every kind."""
     return [text for text in chain(*zip_longest(*kinds)) if text]
 
@@ -62,7 +62,7 @@ _LANGUAGES = [
     "भारत के कई गाँवों में",
     "Pada tahun itu, pemerintah",
 ]
-DOCUMENTS = _in_turn(_PROSE[::2], _CODE, _PROSE[1::2], _LANGUAGES, _MATHEMATICS)
+DOCUMENTS = in_turn(_PROSE[::2], _CODE, _PROSE[1::2], _LANGUAGES, _MATHEMATICS)
 
 _CONVERSATION = [
     "Why do some bridges have gaps in the road? Explain it in detail.",
@@ -142,4 +142,4 @@ TOOLS = [
         ("run_python", "Runs a program", "code"),
     ]
 ]
-QUESTIONS = _in_turn(_CONVERSATION, _PROGRAMMING, _REASONING, _FOREIGN, ERRANDS)
+QUESTIONS = in_turn(_CONVERSATION, _PROGRAMMING, _REASONING, _FOREIGN, ERRANDS)

@@ -16,7 +16,7 @@ from ..operands import CachedTokens, Heads, Matrix, Prologue, Rotation, Scheme
 from ..selfcheck import Results, exact_sweep, exact_trellis_sweep, noise, noisy_tokens
 from . import checked, launches, token_ops, trellis
 from .checked import run, sample_of
-from .jit import is_cuda, one_by_one
+from .jit import FEWEST_IN_DEVICE_MEMORY, is_cuda, one_by_one
 from .product import MOST_TOKENS
 
 
@@ -49,7 +49,8 @@ def unpacked(matrix: Matrix, dtype: mx.Dtype) -> mx.array:
 
 def look_up(matrix: Matrix, rows: mx.array, dtype: mx.Dtype) -> mx.array | None:
     def trial() -> tuple[Any, Results]:
-        top, few = sample_of(matrix), mx.arange(0, 100, 7)
+        top = sample_of(matrix)
+        few = mx.arange(min(rows.size, 15)) * 7 % top.shape[0]
         return trellis.look_up(top, few, dtype), [reference.look_up(top, few, mx.float32)]
 
     result = run(trellis.look_up(matrix, rows, dtype), trial)
@@ -75,8 +76,10 @@ def linear(
     scheme = matrix.input_scheme
     native = scheme is not None and scheme.minifloat is not None and rows > 1 and has_qqmm()
     prepared = transform(x, before, rotation, scheme=None if native else scheme)
-    if prepared is None:
+    if prepared is None and not matrix.trellis:
         return None
+    if prepared is None:  # the codes still need their kernel
+        prepared = reference.transform(x, before, rotation, scheme=scheme)
     if scheme is not None and native:
         y = mx.qqmm(
             prepared.reshape(rows, -1), matrix.weight, matrix.parts["scales"], mode=scheme.mode
@@ -128,12 +131,16 @@ def split_heads(qkv: mx.array, heads: Heads, offset: int | mx.array = 0) -> Resu
     offsets = launches.offsets_of(offset)
 
     def trial() -> tuple[Any, Results]:
-        small = noise((2, 3, qkv.shape[-1]), qkv.dtype)
-        starts = mx.array([5, 11] if offsets.size > 1 else [5])
+        starts = 5 + 6 * mx.arange(min(offsets.size, FEWEST_IN_DEVICE_MEMORY))
+        small = noise((max(len(starts), 2), 3, qkv.shape[-1]), qkv.dtype)
         expected = reference.split_heads(small.astype(mx.float32), heads, starts)
         return launches.split_heads(small, heads, starts), expected
 
-    result = run(launches.split_heads(qkv, heads, offsets), trial)
+    def race() -> tuple[Any, Callable[[], object]]:
+        alike = noise(qkv.shape, qkv.dtype), heads, mx.full(offsets.size, 5, mx.int32)
+        return launches.split_heads(*alike), functools.partial(reference.split_heads, *alike)
+
+    result = run(launches.split_heads(qkv, heads, offsets), trial, checked.in_a_step(qkv, race))
     return tuple(result) if result else None
 
 
@@ -153,8 +160,8 @@ def trellis_sweep(*arguments: Any) -> Results | None:
     *arrays, words, window = arguments
 
     def trial() -> tuple[Any, Results]:
-        # Metal compiles another kernel for an array of under 8 numbers.
-        small = exact_trellis_sweep(2 if len(arrays[3]) < 8 else 8, 2, 2)
+        few = len(arrays[3]) < FEWEST_IN_DEVICE_MEMORY
+        small = exact_trellis_sweep(2 if few else FEWEST_IN_DEVICE_MEMORY, 2, 2)
         return trellis.sweep(small, words, window), reference.trellis_sweep(*small, words, window)
 
     result = run(trellis.sweep(tuple(arrays), words, window), trial)

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import mlx.core as mx
 
 from .. import reference
-from ..operands import Matrix, Norm, Projection, Prologue, Rotation, Scheme
+from ..operands import MOST_STEP_TOKENS, Matrix, Norm, Projection, Prologue, Rotation, Scheme
 from ..selfcheck import Results, noise, noisy_trellis
 from ..selfcheck import trusted as trusted
 from . import launches, trellis
@@ -16,7 +17,10 @@ from .product import product
 Launches = Sequence[Launch]
 # Small launches of the same variants, and what the reference makes of them.
 Trial = Callable[[], tuple[Launch | Launches | None, Results]]
+# Launches of a step's size, and what would run in their place.
+Race = Callable[[], tuple[Launch | Launches | None, Callable[[], object]]]
 
+_RACED_BANDS = 32  # enough to fill a Mac's GPU
 _CHOICES_PER_EXPERT = 4  # with more, it is quicker to read each expert's weights once for all
 _ONE_AT_A_TIME = 4  # rows of x that each read the weights for themselves, without tensor cores
 
@@ -25,19 +29,33 @@ def _listed(given: Launch | Launches | None) -> Launches:
     return [given] if isinstance(given, Launch) else given or []
 
 
-def checked(given: Launch | Launches | None, trial: Trial) -> Launches | None:
+def in_a_step(x: mx.array, race: Race) -> Race | None:
+    """`race`, for a step's rows on Metal. No Apple GPU has timed these kernels, and CUDA has."""
+    return race if x.size <= MOST_STEP_TOKENS * x.shape[-1] and not is_cuda() else None
+
+
+def checked(
+    given: Launch | Launches | None, trial: Trial, race: Race | None = None
+) -> Launches | None:
     def compare() -> tuple[Results, Results]:
         small, expected = trial()
         return one_by_one(_listed(small))[: len(expected)], expected
 
+    def contest() -> tuple[Callable[[], object], Callable[[], object]]:
+        assert race is not None
+        ours, plain = race()
+        return partial(one_by_one, _listed(ours)), plain
+
     if not (sequence := _listed(given)):
         return None
-    name, variants = sequence[-1].file.partition(".")[0], tuple(x.variant for x in sequence)
-    return sequence if trusted(name, variants, compare) else None
+    name, pipelines = sequence[-1].file.partition(".")[0], tuple(x.pipeline for x in sequence)
+    return sequence if trusted(name, pipelines, compare, contest if race else None) else None
 
 
-def run(given: Launch | Launches | None, trial: Trial) -> list[mx.array] | None:
-    sequence = checked(given, trial)
+def run(
+    given: Launch | Launches | None, trial: Trial, race: Race | None = None
+) -> list[mx.array] | None:
+    sequence = checked(given, trial, race)
     return one_by_one(sequence) if sequence else None
 
 
@@ -76,14 +94,26 @@ def linear(
 ) -> Launches | None:
     """For the few rows of a decoding step. The weights stay packed."""
 
-    def trial() -> tuple[Launches, Results]:
-        small, top = noise(x.shape, x.dtype), sample_of(matrix)
+    def inputs(top: Matrix) -> tuple[mx.array, mx.array | None]:
         extra = None if residual is None else noise((*x.shape[:-1], top.shape[0]), residual.dtype)
+        return noise(x.shape, x.dtype), extra
+
+    def trial() -> tuple[Launches, Results]:
+        small, extra = inputs(top := sample_of(matrix))
         wide = small.astype(mx.float32)
         expected = reference.linear(wide, _in_float32(top), before, rotation, extra)
         return _few_rows(small, top, before, rotation, extra), [expected]
 
-    return checked(_few_rows(x, matrix, before, rotation, residual), trial)
+    def race() -> tuple[Launches, Callable[[], object]]:
+        small, extra = inputs(top := noisy_trellis(matrix, bands=_RACED_BANDS))
+
+        def unpacking_first() -> mx.array:
+            dense = replace(top, weight=trellis.unpack(top, x.dtype)()[0], scheme=None, parts={})
+            return reference.linear(small, dense, before, rotation, extra)
+
+        return _few_rows(small, top, before, rotation, extra), unpacking_first
+
+    return checked(_few_rows(x, matrix, before, rotation, residual), trial, in_a_step(x, race))
 
 
 def on_tensor_cores(
@@ -162,7 +192,11 @@ def transform(
         expected = reference.transform(small.astype(mx.float32), *steps)
         return launches.transform(small, *steps), [expected]
 
-    return checked(launches.transform(x, *steps), trial)
+    def race() -> tuple[Launch | None, Callable[[], object]]:
+        alike = noise(x.shape, x.dtype)
+        return launches.transform(alike, *steps), partial(reference.transform, alike, *steps)
+
+    return checked(launches.transform(x, *steps), trial, in_a_step(x, race))
 
 
 def normed_sum(x: mx.array, norm: Norm, residual: mx.array | None) -> Launches | None:

@@ -1,7 +1,7 @@
 """Turns a kernel's source file and its constants into a CUDA or a Metal kernel, and runs it."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from . import cuda
 from .variant import Variant, measured, read
 
 MEGAKERNEL_THREADS = 512  # of each launch that can be one of its instructions
+FEWEST_IN_DEVICE_MEMORY = 8  # MLX hands Metal a smaller input as `constant`, in another kernel
 
 
 @functools.cache
@@ -50,6 +51,13 @@ class Launch:
             outputs=tuple((name, self.other_dtypes.get(name, self.dtype)) for name in self.outputs),
             dtype=self.dtype,
         )
+
+    @property
+    def pipeline(self) -> Hashable:
+        """Two launches run the same machine code if this is equal."""
+        if is_cuda():
+            return self.variant
+        return self.variant, tuple(x.size < FEWEST_IN_DEVICE_MEMORY for x in self.inputs.values())
 
     @functools.cached_property
     def promised(self) -> list[mx.array]:

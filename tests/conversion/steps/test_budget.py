@@ -4,7 +4,7 @@ import pytest
 from mlx_lm.utils import dequantize_model
 
 from mlx_hadamard import InputError, convert, kernels, load
-from mlx_hadamard.conversion.budget import costs
+from mlx_hadamard.conversion.budget import choice, costs
 from mlx_hadamard.conversion.calibrate.sensitivity import Sensitivity
 from mlx_hadamard.quant.codecs.protocol import MatrixInfo
 from support.models import TOKENS, cached_logits, config_of, edited, mean_kl, stock, weights_of
@@ -128,3 +128,11 @@ def test_two_tokens_with_enormous_gradients_do_not_decide_a_cost():
     )
     assert plain == pytest.approx(usual.mean() * 4 * 32 / 2, rel=0.01)
     assert spiked == pytest.approx(plain, rel=0.01)
+
+
+def test_tempering_keeps_the_difference_between_experts_and_other_layers():
+    each = {"e0": 1, "e1": 1, "e2": 3, "a0": 6, "a1": 6, "a2": 2}
+    units = [costs.Unit((path,), {None: (100, cost)}) for path, cost in each.items()]
+    found = [item[0][1] for item in choice._tempered(units, {"e0", "e1", "e2"})]
+    assert found[:2] + found[3:5] == pytest.approx([1, 1, 6, 6])
+    assert 1 < found[2] < 2 and 3 < found[5] < 6

@@ -251,3 +251,21 @@ def test_one_measured_stage_can_be_rotated_twice(source, rotation):
     visit_stages(job.source, np.arange(64).reshape(2, 32), visit, progress=silent)
     assert len(runs) == 6 and all(runs)
     np.testing.assert_equal(runs[::2], runs[1::2])
+
+
+def test_experts_are_damped_so_that_other_text_fares_better():
+    """Few channels are active at a time, as at a gated MLP's output, and other text has others."""
+    rng = np.random.default_rng(0)
+    seen, other = (
+        rng.normal(size=(n, 64)) * rng.normal(size=(n, 64)) * np.exp(rng.normal(0, 0.7, 64))
+        for n in (256, 4096)
+    )
+    routed, dense = RoutedInputs(), Moments()
+    for each in routed, dense:
+        each.add(mx.array(seen, mx.float32)[:, None], mx.zeros(256, mx.int32))
+
+    def error(statistics):  # of GPTQ with an ideal code, on the other text
+        h = wide(Group(("a",), statistics).hessian(range(1))).reshape(64, 64)
+        return np.exp(np.linalg.slogdet(h)[1] / 64) * np.trace(np.linalg.solve(h, other.T @ other))
+
+    assert error(routed) < 0.9 * error(dense)
