@@ -1,8 +1,8 @@
 """Chooses the next token.
 
-The filters are mlx-lm's, in its order. Its own functions draw on one global random state, and are
-compiled anew for each value of a setting. Here the noise depends only on the seed and the token's
-position, so a seed gives the same text alone, in a batch and with a draft model.
+mlx-lm's samplers draw on one global random state, and are compiled anew for each value of a
+setting. Here the noise depends only on the seed and the token's position, so a seed gives the same
+text alone, in a batch and with a draft model.
 """
 
 import math
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 from mlx_lm.sample_utils import make_logits_processors
 
+from .. import kernels
 from ..errors import InputError
 from .filters import Grammar
 
@@ -94,15 +95,20 @@ class Choice(NamedTuple):
     alternatives: tuple[mx.array, ...] = ()  # the likeliest tokens, and their log-probabilities
 
 
-def _likeliest(x: mx.array, count: int) -> mx.array:
-    return mx.argpartition(-x, min(count, x.size) - 1)[:count]
-
-
 class Sampler:
     def __init__(self, sampling: Sampling, spared: Collection[int] = (), start: int = 0) -> None:
         """XTC never excludes the `spared` tokens. The answer begins after `start` tokens."""
         self._filter = sampling.grammar.filter(start) if sampling.grammar else None
-        self._sampling, self._spared = sampling, list(spared)
+        self._sampling = sampling
+        self._drawing = kernels.Drawing(
+            temperature=min(sampling.temp, 1 / _COLDEST) * (sampling.temp >= _COLDEST),
+            top_p=sampling.top_p,
+            min_p=sampling.min_p,
+            top_k=sampling.top_k,
+            xtc_probability=sampling.xtc_probability,
+            xtc_threshold=sampling.xtc_threshold,
+            spared=tuple(spared),
+        )
         self._seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
         penalties = sampling.repetition, sampling.presence, sampling.frequency
         settings = [number for penalty in penalties for number in penalty]
@@ -118,29 +124,6 @@ class Sampler:
         if self._filter:
             self._filter.check()
 
-    def _kept(self, logprobs: mx.array, key: mx.array) -> mx.array:
-        """`logprobs`, with minus infinity for each token that a filter drops."""
-        settings, x = self._sampling, logprobs
-        if settings.top_p < 1:
-            falling = -mx.sort(-x)
-            before = mx.cumsum(mx.exp(falling), inclusive=False)
-            x = mx.where(
-                x < falling[mx.maximum((before < settings.top_p).sum(), 1) - 1], -mx.inf, x
-            )
-        if settings.min_p:
-            x = mx.where(x < x.max() + math.log(settings.min_p), -mx.inf, x)
-        if settings.xtc_probability:
-            shares = mx.softmax(x)
-            excluded = shares > mx.where(shares > settings.xtc_threshold, shares, mx.inf).min()
-            if spared := [token for token in self._spared if token < x.size]:
-                excluded[mx.array(spared)] = False
-            chance = mx.random.uniform(key=mx.random.split(key)[1])
-            x = mx.where(excluded & (chance < settings.xtc_probability), -mx.inf, x)
-        if 0 < settings.top_k < x.size:
-            best = _likeliest(x, settings.top_k)
-            x = mx.put_along_axis(mx.full(x.shape, -mx.inf), best, x[best], 0)
-        return x
-
     def choose(self, logits: mx.array, known: list[int], coming: list[mx.array]) -> Choice:
         """The token after `known` and `coming`, from one row of logits."""
         settings = self._sampling
@@ -153,18 +136,13 @@ class Sampler:
             for process in self._processors:
                 logits = process(latest, logits)
             logits = logits[0]
-        greedy = settings.temp < _COLDEST
-        if greedy and settings.logprobs is None:
-            return Choice(logits.argmax(keepdims=True), logits.max())
+        seed = (self._seed + (len(known) + len(coming)) * _STRIDE) % 2**64
+        token, top = kernels.draw(logits, self._drawing, seed)
+        if settings.logprobs is None:
+            return Choice(token, top)
         logits = logits.astype(mx.float32)
         logprobs = logits - mx.logsumexp(logits)
-        if greedy:
-            token = logits.argmax(keepdims=True)
-        else:
-            key = mx.random.key((self._seed + (len(known) + len(coming)) * _STRIDE) % 2**64)
-            scaled = self._kept(logprobs, key) / min(settings.temp, 1 / _COLDEST)
-            token = mx.random.categorical(scaled[None], key=key)
         if not settings.logprobs:
             return Choice(token, logprobs[token])
-        best = _likeliest(logprobs, settings.logprobs)
+        best = kernels.likeliest(logprobs, settings.logprobs)
         return Choice(token, logprobs[token], (best, logprobs[best]))

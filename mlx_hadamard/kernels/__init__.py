@@ -23,6 +23,7 @@ from .dispatch import (
     reference_only,
     return_memory,
 )
+from .drawing import Drawing, likeliest
 from .operands import (
     FIRST,
     MLX_MODES,
@@ -57,6 +58,7 @@ from .operations import (
     cross_entropy,
     delta_rule,
     divergence,
+    draw,
     expert_linear,
     gated,
     gram,

@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from . import reference, token_ops
+from . import drawing, reference, token_ops
 from .dispatch import dispatched
 from .operands import Norm, Projection
 
@@ -20,6 +20,7 @@ delta_rule = dispatched(token_ops.delta_rule)
 cross_entropy = dispatched(reference.cross_entropy)
 divergence = dispatched(reference.divergence)
 sample = dispatched(reference.sample)
+draw = dispatched(drawing.draw)
 gram = dispatched(reference.gram)
 sweep = dispatched(reference.sweep)
 trellis_sweep = dispatched(reference.trellis_sweep)

@@ -13,6 +13,7 @@ import mlx.core as mx
 import numpy as np
 
 from .. import reference
+from ..drawing import Drawing
 from ..operands import (
     Activation,
     CachedTokens,
@@ -268,6 +269,15 @@ def sample(logits: mx.array, uniform: mx.array) -> mx.array | None:
     y, out = output(uniform.shape, mx.int32)
     native().mh_sample(pin(logits), pin(uniform), out, *logits.shape)
     return y
+
+
+def draw(logits: mx.array, how: Drawing, seed: int) -> tuple[mx.array, mx.array] | None:
+    if logits.ndim != 1 or not logits.size or (how.xtc_probability and how.temperature):
+        return None
+    pin, (token, token_out), (top, top_out) = Pins(), output((1,), mx.uint32), output(())
+    job = structs.DrawingJob(seed, min(how.top_k, logits.size), *how[:3])
+    native().mh_draw(pin(logits), logits.size, ctypes.byref(job), token_out, top_out)
+    return token, top
 
 
 def gram(x: mx.array) -> mx.array | None:

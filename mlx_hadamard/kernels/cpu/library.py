@@ -26,6 +26,7 @@ _SIGNATURES = {
     "mh_cross_entropy": "pppii",
     "mh_divergence": "ppppii",
     "mh_sample": "pppii",
+    "mh_draw": "pippp",
     "mh_gram": "ppii",
     "mh_sweep": "pppppppppiiiip",
     "mh_trellis_sweep": "pi",

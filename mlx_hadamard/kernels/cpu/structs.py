@@ -3,7 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Callable
-from ctypes import c_bool, c_float, c_int, c_int64, c_void_p
+from ctypes import c_bool, c_float, c_int, c_int64, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -62,6 +62,9 @@ TrellisJob = _struct(
     "trellis_job",
     (c_void_p, "weight carried feedback scales values rings errors"),
     (c_int64, "columns words window matrix_bands"),
+)
+DrawingJob = _struct(
+    "drawing", (c_uint64, "seed"), (c_int64, "top_k"), (c_float, "temperature top_p min_p")
 )
 _Heads = _struct(
     "heads",

@@ -161,3 +161,9 @@ typedef struct {
   float *errors;
   i64 columns, words, window, matrix_bands;
 } trellis_job;
+
+typedef struct {
+  uint64_t seed;
+  i64 top_k;
+  float temperature, top_p, min_p;
+} drawing;

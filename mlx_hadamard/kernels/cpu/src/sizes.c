@@ -18,3 +18,4 @@ SIZE(view);
 SIZE(attention_job);
 SIZE(cached_tokens);
 SIZE(packed_job);
+SIZE(drawing);
