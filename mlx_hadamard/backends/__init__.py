@@ -17,14 +17,15 @@ from ..kernels.gpu import backend as gpu_kernels
 from ..kernels.gpu import jit
 from ..program import interpreter, ops
 from ..program.interpreter import LayerCall, RunLayers
-from . import cpu, graphs
-from .cuda import step
+from . import graphs
+from .cpu import step as cpu
+from .cuda import step as cuda
 
 
 def _lowering() -> RunLayers | None:
     """None inside a transformation, and where the kernels are off."""
     if (backend := kernels.backend()) is gpu_kernels:
-        return step.run_layers if jit.is_cuda() else graphs.run_layers
+        return cuda.run_layers if jit.is_cuda() else graphs.run_layers
     return cpu.run_layers if backend is cpu_kernels else None
 
 

@@ -130,22 +130,26 @@ def attend(attention: Attention, call: LayerCall, q: mx.array, *new: mx.array) -
     return y.swapaxes(1, 2).flatten(-2)
 
 
-def run_layer(call: LayerCall, x: mx.array) -> mx.array:
-    layer, cache = call.layer, call.cache
-    given, mixer = before_mixer(layer, x), layer.mixer
+def mix(call: LayerCall, given: Sequence[mx.array]) -> mx.array:
+    """The layer's attention or recurrence, which advances its cache."""
+    mixer, cache, length = call.layer.mixer, call.cache, given[0].shape[1]
     if isinstance(mixer, ops.Attend):
         heads = kernels.split_heads(given[0], mixer.attention.heads, call.offset)
-        mixed = attend(mixer.attention, call, *heads)
+        return attend(mixer.attention, call, *heads)
+    states = recurrent.states(cache, mixer.rule, given[0])
+    if length <= kernels.MOST_STEP_TOKENS and not recurrent.is_padded(cache, call.mask):
+        mixed, *after = kernels.delta_rule(mixer.rule, *states, *given)
+        recurrent.commit_step(cache, after, mixer.rule, given)
     else:
-        states = recurrent.states(cache, mixer.rule, x)
-        if x.shape[1] <= kernels.MOST_STEP_TOKENS and not recurrent.is_padded(cache, call.mask):
-            mixed, *after = kernels.delta_rule(mixer.rule, *states, *given)
-            recurrent.commit_step(cache, after, mixer.rule, given)
-        else:
-            padding: dict[str, Any] = {"mask": call.mask, "lengths": recurrent.lengths(cache)}
-            mixed, *after = kernels.token_ops.delta_rule(mixer.rule, *states, *given, **padding)
-            recurrent.commit(cache, after, x.shape[1])
-    return after_mixer(layer, x, given[0], mixed, call.layer_input)
+        padding: dict[str, Any] = {"mask": call.mask, "lengths": recurrent.lengths(cache)}
+        mixed, *after = kernels.token_ops.delta_rule(mixer.rule, *states, *given, **padding)
+        recurrent.commit(cache, after, length)
+    return mixed
+
+
+def run_layer(call: LayerCall, x: mx.array) -> mx.array:
+    given = before_mixer(call.layer, x)
+    return after_mixer(call.layer, x, given[0], mix(call, given), call.layer_input)
 
 
 def run_layers(calls: Sequence[LayerCall], x: mx.array) -> mx.array:

@@ -1,100 +1,35 @@
 """Decoding speed on the CPU beside llama.cpp's, and memory over 20 loads.
 
-The weights are seeded. It needs `pip install llama-cpp-python gguf`, which builds llama.cpp for
-this processor.
+The weights are seeded. The SmolLM2 shapes need `pip install llama-cpp-python gguf`, which builds
+llama.cpp for this processor.
 """
 
 import argparse
 import gc
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
-import gguf
-import llama_cpp
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
-from mlx_hadamard import load
+from mlx_hadamard import backends, kernels, load
 from mlx_hadamard.doctor.installation import device_name
 from mlx_hadamard.engine.batching import Batch, Sequence
 from mlx_hadamard.engine.sampling import Sampler, Sampling
-from mlx_hadamard.kernels.cpu.library import thread_count
+from mlx_hadamard.kernels.drawing import Drawing
+from mlx_hadamard.kernels.drawing import draw as plain_draw
 from mlx_hadamard.models.acceleration import accelerate
+from mlx_hadamard.program import interpreter
 from scripts import shapes
 from scripts.measuring import Row, decode_rate, medians, report, seconds
 
 PROMPT = mx.arange(100, 108)
 MODELS = {"SmolLM2-135M": (shapes.SMOLLM2_135M, 128), "SmolLM2-1.7B": (shapes.SMOLLM2_1_7B, 32)}
-
-
-def write_gguf(path: Path, config: shapes.Config) -> None:
-    """Q4_0 throughout. `llama-quantize` would give the tied head more bits, which is slower."""
-    width, inner, heads = (
-        config[key] for key in ("hidden_size", "intermediate_size", "num_attention_heads")
-    )
-    keys = width // heads * config["num_key_value_heads"]
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(width)
-    writer.add_feed_forward_length(inner)
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_head_count(heads)
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    matrices, norms = {"token_embd": (config["vocab_size"], width)}, ["output_norm"]
-    sizes = {"attn_q": (width, width), "attn_k": (keys, width), "attn_v": (keys, width)}
-    sizes |= {"attn_output": (width, width), "ffn_down": (width, inner)}
-    sizes |= dict.fromkeys(("ffn_gate", "ffn_up"), (inner, width))
-    for index in range(config["num_hidden_layers"]):
-        matrices |= {f"blk.{index}.{name}": shape for name, shape in sizes.items()}
-        norms += [f"blk.{index}.attn_norm", f"blk.{index}.ffn_norm"]
-    for name in norms:
-        writer.add_tensor(f"{name}.weight", np.ones(width, np.float32))
-    rng = np.random.default_rng(0)
-    for name, (rows, columns) in matrices.items():
-        blocks = rng.integers(0, 256, (rows, columns // 32, 18), np.uint8)  # a scale, and 32 codes
-        blocks[..., :2] = np.float16([0.2 / columns**0.5]).view(np.uint8)
-        kind = gguf.GGMLQuantizationType.Q4_0
-        writer.add_tensor(f"{name}.weight", blocks.reshape(rows, -1), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
-class Peer:
-    """llama.cpp's own decoding call and greedy sampler, with nothing else of its Python package."""
-
-    def __init__(self, path: Path) -> None:
-        llama_cpp.llama_backend_init()
-        settings = llama_cpp.llama_context_default_params()
-        settings.n_ctx, settings.n_threads = 256, thread_count()
-        settings.n_threads_batch = thread_count()
-        self._model = llama_cpp.llama_model_load_from_file(
-            bytes(path), llama_cpp.llama_model_default_params()
-        )
-        self._context = llama_cpp.llama_init_from_model(self._model, settings)
-        self._sampler = llama_cpp.llama_sampler_init_greedy()
-
-    def _next(self, token: int) -> int:
-        tokens = (llama_cpp.llama_token * 1)(token)
-        if llama_cpp.llama_decode(self._context, llama_cpp.llama_batch_get_one(tokens, 1)):
-            raise RuntimeError("llama.cpp failed to decode.")
-        return llama_cpp.llama_sampler_sample(self._sampler, self._context, -1)
-
-    def rate(self, count: int) -> float:
-        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), True)
-        tokens = [self._next(100)]
-        return count / seconds(
-            lambda: [tokens.append(self._next(tokens[-1])) for _ in range(count)]
-        )
 
 
 def generating_rate(model: nn.Module, count: int) -> float:
@@ -108,6 +43,8 @@ def generating_rate(model: nn.Module, count: int) -> float:
 
 
 def decoding(name: str) -> Iterator[Row]:
+    from scripts.benchmarks.peers.llama_decoding import VERSION, Peer, write_gguf
+
     config, count = MODELS[name]
 
     def ours(*weights: object) -> partial[float]:
@@ -122,7 +59,29 @@ def decoding(name: str) -> Iterator[Row]:
             trials[f"{bits} bits"] = ours(shapes.packed_weights(config, bits=bits))
         trials["trellis, 3 bits"] = ours(*shapes.trellis_weights(config, 6))
         rates = medians(trials, 5)
-    yield {"what": f"{name}, tokens/s", **rates, "ratio": rates["4 bits"] / rates["llama.cpp"]}
+    ratio = rates["4 bits"] / rates["llama.cpp"]
+    yield {"what": f"{name}, tokens/s", **rates, "ratio": ratio, "llama-cpp-python": VERSION}
+
+
+def lowering(name: str) -> Iterator[Row]:
+    """Four decoder layers with 32 experts each and a small head, in C and in the interpreter."""
+    config = shapes.shortened(shapes.MODELS[name], 4) | dict(vocab_size=8192, num_experts=32)
+    in_c = partial(
+        generating_rate, accelerate(*shapes.rotated(config, shapes.packed_weights(config))), 16
+    )
+    in_python = mock.patch.object(backends, "run_layers", interpreter.run_layers)(lambda: in_c())
+    rates = medians({"in C": in_c, "interpreted": in_python}, 5)
+    yield {"what": f"{name}, tokens/s", **rates, "ratio": rates["in C"] / rates["interpreted"]}
+
+
+def drawing(vocabulary: int) -> Iterator[Row]:
+    mx.eval(logits := 3 * mx.random.normal((vocabulary,), key=mx.random.key(0)))
+
+    def milliseconds(draw: Callable[..., object]) -> float:
+        return 1e3 * seconds(lambda: mx.eval(draw(logits, Drawing(0.7, top_p=0.9), 0)))
+
+    ways = {"in C": partial(milliseconds, kernels.draw), "MLX": partial(milliseconds, plain_draw)}
+    yield {"what": f"top-p of {vocabulary:,} tokens, ms", **medians(ways, 9)}
 
 
 def reloading(converted: Path) -> Row:
@@ -138,18 +97,21 @@ def reloading(converted: Path) -> Row:
 
 
 def main() -> None:
+    parts = {name: partial(decoding, name) for name in MODELS}
+    parts |= {name: partial(lowering, name) for name in ("Qwen3-30B-A3B", "Qwen3.5-35B-A3B")}
+    parts["drawing"] = partial(drawing, 248_320)
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--reload", type=Path, help="a converted model, to load 20 times")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
 
     def rows() -> Iterator[Row]:
-        yield {"device": device_name(), "llama-cpp-python": llama_cpp.__version__}
+        yield {"device": device_name()}
         if args.reload:
             yield reloading(args.reload)
         for name in args.only:
-            yield from decoding(name)
+            yield from parts[name]()
 
     report(rows(), args.json)
 

@@ -157,7 +157,7 @@ def split_heads(
     qkv: mx.array, heads: Heads, offset: int | mx.array = 0
 ) -> tuple[mx.array, mx.array, mx.array] | None:
     batch, length, width = qkv.shape
-    if not heads.usual or not heads.rope_is_described:
+    if heads.parts == 1 or not heads.rope_is_described:
         return None
     if qkv.dtype != mx.float32 or not qkv.size or width != heads.width:
         return None

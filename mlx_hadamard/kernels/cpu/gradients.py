@@ -123,7 +123,7 @@ def expert_linear(
 
 
 def split_heads(qkv: mx.array, heads: Heads, offset: int | mx.array = 0) -> Any:
-    if heads.query_norm or heads.key_norm or heads.interleaved:
+    if heads.query_norm or heads.key_norm or heads.interleaved or not heads.usual:
         return None
 
     def joined(parts: Any) -> mx.array:

@@ -4,7 +4,6 @@ import ctypes
 import functools
 from collections.abc import Callable
 from ctypes import c_bool, c_float, c_int, c_int64, c_uint64, c_void_p
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import mlx.core as mx
@@ -15,7 +14,6 @@ from ...model_file.trellis import TrellisLayout, band_table
 from ..operands import (
     MLX_MODES,
     Activation,
-    Attention,
     CachedTokens,
     Heads,
     Matrix,
@@ -31,6 +29,7 @@ from ..operands import (
 from .buffers import Pins
 
 DTYPES = {mx.float32: 0, mx.float16: 1, mx.bfloat16: 2}
+MOST_INPUTS = 5  # of an instruction
 _FUNCTIONS = ("silu", "gelu", "gelu_tanh")
 
 Kind = TypeVar("Kind", bound=Operand)
@@ -69,17 +68,33 @@ DrawingJob = _struct(
 _Heads = _struct(
     "heads",
     (c_void_p, "query_norm key_norm frequencies"),
-    (c_int64, "pairs queries keys size"),
+    (c_int64, "pairs queries keys size parts"),
     (c_float, "magnitude"),
-    (c_bool, "interleaved"),
+    (c_bool, "interleaved gated values_normed"),
 )
 _Projection = _struct("projection", (c_void_p, "matrix norm activation rotation"))
-_DecoderLayer = _struct(
-    "decoder_layer",
-    (_Projection, "qkv attention_out mlp_in mlp_out"),
-    (c_void_p, "heads attention_post_norm mlp_post_norm"),
-    (c_float, "scale softcap"),
-    (c_bool, "parallel"),
+Gating = _struct("gating", (c_void_p, "activation"), (c_int64, "head"), (c_float, "slope limit"))
+Routing = _struct(
+    "routing", (c_void_p, "scales"), (c_int64, "experts chosen"), (c_bool, "among_all")
+)
+Stack = _struct(
+    "stack", (_Projection, "first"), (c_int64, "weight scales biases bias output_scales")
+)
+Mixture = _struct(
+    "mixture", (Stack, "gate up down"), (Gating, "gating"), (c_int64, "experts chosen")
+)
+DeltaRule = _struct(
+    "delta_rule",
+    (c_void_p, "taps log_rates step_biases norm"),
+    (c_int64, "tap_count key_heads key_size value_heads value_size"),
+)
+Attention = _struct("attention", (c_void_p, "heads"), (c_float, "scale softcap"))
+NormedSum = _struct("normed_sum", (c_void_p, "norm"), (c_float, "factor"))
+Instruction = _struct(
+    "instruction", (c_void_p, "operand"), (c_int64, "opcode"), (c_int64 * MOST_INPUTS, "inputs")
+)
+DecoderLayer = _struct(
+    "decoder_layer", (c_void_p, "instructions widths"), (c_int64, "count mixer_at")
 )
 _View = _struct("view", (c_void_p, "data"), (c_int64, "batch head row"))
 AttentionJob = _struct(
@@ -145,7 +160,10 @@ def heads(operand: Heads, pin: Pins) -> Any:
         keys=operand.keys,
         size=operand.size,
         magnitude=operand.magnitude,
+        parts=operand.parts,
         interleaved=operand.interleaved,
+        gated=operand.gated,
+        values_normed=operand.values_normed,
     )
 
 
@@ -235,41 +253,13 @@ def prologue(before: Prologue) -> tuple[int | None, int | None]:
     return norm(before), None
 
 
-def _projection(operand: Projection) -> Any:
+def projection(operand: Projection) -> Any:
     its_norm, activation = prologue(operand.before)
     return _Projection(
         matrix=matrix(operand.matrix),
         norm=its_norm,
         activation=activation,
         rotation=rotation(operand.rotation),
-    )
-
-
-@dataclass(frozen=True, eq=False)
-class DecoderLayer(Operand):
-    """Usual attention and an MLP."""
-
-    attention: Attention
-    projections: list[Projection]  # into and out of attention, then of the MLP
-    post_norms: list[Norm]  # none, or one after each of the two
-    parallel: bool  # the MLP reads the layer's input, not the attention's result
-
-
-@_remembered
-def decoder_layer(operand: DecoderLayer, pin: Pins) -> Any:
-    attention, post_norms = operand.attention, [*map(norm, operand.post_norms)] or [None, None]
-    qkv, attention_out, mlp_in, mlp_out = map(_projection, operand.projections)
-    return _DecoderLayer(
-        qkv=qkv,
-        attention_out=attention_out,
-        mlp_in=mlp_in,
-        mlp_out=mlp_out,
-        heads=heads(attention.heads),
-        attention_post_norm=post_norms[0],
-        mlp_post_norm=post_norms[1],
-        scale=attention.scale,
-        softcap=attention.softcap,
-        parallel=operand.parallel,
     )
 
 

@@ -22,12 +22,15 @@ static void split_token(const void *job, i64 token) {
     cosine[i] = cosf(angle) * h->magnitude;
     sine[i] = sinf(angle) * h->magnitude;
   }
-  const float *row = s->qkv + token * (h->queries + 2 * h->keys) * size;
-  const norm *norms[3] = {h->query_norm, h->key_norm, NULL};
-  for (i64 part = 0, before = 0; part < 3; part++) {
+  const i64 apart = 1 + h->gated, keys_at = h->queries * apart;
+  const i64 starts[3] = {0, keys_at, keys_at + (h->parts - 2) * h->keys};
+  const float *row = s->qkv + token * (starts[2] + h->keys) * size;
+  const norm plain = {.eps = h->key_norm ? h->key_norm->eps : 0};
+  const norm *norms[3] = {h->query_norm, h->key_norm, h->values_normed && h->key_norm ? &plain : NULL};
+  for (i64 part = 0; part < 3; part++) {
     i64 count = part == 0 ? h->queries : h->keys;
     for (i64 head = 0; head < count; head++) {
-      const float *x = row + (h->interleaved ? 3 * head + part : before + head) * size;
+      const float *x = row + (h->interleaved ? 3 * head + part : starts[part] + head * (part ? 1 : apart)) * size;
       float *y = s->out[part] + ((batch * count + head) * s->length + at) * size;
       if (norms[part]) normalize(norms[part], x, y, size);
       else memcpy(y, x, size * sizeof(float));
@@ -39,7 +42,6 @@ static void split_token(const void *job, i64 token) {
         y[i + pairs] = a * sine[i] + b * cosine[i];
       }
     }
-    before += count;
   }
 }
 

@@ -21,7 +21,7 @@ typedef void (*task)(const void *job, i64 index);
 extern int thread_count;
 void parallel(i64 count, task run, const void *job);
 // Memory that belongs to this thread, valid until it asks for the same slot again.
-enum slot { LAYER_SLOT, CALLER_SLOT, TASK_SLOT, CODES_SLOT, SLOTS };
+enum slot { LAYER_SLOT, OPERATION_SLOT, EXPERT_SLOT, CALLER_SLOT, TASK_SLOT, CODES_SLOT, SLOTS };
 float *scratch(enum slot slot, i64 floats);
 
 // blas.c: single-threaded, row-major `c = alpha * op(a) @ op(b) + beta * c`.
@@ -61,6 +61,8 @@ INLINE float fast_exp(float x) {
   p = p * r + 1.0f;
   return x < -87.0f ? 0.0f : p * from_bits((to_bits(shifted) + 127) << 23);
 }
+
+INLINE float sigmoid(float x) { return 1 / (1 + fast_exp(-x)); }
 
 INLINE float row_max(const float *x, i64 n) {
   float top = x[0];

@@ -88,9 +88,9 @@ EXPORT void mh_linear(const float *x, float *y, i64 rows, const matrix *w, const
 typedef struct {
   const norm *query_norm, *key_norm;
   const float *frequencies;
-  i64 pairs, queries, keys, size;
+  i64 pairs, queries, keys, size, parts;
   float magnitude;
-  bool interleaved;
+  bool interleaved, gated, values_normed;
 } heads;
 
 // Four axes, the last contiguous. Strides are in bytes.
@@ -125,7 +125,7 @@ typedef struct {
   float scale;
 } packed_job;
 
-// decode.c
+// experts.c
 typedef struct {
   const matrix *matrix;
   const norm *norm;
@@ -133,18 +133,96 @@ typedef struct {
   const rotation *rotation;
 } projection;
 
+// An activation, or else gpt-oss's gating if there is a slope, or else the logistic function.
 typedef struct {
-  projection qkv, attention_out, mlp_in, mlp_out;
+  const activation *activation;
+  i64 head;  // if not 0, each gate follows a query head of this size
+  float slope, limit;
+} gating;
+
+typedef struct {
+  const float *scales;
+  i64 experts, chosen;
+  bool among_all;
+} routing;
+
+// The first expert's projection, and the bytes from each of its arrays to the next expert's.
+typedef struct {
+  projection first;
+  i64 weight, scales, biases, bias, output_scales;
+} stack;
+
+typedef struct {
+  stack gate, up, down;
+  gating gating;
+  i64 experts, chosen;
+} mixture;
+
+// These two take one token. Its route is the chosen experts' weights, and then their numbers.
+void gate(const gating *g, const float *gates, const float *up, float *y, i64 width);
+void route(const routing *r, const float *logits, float *y);
+// `y` is (rows, chosen, width).
+void run_experts(const mixture *m, const float *x, const float *routes, float *y, i64 rows);
+
+// delta_rule.c
+typedef struct {
+  const float *taps;  // (taps, channels)
+  const float *log_rates, *step_biases;
+  const norm *norm;
+  i64 tap_count, key_heads, key_size, value_heads, value_size;
+} delta_rule;
+
+// A value of each token, `stride` floats after the token's before.
+typedef struct {
+  const float *data;
+  i64 stride;
+} column;
+
+typedef struct {
+  const delta_rule *rule;
+  column projected, updates, steps;
+  const float *recent, *state;
+  float *new_recent, *new_state, *y;
+  i64 batch, length;
+} delta_job;
+
+void run_delta_rule(const delta_job *job);
+
+// decode.c. The opcodes are in the order of `_OPERANDS` in backends/cpu/layers.py.
+enum opcode { LINEAR, CONCATENATE, ATTEND, RECUR, GATE, NORMED_SUM, ROUTE, EXPERTS, COMBINE };
+enum value { NONE, STREAM, LAYER_INPUT, FIRST_RESULT };
+#define MOST_INPUTS 5
+
+typedef struct {
   const heads *heads;
-  const norm *attention_post_norm, *mlp_post_norm;
   float scale, softcap;
-  bool parallel;
+} attention;
+
+typedef struct {
+  const norm *norm;
+  float factor;
+} normed_sum;
+
+typedef struct {
+  const void *operand;
+  i64 opcode, inputs[MOST_INPUTS];
+} instruction;
+
+typedef struct {
+  const instruction *instructions;
+  const i64 *widths;  // of each value, for one token
+  i64 count, mixer_at;
 } decoder_layer;
 
-// The cache is (batch, heads, capacity, size), and is filled up to `position`. Each field has 64 bits.
+// Some of a layer's instructions, with its cache. Each field has 64 bits.
 typedef struct {
   const decoder_layer *layer;
-  float *keys, *values;
+  i64 first, stop;
+  float *layer_input;
+  float *given[3], *mixed;  // the mixer's inputs and result, where Python holds them
+  // Keys and values, (batch, heads, capacity, size) and filled up to `position`. Or a delta net's
+  // recent inputs and state, and room for those that follow.
+  float *cache[4];
   i64 capacity, position;
 } layer_step;
 
@@ -162,6 +240,7 @@ typedef struct {
   i64 columns, words, window, matrix_bands;
 } trellis_job;
 
+// draw.c
 typedef struct {
   uint64_t seed;
   i64 top_k;

@@ -19,7 +19,7 @@ void normalize(const norm *n, const float *x, float *y, i64 width) {
 #pragma omp simd reduction(+ : squares)
   for (i64 i = 0; i < width; i++) squares += (x[i] - mean) * (x[i] - mean);
   float scale = 1 / sqrtf(squares / width + n->eps);
-  for (i64 i = 0; i < width; i++) y[i] = (x[i] - mean) * scale * n->gain[i];
+  for (i64 i = 0; i < width; i++) y[i] = (x[i] - mean) * scale * (n->gain ? n->gain[i] : 1);
   if (n->shift)
     for (i64 i = 0; i < width; i++) y[i] += n->shift[i];
 }

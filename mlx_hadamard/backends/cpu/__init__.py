@@ -1,0 +1,1 @@
+"""The CPU's lowering: a program that C interprets."""
