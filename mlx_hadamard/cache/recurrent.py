@@ -39,9 +39,8 @@ def is_padded(cache: Any, mask: object) -> bool:
 def states(cache: Any, rule: DeltaRule, x: mx.array) -> Sequence[mx.array]:
     if cache is not None and not cache.empty():
         return cache.cache
-    (channels, taps, _), heads = rule.taps.shape, len(rule.log_rates)
-    shape = len(x), heads, rule.norm.gain.size, rule.key_size
-    return mx.zeros((len(x), taps - 1, channels), x.dtype), mx.zeros(shape)
+    recent, state = rule.state_shapes(len(x))
+    return mx.zeros(recent, x.dtype), mx.zeros(state)
 
 
 def commit(cache: Any, after: Sequence[mx.array], count: int) -> None:
@@ -54,9 +53,9 @@ def commit(cache: Any, after: Sequence[mx.array], count: int) -> None:
 def commit_step(
     cache: Any, after: Sequence[mx.array], rule: DeltaRule, projected: Sequence[mx.array]
 ) -> None:
-    """`commit`, for a decoding step. One of several tokens can then be done again in part."""
+    """`commit`, without padding. A decoding step of several tokens can then be redone in part."""
     commit(cache, after, count := projected[0].shape[1])
-    if cache is not None and count > 1:
+    if cache is not None and 1 < count <= kernels.MOST_STEP_TOKENS:
         _steps[cache] = _Step(rule, projected, weakref.ref(after[1]))
 
 

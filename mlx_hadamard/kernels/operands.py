@@ -218,7 +218,7 @@ class Routing:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class DeltaRule:
+class DeltaRule(Operand):
     """What a gated delta net has besides its linear layers."""
 
     key_heads: int
@@ -227,6 +227,11 @@ class DeltaRule:
     log_rates: mx.array  # of each value head's decay
     step_biases: mx.array
     norm: Norm
+
+    def state_shapes(self, batch: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Of the recent inputs, and of the heads' matrices."""
+        (channels, taps, _), heads = self.taps.shape, self.log_rates.size
+        return (batch, taps - 1, channels), (batch, heads, self.norm.gain.size, self.key_size)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

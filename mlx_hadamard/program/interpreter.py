@@ -137,13 +137,13 @@ def mix(call: LayerCall, given: Sequence[mx.array]) -> mx.array:
         heads = kernels.split_heads(given[0], mixer.attention.heads, call.offset)
         return attend(mixer.attention, call, *heads)
     states = recurrent.states(cache, mixer.rule, given[0])
-    if length <= kernels.MOST_STEP_TOKENS and not recurrent.is_padded(cache, call.mask):
-        mixed, *after = kernels.delta_rule(mixer.rule, *states, *given)
-        recurrent.commit_step(cache, after, mixer.rule, given)
-    else:
+    if recurrent.is_padded(cache, call.mask):
         padding: dict[str, Any] = {"mask": call.mask, "lengths": recurrent.lengths(cache)}
         mixed, *after = kernels.token_ops.delta_rule(mixer.rule, *states, *given, **padding)
         recurrent.commit(cache, after, length)
+    else:
+        mixed, *after = kernels.delta_rule(mixer.rule, *states, *given)
+        recurrent.commit_step(cache, after, mixer.rule, given)
     return mixed
 
 

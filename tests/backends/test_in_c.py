@@ -85,3 +85,20 @@ def test_a_slice_of_a_joined_stack_is_read_where_it_lies():
     joined = normal(3, 8, 4)
     assert layers._by_expert(joined[:, 4:])[1] == 8 * 4 * 4
     assert layers._by_expert(joined[:, ::2])[1] == 4 * 4 * 4  # its rows lie apart, so it is copied
+
+
+@pytest.mark.parametrize("apart", [False, True])
+@pytest.mark.parametrize("length", [1, 2, 70])
+def test_the_delta_rule_is_that_of_the_chunks(three_threads, length, apart):
+    rule = kernels.DeltaRule(
+        key_heads=2, key_size=20, taps=normal(80 + 6 * 12, 4, 1), log_rates=3 * normal(6),
+        step_biases=normal(6, seed=1), norm=kernels.Norm(normal(12), 1e-6),
+    )  # fmt: skip
+    whole, states = normal(2, length, 236), [normal(*x) for x in rule.state_shapes(2)]
+    arguments = rule, *states, *(mx.split(whole, [224, 230], axis=2) if apart else [whole])
+    found, wanted = (
+        kernels.backend().delta_rule(*arguments),
+        kernels.token_ops.delta_rule(*arguments),
+    )
+    for ours, theirs in zip(found, wanted, strict=True):
+        assert_close(ours, wide(theirs), 1e-4)

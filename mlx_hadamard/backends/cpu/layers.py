@@ -15,7 +15,7 @@ from ...kernels.cpu import structs
 from ...kernels.cpu.buffers import Pins, address
 from ...program import ops
 
-Operand = tuple[Any, int]  # an instruction's struct, and the width of its result
+Operand = tuple[Any, int]  # an instruction's struct or its address, and the width of its result
 _STRIDE_NAMES = {"cell_scales": "scales"}  # where C's name for a tensor is another
 
 
@@ -75,15 +75,8 @@ class _Lowering:
         return struct, heads.queries * heads.size
 
     def recur(self, op: ops.Recur, *projected: int) -> Operand:
-        rule, pin, (channels, taps, _) = op.rule, self.pin, op.rule.taps.shape
-        heads, size = rule.log_rates.size, rule.norm.gain.size
-        _need(channels == 2 * rule.key_heads * rule.key_size + heads * size)
-        _need(rule.step_biases.size == heads and not heads % rule.key_heads)
-        main = channels + heads * size
-        _need(projected in ((main + 2 * heads,), (main, heads, heads)))
-        arrays = map(pin, (rule.taps.squeeze(2).T, rule.log_rates, rule.step_biases))
-        sizes = taps, rule.key_heads, rule.key_size, heads, size
-        return structs.DeltaRule(*arrays, structs.norm(rule.norm), *sizes), heads * size
+        _need(structs.delta_rule_fits(rule := op.rule, projected))
+        return structs.delta_rule(rule), rule.log_rates.size * rule.norm.gain.size
 
     def gate(self, op: ops.Gate, gate: int, up: int) -> Operand:
         head = op.head_size
@@ -155,7 +148,7 @@ def lower(layer: ops.Layer, width: int, layer_input: int) -> Lowered | None:
             struct, result = _OPERANDS[type(op)](lowering, op, *(widths[at] for at in inputs))
             lowering.held.append(struct)
             widths.append(result)
-            operand = struct and ctypes.addressof(struct)
+            operand = ctypes.addressof(struct) if isinstance(struct, ctypes.Structure) else struct
             instructions.append(structs.Instruction(operand, [*_OPERANDS].index(type(op)), inputs))
         _need(widths[-1] == width)
     except _NotInC:

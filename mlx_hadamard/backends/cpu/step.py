@@ -47,9 +47,7 @@ def _attends_in_c(call: LayerCall, attention: Attention, batch: int) -> bool:
 
 
 def _recurs_in_c(call: LayerCall, rule: DeltaRule, batch: int) -> bool:
-    (channels, taps, _), (recent, state) = rule.taps.shape, call.cache.cache
-    heads = rule.log_rates.size, rule.norm.gain.size, rule.key_size
-    return (recent.shape, state.shape) == ((batch, taps - 1, channels), (batch, *heads))
+    return tuple(x.shape for x in call.cache.cache) == rule.state_shapes(batch)
 
 
 class _Step:

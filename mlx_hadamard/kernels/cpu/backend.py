@@ -17,6 +17,7 @@ from ..drawing import Drawing
 from ..operands import (
     Activation,
     CachedTokens,
+    DeltaRule,
     Heads,
     Mask,
     Matrix,
@@ -136,6 +137,23 @@ def gated(gate: mx.array, up: mx.array, function: object, head: int = 0) -> mx.a
     if not isinstance(function, Activation) or head:
         return None
     return transform(mx.concatenate([gate, up], axis=-1), replace(function, gated=True))
+
+
+def delta_rule(
+    rule: DeltaRule, recent: mx.array, state: mx.array, *projected: mx.array
+) -> tuple[mx.array, mx.array, mx.array] | None:
+    (batch, length, width), shapes = projected[0].shape, (recent.shape, state.shape)
+    if any(x.dtype != mx.float32 or x.shape[:2] != (batch, length) for x in projected):
+        return None
+    fits = structs.delta_rule_fits(rule, tuple(x.shape[2] for x in projected))
+    if not fits or shapes != rule.state_shapes(batch) or not (length and recent.size):
+        return None
+    pin, (y, out) = Pins(), output((batch, length, state.shape[1] * state.shape[2]))
+    after, rooms = zip(*map(output, shapes), strict=True)
+    states = (ctypes.c_void_p * 4)(pin(recent), pin(state), *rooms)
+    inputs = [*map(pin, projected), None, None][:3]
+    native().mh_delta_rule(structs.delta_rule(rule), *inputs, width, states, out, batch, length)
+    return y, *after
 
 
 def look_up(matrix: Matrix, rows: mx.array, dtype: mx.Dtype) -> mx.array | None:

@@ -22,6 +22,7 @@ _SIGNATURES = {
     "mh_split_heads": "ppppiipp",
     "mh_attention": "p",
     "mh_packed_attention": "pi",
+    "mh_delta_rule": "ppppippii",
     "mh_decode": "pipii",
     "mh_cross_entropy": "pppii",
     "mh_divergence": "ppppii",

@@ -15,6 +15,7 @@ from ..operands import (
     MLX_MODES,
     Activation,
     CachedTokens,
+    DeltaRule,
     Heads,
     Matrix,
     Minifloat,
@@ -83,7 +84,7 @@ Stack = _struct(
 Mixture = _struct(
     "mixture", (Stack, "gate up down"), (Gating, "gating"), (c_int64, "experts chosen")
 )
-DeltaRule = _struct(
+_DeltaRule = _struct(
     "delta_rule",
     (c_void_p, "taps log_rates step_biases norm"),
     (c_int64, "tap_count key_heads key_size value_heads value_size"),
@@ -164,6 +165,33 @@ def heads(operand: Heads, pin: Pins) -> Any:
         interleaved=operand.interleaved,
         gated=operand.gated,
         values_normed=operand.values_normed,
+    )
+
+
+def delta_rule_fits(rule: DeltaRule, widths: tuple[int, ...]) -> bool:
+    """Whether its own sizes agree, and those of the projections that it is given."""
+    channels, heads = len(rule.taps), rule.log_rates.size
+    main = channels + (values := heads * rule.norm.gain.size)
+    return (
+        channels == 2 * rule.key_heads * rule.key_size + values
+        and rule.step_biases.size == heads
+        and not heads % rule.key_heads
+        and widths in ((main + 2 * heads,), (main, heads, heads))
+    )
+
+
+@_remembered
+def delta_rule(operand: DeltaRule, pin: Pins) -> Any:
+    return _DeltaRule(
+        taps=pin(operand.taps.squeeze(2).T),
+        log_rates=pin(operand.log_rates),
+        step_biases=pin(operand.step_biases),
+        norm=norm(operand.norm),
+        tap_count=operand.taps.shape[1],
+        key_heads=operand.key_heads,
+        key_size=operand.key_size,
+        value_heads=operand.log_rates.size,
+        value_size=operand.norm.gain.size,
     )
 
 

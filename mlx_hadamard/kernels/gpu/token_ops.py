@@ -123,7 +123,9 @@ def _delta_rule(
     batch, heads, value_size, key_size = state.shape
     if key_size % 32 or value_size % (THREADS // 32) or 2 * key_size + value_size > THREADS:
         return None
-    if (length := projected[0].shape[1]) > 1 and (value_size % 32 or THREADS % value_size):
+    if (length := projected[0].shape[1]) > MOST_STEP_TOKENS:
+        return None
+    if length > 1 and (value_size % 32 or THREADS % value_size):
         return None  # a warp would write for two tokens
     whole, (updates, steps) = projected[0], projected[1:] or projected * 2
     width = updates.shape[-1]

@@ -29,16 +29,6 @@ static void attend(const attention *a, const layer_step *s, const inputs *in, fl
       .softcap = a->softcap, .causal = true});
 }
 
-static void recur(const delta_rule *rule, const layer_step *s, const inputs *in, float *y) {
-  const i64 width = in->widths[0], heads = rule->value_heads;
-  run_delta_rule(&(delta_job){
-      .rule = rule, .projected = {in->x[0], width},
-      .updates = in->x[1] ? (column){in->x[1], heads} : (column){in->x[0] + width - 2 * heads, width},
-      .steps = in->x[2] ? (column){in->x[2], heads} : (column){in->x[0] + width - heads, width},
-      .recent = s->cache[0], .state = s->cache[1], .new_recent = s->cache[2], .new_state = s->cache[3],
-      .y = y, .batch = in->batch, .length = in->length});
-}
-
 static void add(float *restrict y, const float *x, float weight, i64 width) {
   for (i64 i = 0; x && i < width; i++) y[i] += weight * x[i];
 }
@@ -73,7 +63,9 @@ static void execute(const instruction *op, const layer_step *s, const inputs *in
   switch (op->opcode) {
     case LINEAR: return mh_linear(in->x[0], y, rows, p->matrix, p->norm, p->activation, p->rotation, in->x[1]);
     case ATTEND: return attend(op->operand, s, in, y);
-    case RECUR: return recur(op->operand, s, in, y);
+    case RECUR:
+      return mh_delta_rule(op->operand, in->x[0], in->x[1], in->x[2], in->widths[0], s->cache, y, in->batch,
+                           in->length);
     case EXPERTS: return run_experts(op->operand, in->x[0], in->x[1], y, rows);
     default:
       for (i64 token = 0; token < rows; token++) for_one_token(op, in, token, y + token * width, width);

@@ -172,21 +172,11 @@ typedef struct {
   i64 tap_count, key_heads, key_size, value_heads, value_size;
 } delta_rule;
 
-// A value of each token, `stride` floats after the token's before.
-typedef struct {
-  const float *data;
-  i64 stride;
-} column;
-
-typedef struct {
-  const delta_rule *rule;
-  column projected, updates, steps;
-  const float *recent, *state;
-  float *new_recent, *new_state, *y;
-  i64 batch, length;
-} delta_job;
-
-void run_delta_rule(const delta_job *job);
+// `projected` is `width` wide, and ends in the updates and the steps if those are NULL. `states` are
+// the recent inputs and the state, and then room for those that follow.
+EXPORT void mh_delta_rule(const delta_rule *r, const float *projected, const float *updates,
+                          const float *steps, i64 width, float *const *states, float *y, i64 batch,
+                          i64 length);
 
 // decode.c. The opcodes are in the order of `_OPERANDS` in backends/cpu/layers.py.
 enum opcode { LINEAR, CONCATENATE, ATTEND, RECUR, GATE, NORMED_SUM, ROUTE, EXPERTS, COMBINE };
