@@ -149,11 +149,11 @@ def delta_rule(
     if not fits or shapes != rule.state_shapes(batch) or not (length and recent.size):
         return None
     pin, (y, out) = Pins(), output((batch, length, state.shape[1] * state.shape[2]))
-    after, rooms = zip(*map(output, shapes), strict=True)
-    states = (ctypes.c_void_p * 4)(pin(recent), pin(state), *rooms)
+    (new_recent, recent_out), (new_state, state_out) = map(output, shapes)
+    states = (ctypes.c_void_p * 4)(pin(recent), pin(state), recent_out, state_out)
     inputs = [*map(pin, projected), None, None][:3]
     native().mh_delta_rule(structs.delta_rule(rule), *inputs, width, states, out, batch, length)
-    return y, *after
+    return y, new_recent, new_state
 
 
 def look_up(matrix: Matrix, rows: mx.array, dtype: mx.Dtype) -> mx.array | None:
