@@ -66,7 +66,10 @@ class _Sorter:
         self._start = ""  # the marker of the call that is being written
         if not dialect.harmony and opened_part(dialect, opening) == "reasoning":
             self._part = "reasoning"
-        self._markers = TextStateMachine(dialect.transitions).make_state(self._part)
+        edges = dialect.transitions
+        if body.is_constrained and "reasoning" in edges:  # the grammar has calls only after it
+            edges = edges | {"reasoning": [x for x in edges["reasoning"] if x[1] != "tool"]}
+        self._markers = TextStateMachine(edges).make_state(self._part)
         if dialect.harmony:  # the prompt has begun the header, and perhaps the body
             self.add(Delta(), opening.rpartition("<|start|>")[2])
 

@@ -102,6 +102,12 @@ def test_a_forced_call_fits_its_schema(server, family):
         jsonschema.validate(json.loads(calls[0]["arguments"]), PARAMETERS)
 
 
+def test_before_a_forced_call_the_reasoning_may_spell_its_marker(server, monkeypatch):
+    say, thought = scripted(*server("mistral"), monkeypatch), "I need [TOOL_CALLS] here"
+    script = f"[THINK]{thought}[/THINK][TOOL_CALLS][{CALL}]"
+    assert say(script, tools=TOOLS, tool_choice="required") == (thought, "", [TIDE], "tool_calls")
+
+
 def turns(call_id):
     return [
         {"role": "user", "content": "?"},
