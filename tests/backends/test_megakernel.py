@@ -26,8 +26,8 @@ from support.oracle import distance
 def pair(request, source, converted, monkeypatch):
     """Gives a model on the kernels, and what runs it plainly in float32."""
 
-    def make(kind="llama", **changes):
-        folder = converted(source(kind, **changes), dtype="float16")
+    def make(kind="llama", rotation="online", **changes):
+        folder = converted(source(kind, **changes), dtype="float16", rotation=rotation)
         exact = stock(folder)
         exact.set_dtype(mx.float32)
         request.getfixturevalue("on_cuda")
@@ -204,3 +204,10 @@ def test_prefill_of_few_and_of_sorted_tokens_on_the_kernels(pair, monkeypatch, k
     cache = make_prompt_cache(model)
     found = mx.concatenate([model(x, cache=cache) for x in mx.split(tokens, [5], axis=1)], axis=1)
     assert distance(found, exact(tokens)) < 0.02
+
+
+def test_experts_that_stay_in_mxfp4_join_the_launch(pair, launches):
+    model, exact = pair("gpt_oss", rotation="none")
+    assert model.layers[0].mlp.experts.up_proj.mode == "mxfp4"
+    found = stepped(model, TOKENS[:1, 6:8], prompted(model, TOKENS[:1, :6]))
+    assert launches == [len(model.layers)] * 2 and close(found, exact(TOKENS[:1, :8])[:, 6:])

@@ -16,7 +16,7 @@ _WARPS = THREADS // 32
 _MOST_ITEMS = 8
 _STATIC_BYTES = 13 << 10  # of shared memory, for arrays that a megakernel's instructions declare
 _DEPTH = 2
-_WIDEST_UNIT = 256
+_UNITS = 256, 128  # columns, by preference
 _WIDEST_UNSTAGED = 8192  # beyond it, x is transformed once and not by every thread group
 
 
@@ -26,10 +26,14 @@ class _Codes(NamedTuple):
     slots: dict[int, int]  # the bytes of a unit, by its columns
 
 
+def _code_bytes(columns: int, bits: int) -> int:
+    return columns // 128 * (256 * bits + 64)
+
+
 def _affine_slot(columns: int, bits: int, group_size: int, width: int) -> int:
     ranges = columns // group_size
     words = ranges // 2 + (ranges % 2 or width // group_size % 2) if bits < 16 else 0
-    return columns // 128 * (256 * bits + 64) + 128 * words
+    return _code_bytes(columns, bits) + 128 * words
 
 
 def _codes(matrix: Matrix, dtype: mx.Dtype) -> _Codes | None:
@@ -43,11 +47,16 @@ def _codes(matrix: Matrix, dtype: mx.Dtype) -> _Codes | None:
         return _Codes(
             constants | {"TRELLIS": True, "WORDS": words}, inputs, {128: words * 528 + 16}
         )
+    if matrix.mode == "mxfp4":
+        slots = {n: _code_bytes(n, 4) + 64 * (n // 128 + 1) for n in _UNITS}
+        return _Codes(
+            {"TRELLIS": False, "BITS": 4, "GROUP_SIZE": 32, "MXFP4": True}, matrix.tensors, slots
+        )
     floats = matrix.parts.values() if scheme else [matrix.weight]
     if matrix.mode not in (None, "affine") or any(x.dtype != dtype for x in floats):
         return None
     bits, group_size = (scheme.bits, scheme.group_size) if scheme else (16, 32)
-    slots = {n: _affine_slot(n, bits, group_size, width) for n in (256, 128) if n <= _WIDEST_UNIT}
+    slots = {n: _affine_slot(n, bits, group_size, width) for n in _UNITS}
     return _Codes({"TRELLIS": False, "BITS": bits, "GROUP_SIZE": group_size}, matrix.tensors, slots)
 
 

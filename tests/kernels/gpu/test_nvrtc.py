@@ -6,7 +6,7 @@ import pytest
 from mlx_hadamard.kernels import Attention, DeltaRule, Heads, Norm, Scheme, selfcheck
 from mlx_hadamard.kernels.gpu import attend, checked, cuda, jit, token_ops, trellis
 from mlx_hadamard.kernels.gpu import backend as gpu
-from support.matrices import LOW, coded, packed
+from support.matrices import LOW, coded, in_mxfp4, packed
 from support.oracle import normal
 
 SOURCE = 'extern "C" __global__ void fill(float* y) { y[threadIdx.x] = 1; }'
@@ -85,6 +85,7 @@ def test_the_kernels_compile(cuda_compiler, monkeypatch, architecture):
         files.discard("product.cu")
         gpu.linear(x, matrix)
         gpu.unpacked(matrix, mx.bfloat16)
+    gpu.linear(x[:1], in_mxfp4(8, 96)[0])
     gpu.look_up(table, mx.arange(3), mx.float16)
     gpu.trellis_sweep(*selfcheck.exact_trellis_sweep(2, 2), 5, 9)
     gpu.transform(x, Norm(x[0], 1e-5))

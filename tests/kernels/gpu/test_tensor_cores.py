@@ -12,7 +12,7 @@ from mlx_hadamard.kernels.gpu.jit import one_by_one
 from mlx_hadamard.kernels.gpu.product import product
 from mlx_hadamard.model_file.trellis import Run
 from support import oracle
-from support.matrices import HIGH, LOW, coded, packed
+from support.matrices import HIGH, LOW, coded, in_mxfp4, packed
 from support.oracle import assert_close, normal, wide
 
 pytestmark = pytest.mark.usefixtures("on_cuda")
@@ -85,4 +85,19 @@ def test_experts(on_cuda, trellis, rows):
     x = normal(2, rows, 1, 96, dtype=mx.float16)
     found = on_cuda.checked.expert_linear(x, mx.array(chosen), stack, None)
     assert found[0].file == "product.cu"
+    assert_close(one_by_one(found)[0], wide(x) @ dense[chosen].swapaxes(-1, -2))
+
+
+@pytest.mark.parametrize(
+    ("width", "tokens", "dtype"), [(2880, 1, mx.bfloat16), (352, 3, mx.float16)]
+)
+def test_mxfp4_whose_rows_of_scales_start_anywhere_in_a_word(width, tokens, dtype):
+    (matrix, dense), x = in_mxfp4(39, width), normal(tokens, width, dtype=dtype)
+    assert_close(multiplied(x, matrix), wide(x) @ dense.T)
+
+
+def test_mxfp4_experts(on_cuda):
+    (stack, dense), chosen = in_mxfp4(3, 35, 96), [[2, 1]]
+    x = normal(1, 1, 1, 96, dtype=mx.bfloat16)
+    found = on_cuda.checked.expert_linear(x, mx.array(chosen), stack, None)
     assert_close(one_by_one(found)[0], wide(x) @ dense[chosen].swapaxes(-1, -2))

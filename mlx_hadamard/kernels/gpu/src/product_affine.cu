@@ -1,5 +1,5 @@
-// Affine codes for product.cu, or with BITS of 16 dense weights. A unit has 16 rows, in blocks of
-// 128 columns, and then their scales and biases. In a block, a lane has 32 codes from each of 2 rows.
+// Affine or MXFP4 codes for product.cu, or with BITS of 16 dense weights. A unit has 16 rows, in blocks
+// of 128 columns, and then their scales and biases. In a block, a lane has 32 codes from each of 2 rows.
 constexpr int BLOCKS = COLUMNS / 128, BLOCK_BYTES = 256 * BITS + 64;  // spare bytes shift the banks
 constexpr int ROW_BYTES = WIDTH * BITS / 8, PIECE = ROW_BYTES % 16 == 0 ? 16 : ROW_BYTES % 8 == 0 ? 8 : 4;
 // In bfloat16 the codes are read as subnormal numbers, and the weights come out 2^64 too small.
@@ -10,8 +10,12 @@ auto first_row_of = [&](int tile) -> int { return FEW_ROWS ? 0 : min((first_tile
 auto held = [&](unsigned row) -> unsigned { return FEW_ROWS ? min((int)row, outputs - 1) : row; };
 
 const char* codes;
-#if BITS < 16  // Copies take whole words, so a row's first scale may be the second in its slot.
 constexpr int RANGES = WIDTH / GROUP_SIZE, UNIT_RANGES = COLUMNS / GROUP_SIZE;
+// Copies take whole words, so a row's first scale may not be the first in its slot.
+#if MXFP4
+constexpr int RANGE_WORDS = UNIT_RANGES / 4 + 1;
+const unsigned char* exponents;
+#elif BITS < 16
 constexpr bool ODD = RANGES % 2 || UNIT_RANGES % 2;
 constexpr int RANGE_WORDS = UNIT_RANGES / 2 + ODD;
 const T* ranges[2];
@@ -21,7 +25,9 @@ auto enter = [&](int tile) { entered_row = expert * outputs + first_row_of(tile)
 auto aim_at = [&](int tile) {
   const i64 row = expert * outputs + first_row_of(tile);
   codes = (const char*)weight + row * ROW_BYTES;
-#if BITS < 16
+#if MXFP4
+  exponents = scales + row * RANGES;
+#elif BITS < 16
   ranges[0] = scales + row * RANGES, ranges[1] = biases + row * RANGES;
 #endif
 };
@@ -35,7 +41,13 @@ auto fetch = [&](char* slot, int step) {
     char* target = slot + byte / (16 * BITS) * BLOCK_BYTES + row * (16 * BITS) + byte % (16 * BITS);
     start_copy<PIECE>(target, codes + from + (i64)held(row) * ROW_BYTES);
   }
-#if BITS < 16
+#if MXFP4
+  UNROLL for (int round = 0; round < (RANGE_WORDS + 1) / 2; round++) {
+    const int i = 32 * round + lane, range = min(step * UNIT_RANGES + i % RANGE_WORDS * 4, RANGES - 1);
+    const unsigned char* source = exponents + (held(i / RANGE_WORDS) * RANGES + range);
+    if (i < 16 * RANGE_WORDS) start_copy<4>(slot + BLOCKS * BLOCK_BYTES + 4 * i, source - ((i64)source & 3));
+  }
+#elif BITS < 16
   UNROLL for (int round = 0; round < RANGE_WORDS; round++) {
     const unsigned i = 32 * round + lane, row = i / RANGE_WORDS % 16;
     int range = step * UNIT_RANGES + i % RANGE_WORDS * 2;
@@ -50,6 +62,11 @@ auto fetch = [&](char* slot, int step) {
 // A float16 under the exponent of 1024 reads as that much more than its code.
 constexpr unsigned ONES = 0x00010001;
 auto pair_of = [&](const unsigned* words, int quarter, int i, unsigned scale, unsigned bias) -> unsigned {
+#if MXFP4  // With its exponent at the low end of a wider one, a code reads as 2^-126 or 2^-14 of itself.
+  const unsigned both = words[quarter] >> 4 * i;
+  const unsigned tiny = (both & 7 * ONES) << (SUBNORMAL ? 6 : 9) | (both & 8 * ONES) << 12;
+  return fma_pairs<SUBNORMAL>(SUBNORMAL ? tiny : fma_pairs<false>(tiny, 0x7400 * ONES, 0), scale * ONES, 0);
+#else
   constexpr int TOGETHER = BITS <= 4 ? 4 : 16 / BITS;
   unsigned sides[2];
   int selector = 0;
@@ -65,6 +82,7 @@ auto pair_of = [&](const unsigned* words, int quarter, int i, unsigned scale, un
   if (!SUBNORMAL) return fma_pairs<false>(fma_pairs<false>(masked_into(both, mask, 0x6400 * ONES), 0x3c00 * ONES, 0xe400 * ONES), scale * ONES, bias * ONES);
   auto times_two_to = [&](int power, unsigned x) -> unsigned { return fma_pairs<true>(x * ONES, (127 + power << 7) * ONES, 0); };
   return fma_pairs<true>(both & mask, times_two_to(133 - 64 - left, scale), times_two_to(-64, bias));
+#endif
 };
 
 struct alignas(BITS % 4 == 0 ? 16 : BITS % 2 == 0 ? 8 : 4) Run {
@@ -77,10 +95,14 @@ auto multiply = [&](const char* slot, int step, const uint4* values) {
     unsigned range[2][2] = {};
     UNROLL for (int half = 0; half < 2; half++) {
       runs[half] = ((const Run*)(slot + block * BLOCK_BYTES))[32 * half + lane];
-#if BITS < 16
       const int row = 8 * half + lane / 4;
       int index = (128 * block + lane % 4 * 32) / GROUP_SIZE;
       if (WIDTH % COLUMNS) index = min(index, RANGES - 1 - step * UNIT_RANGES);
+#if MXFP4
+      const int lead = ((i64)scales + (entered_row + held(row)) * RANGES) & 3;
+      const int exponent = ((const unsigned char*)slot)[BLOCKS * BLOCK_BYTES + 4 * row * RANGE_WORDS + lead + index];
+      range[half][0] = SUBNORMAL ? min(exponent + 126 - 64, 254) << 7 : to_half(BITS_FLOAT((unsigned)exponent << 23));
+#elif BITS < 16
       UNROLL for (int kind = 0; kind < 2; kind++) {
         const int lead = ODD ? ((i64)(kind ? biases : scales) / 2 + (entered_row + held(row)) * RANGES + step * UNIT_RANGES) & 1 : 0;
         range[half][kind] = ((const T*)(slot + BLOCKS * BLOCK_BYTES))[(16 * kind + row) * RANGE_WORDS * 2 + lead + index].bits;
