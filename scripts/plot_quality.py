@@ -1,4 +1,4 @@
-"""Draws KL against bits per weight, from the results.json that benchmark_quality.py keeps."""
+"""Draws KL against bits per weight, from the results.json that benchmarks/quality.py keeps."""
 
 import argparse
 import json
