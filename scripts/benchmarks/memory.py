@@ -158,7 +158,8 @@ def _times(reports: list[tuple[str, float]], expected: list[Expected]) -> Iterat
     for stage, forecast in expected:
         yield {"step": stage, "seconds": sum(took[stage]), "forecast": sum(forecast)}
     if layers := took["Solving blocks"][1:-1]:
-        yield {"step": "Solving a decoder layer", "seconds": statistics.median(layers)}
+        each = {"seconds": statistics.median(layers), "each": [round(x, 1) for x in layers]}
+        yield {"step": "Solving a decoder layer"} | each
     whole = sum(sum(stage.seconds) for stage in expected)
     yield {"step": "All", "seconds": reports[-1][1] - reports[0][1], "forecast": whole}
 

@@ -35,10 +35,13 @@ def _copies(on_cpu: float, on_gpu: float) -> float:
     return on_cpu if kernels.on_cpu() else on_gpu
 
 
+def _recurs(sizes: Sizes, paths: list[str]) -> bool:
+    return bool(paths) and sizes.job.source.layout.stage_of(paths[0]) in sizes.recurrent
+
+
 def _running(sizes: Sizes, paths: list[str], tokens: int) -> float:
     """What a decoder layer makes of so many tokens. A recurrence makes most, in float32."""
-    recurrent = sizes.job.source.layout.stage_of(paths[0]) in sizes.recurrent if paths else False
-    copies = _copies(2, 5) if recurrent else _copies(0.5, 1)
+    copies = _copies(2, 5) if _recurs(sizes, paths) else _copies(0.5, 1)
     return tokens * sizes.values(paths) * sizes.computed * copies
 
 
@@ -149,7 +152,8 @@ def _measuring(sizes: Sizes) -> float:
     def inside(paths: list[str]) -> float:
         forward = embeddings + _running(sizes, paths, at_once)
         sums = 2 * 4 * covariance_entries(sizes.job, paths)
-        return _held(sizes, paths) + max(forward, sums + 4 * _backward_pass(sizes, paths, back))
+        kept = _backward_pass(sizes, paths, back) * _copies(4, 6 if _recurs(sizes, paths) else 4)
+        return _held(sizes, paths) + max(forward, sums + kept)
 
     head = _held(sizes, sizes.paths("")) + 5 * window * sizes.logits
     layers = map(sizes.paths, layout.decoder_layers)
