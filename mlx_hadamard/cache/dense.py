@@ -6,9 +6,8 @@ written. So a step writes in place only at that position, and only for the cache
 wrote there. Any other step goes through MLX, which copies if it must.
 """
 
-import copy
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 from mlx_lm.models.base import create_attention_mask
@@ -21,8 +20,19 @@ from ..kernels import Mask
 _POSITIONS = {KVCache: "offset"} | dict.fromkeys(
     (BatchKVCache, RotatingKVCache, BatchRotatingKVCache), compat.CACHE_SLOT
 )
-# For each cache: its values, a copy of its keys, that copy's identity, and the free position.
-_Claim = tuple[weakref.ref[Any], mx.array, int | None, int]
+
+
+class _Claim(NamedTuple):
+    """Of the buffers that a kernel last wrote to."""
+
+    free: int  # the position after its last
+    buffers: tuple[mx.array, mx.array]
+    writer: mx.array | None  # its result, if it may still be running
+    values: mx.array  # as the cache got them
+    identity: int | None  # of the keys that the cache got
+    held: mx.array  # a copy of those, which keeps their identity from being used again
+
+
 _claims: weakref.WeakKeyDictionary[Any, _Claim] = weakref.WeakKeyDictionary()
 
 
@@ -49,13 +59,12 @@ def is_full_window(cache: Any) -> bool:
     return type(cache) is RotatingKVCache and cache.max_size == cache.keys.shape[2] <= cache.offset
 
 
-def _claimed(cache: Any, position: int) -> bool:
+def _claim(cache: Any, position: int) -> _Claim | None:
     """An append by other code changes the keys' identity, even if it is trimmed off again."""
-    if (found := _claims.get(cache)) is None:
-        return False
-    values, _, identity, free = found
-    same = identity is not None and identity == compat.array_identity(cache.keys)
-    return same and free == position and values() is cache.values
+    found = _claims.get(cache)
+    if found is None or found.free != position or found.values is not cache.values:
+        return None
+    return found if found.identity and found.identity == compat.array_identity(cache.keys) else None
 
 
 def release(cache: Any) -> None:
@@ -68,22 +77,23 @@ def update_and_fetch(cache: Any, keys: mx.array, values: mx.array) -> Any:
     return cache.update_and_fetch(keys, values)
 
 
-def reserve(cache: Any, renewed: bool = False, count: int = 1) -> tuple[int, int]:
+def reserve(
+    cache: Any, count: int, renewed: bool = False, awaited: dict[int, mx.array] | None = None
+) -> tuple[int, int]:
     """Advance past `count` slots that a kernel must fill. Gives the first, and the new length.
 
     `renewed` is for a full window, which takes one at a time. A batch's offsets are left to the
-    kernel.
+    kernel. If that waits for all that is put into `awaited`, the buffers need not wait each.
     """
     name, (batch, heads, capacity, size) = _POSITIONS[type(cache)], cache.keys.shape
     slot = getattr(cache, name)
+    fits = slot + count <= capacity and type(cache) is not BatchRotatingKVCache
     if renewed:
         slot, length = cache.keep if slot == capacity else slot, capacity
-    elif (
-        slot + count <= capacity
-        and type(cache) is not BatchRotatingKVCache
-        and _claimed(cache, slot)
-    ):
+    elif fits and (claim := _claim(cache, slot)):
         length = slot + count
+        if awaited is not None and (writer := claim.writer) is not None:
+            (cache.keys, cache.values), awaited[id(writer)] = claim.buffers, writer
     else:
         blank = mx.zeros((batch, heads, count, size), cache.keys.dtype)
         length = update_and_fetch(cache, blank, -blank)[0].shape[2]
@@ -95,7 +105,13 @@ def reserve(cache: Any, renewed: bool = False, count: int = 1) -> tuple[int, int
     return slot, length
 
 
-def commit(cache: Any, slot: int, keys: mx.array, values: mx.array) -> None:
-    """The buffers that a kernel has filled up to `slot`. No array has yet seen the next."""
-    cache.keys, cache.values, held = keys, values, copy.copy(keys)
-    _claims[cache] = weakref.ref(values), held, compat.array_identity(held), slot + 1
+def commit(cache: Any, free: int, writer: mx.array | None = None) -> None:
+    """A kernel fills the cache's buffers below `free`. No array has yet seen that position.
+
+    Whatever reads them then waits for the kernel's result, the `writer`.
+    """
+    buffers = cache.keys, cache.values
+    if writer is not None:
+        cache.keys, cache.values = mx.depends(buffers[0], writer), mx.depends(buffers[1], writer)
+    held = cache.keys.__copy__()
+    _claims[cache] = _Claim(free, buffers, writer, cache.values, compat.array_identity(held), held)

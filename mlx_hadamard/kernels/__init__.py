@@ -70,6 +70,7 @@ from .operations import (
     sample,
     split_heads,
     sweep,
+    through_experts,
     transform,
     trellis_sweep,
 )

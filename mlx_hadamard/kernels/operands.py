@@ -243,6 +243,7 @@ class Attention:
 
 
 MOST_STEP_TOKENS = 8  # of each sequence, in a decoding step
+SORTED_FROM = 64  # choices of an expert. With fewer, sorting them costs more than it saves
 # A packed cache keeps the FIRST tokens precise, and the RECENT ones, until a STEP more have come.
 FIRST, RECENT, STEP = 4, 12, 32
 MOST_PRECISE = FIRST + RECENT + STEP

@@ -4,7 +4,7 @@ import mlx.core as mx
 
 from . import drawing, reference, token_ops
 from .dispatch import dispatched
-from .operands import Norm, Projection
+from .operands import MOST_STEP_TOKENS, SORTED_FROM, Activation, Clamped, Norm, Projection
 
 transform = dispatched(reference.transform)
 linear = dispatched(reference.linear)
@@ -38,3 +38,26 @@ def chosen_linear(x: mx.array, indices: mx.array, experts: Projection) -> mx.arr
     x = transform(x, experts.before, experts.rotation)
     x = mx.expand_dims(x, -2 if x.ndim > indices.ndim else (-2, -3))
     return expert_linear(x, indices, experts.matrix, None, False).squeeze(-2)
+
+
+@dispatched
+def through_experts(
+    x: mx.array,
+    indices: mx.array,
+    stacks: tuple[Projection, Projection, Projection],
+    function: Activation | Clamped,
+) -> mx.array:
+    """What each expert of `indices` makes of its token, by the `stacks` of gate, up and down."""
+    gate, up, down = stacks
+    if x.shape[1] <= MOST_STEP_TOKENS or indices.size < SORTED_FROM:
+        inner = gated(chosen_linear(x, indices, gate), chosen_linear(x, indices, up), function)
+        return chosen_linear(inner, indices, down)
+    order = mx.argsort(indices.flatten())
+    chosen = indices.flatten()[order]
+
+    def product(rows: mx.array, experts: Projection) -> mx.array:
+        return expert_linear(rows, chosen, experts.matrix, experts.rotation, True)
+
+    rows = transform(x, gate.before).reshape(-1, 1, x.shape[-1])[order // indices.shape[-1]]
+    y = product(gated(product(rows, gate), product(rows, up), function), down)
+    return y[mx.argsort(order)].reshape(*indices.shape, -1)

@@ -15,7 +15,7 @@ from ..program import ops
 from ..program.ops import FIRST_RESULT, NONE, STREAM
 from .family import Family, Sublayer, assume, child
 from .layers import KernelExperts, KernelLinear, matrix_of, rotation_of, runs_only
-from .stacking import Stacks
+from .stacking import Stacks, same_rotation
 
 
 def _described(rope: Any) -> tuple[mx.array | None, float]:
@@ -144,15 +144,15 @@ class LayerBuilder:
         """The chosen experts' results and their route: the first inputs of a `Combine`."""
         assume(self.has_own_experts(path), "no expert has an adapter")
 
-        def stack(name: str, before: Norm | None) -> Projection:
-            own = self.module(f"{path}.{name}")
-            return Projection(before, rotation_of(own), matrix_of(own))
-
+        gate, up, down = (self.module(f"{path}.{name}_proj") for name in ("gate", "up", "down"))
+        rotation = rotation_of(gate)  # as one object, it says that their input is the same
         experts = ops.Experts(
-            gate=stack("gate_proj", norm),
-            up=stack("up_proj", norm),
+            gate=Projection(norm, rotation, matrix_of(gate)),
+            up=Projection(
+                norm, rotation if same_rotation(gate, up) else rotation_of(up), matrix_of(up)
+            ),
             function=function or self.activation,
-            down=stack("down_proj", None),
+            down=Projection(None, rotation_of(down), matrix_of(down)),
         )
         route = self.emit(ops.Route(routing), logits)
         return self.emit(experts, x, route), route

@@ -11,7 +11,7 @@ from .baseline import Baseline
 from .layers import matrix_of, rotation_of
 
 
-def _same_rotation(first: nn.Module, other: nn.Module) -> bool:
+def same_rotation(first: nn.Module, other: nn.Module) -> bool:
     ours, theirs = rotation_of(first), rotation_of(other)
     if ours is None or theirs is None:
         return ours is theirs
@@ -20,7 +20,7 @@ def _same_rotation(first: nn.Module, other: nn.Module) -> bool:
 
 def _stacked(layers: list[nn.Module]) -> Projection | None:
     """None unless they are alike. Each layer keeps a view of its rows, so no memory is added."""
-    alike = all(_same_rotation(layers[0], other) for other in layers[1:])
+    alike = all(same_rotation(layers[0], other) for other in layers[1:])
     if not alike or (matrix := stack(list(map(matrix_of, layers)))) is None:
         return None
     arrays = matrix.tensors | ({} if matrix.bias is None else {"bias": matrix.bias})

@@ -16,8 +16,6 @@ from ..kernels import Attention, Mask, mpsgraph
 from . import ops
 from .ops import Instruction, Layer, Program
 
-_SORTED_FROM = 64  # choices of an expert. With fewer, sorting them costs more than it saves.
-
 
 @dataclass(eq=False, slots=True)
 class LayerCall:
@@ -53,20 +51,7 @@ def _call(op: ops.Call, x: mx.array, residual: mx.array | None) -> mx.array:
 
 
 def _experts(op: ops.Experts, x: mx.array, route: tuple[mx.array, mx.array]) -> mx.array:
-    indices = route[1]
-    if x.shape[1] <= kernels.MOST_STEP_TOKENS or indices.size < _SORTED_FROM:
-        gate, up = (kernels.chosen_linear(x, indices, each) for each in (op.gate, op.up))
-        return kernels.chosen_linear(kernels.gated(gate, up, op.function), indices, op.down)
-    order = mx.argsort(indices.flatten())
-    chosen = indices.flatten()[order]
-
-    def product(rows: mx.array, experts: kernels.Projection) -> mx.array:
-        return kernels.expert_linear(rows, chosen, experts.matrix, experts.rotation, True)
-
-    tokens = kernels.transform(x, op.gate.before).reshape(-1, 1, x.shape[-1])
-    rows = tokens[order // indices.shape[-1]]
-    y = product(kernels.gated(product(rows, op.gate), product(rows, op.up), op.function), op.down)
-    return y[mx.argsort(order)].reshape(*indices.shape, -1)
+    return kernels.through_experts(x, route[1], (op.gate, op.up, op.down), op.function)
 
 
 def _mpsgraph_gelu(op: ops.MPSGraphGelu, x: mx.array) -> mx.array:

@@ -5,8 +5,9 @@ from mlx_lm.models import gated_delta
 
 from mlx_hadamard import load
 from mlx_hadamard.checkpoint.loading import Checkpoint
+from mlx_hadamard.kernels import DeltaRule, Norm, token_ops
 from mlx_hadamard.kernels.delta_rule import chunked_delta_rule
-from support.oracle import assert_close
+from support.oracle import assert_close, normal
 
 BATCH, KEY_HEADS, HEADS, KEY_SIZE, VALUE_SIZE = 2, 2, 4, 16, 8
 
@@ -81,3 +82,18 @@ def test_a_loaded_model_loops_over_no_prompt_and_other_models_are_left_alone(sou
     assert not steps
     assert_close(found, Checkpoint.open(source("qwen3_5")).plain_model().train()(tokens), 1e-4)
     assert len(steps) >= 70
+
+
+@pytest.mark.parametrize(("length", "apart"), [(9, False), (35, True)])
+def test_cudas_scan_gives_what_the_chunks_give(on_cuda, length, apart):
+    channels, dtype = 2 * 2 * 32 + 4 * 64, mx.float16
+    rule = DeltaRule(
+        taps=normal(channels, 4, 1), log_rates=normal(4) - 2, step_biases=normal(4, seed=1),
+        key_heads=2, key_size=32, norm=Norm(normal(64), 1e-6),
+    )  # fmt: skip
+    whole = normal(2, length, channels + 4 * 66, dtype=dtype)
+    projected = mx.split(whole, [-8, -4], axis=2) if apart else [whole]
+    given = normal(2, 3, channels, dtype=dtype), normal(2, 4, 64, 32), *projected
+    wanted = token_ops.delta_rule(rule, *(x.astype(mx.float32) for x in given))
+    for found, exact in zip(on_cuda.delta_rule(rule, *given), wanted, strict=True):
+        assert_close(found, exact, 2e-3)

@@ -73,9 +73,9 @@ class _Step:
 
     def _attend(self, call: LayerCall) -> tuple[int, ...]:
         cache, length = call.cache, self._tokens[1]
-        slot, _ = dense.reserve(cache, count=length)
+        slot, free = dense.reserve(cache, length)
         mx.eval(keys := cache.keys, values := cache.values)
-        dense.commit(cache, slot + length - 1, keys, values)
+        dense.commit(cache, free)
         return *_NO_VALUES, address(keys), address(values), 0, 0, keys.shape[2], slot
 
     def _recur(self, call: LayerCall, rule: DeltaRule, lowered: Lowered) -> tuple[int, ...]:

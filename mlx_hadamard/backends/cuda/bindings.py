@@ -5,7 +5,8 @@ This runs for every layer of every token, and on a fast GPU it is what limits de
 
 import copy
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +21,7 @@ from ...kernels.operands import MOST_PRECISE, STEP, Attention, CachedTokens, aff
 from ...program.interpreter import LayerCall
 from ...program.ops import Recur
 from .instructions import Form
-from .megakernel import Shape
+from .megakernel import Megakernel
 
 Arrays = Iterator[mx.array]
 _access = functools.cache(CacheAccess)
@@ -75,20 +76,20 @@ def access_of(call: LayerCall, attention: Attention, x: Form) -> CacheAccess | N
         return None
     if scale is not None and (scale.size != (batch if per_row else 1) or scale.dtype != x.dtype):
         return None
-    full = dense.is_full_window(cache) and not call.kv_source
-    return _access(mask is not None, per_row, scale is not None, full)
+    window = shape[2] if dense.is_full_window(cache) else 0
+    renewed = window > 0 and not call.kv_source
+    return _access(mask is not None, per_row, scale is not None, renewed, None, window)
 
 
 class Bindings:
     """Each cache gives its arrays and numbers in the order of `attend.example`."""
 
-    def __init__(self, x: mx.array, result: Shape) -> None:
-        self.given, self.shapes = [x], [result]
-        self._count = x.shape[1]  # new tokens of each sequence
-        self.scalars: list[int] = []
-        self._written: list[mx.array] = []  # in place
-        # Each takes its share of the kernel's results, and of the arrays that are written in place.
-        self._endings: list[Callable[[Arrays, Arrays], None]] = []
+    def __init__(self, x: mx.array) -> None:
+        self._given, self._count = [x], x.shape[1]  # new tokens of each sequence
+        self._scalars: list[int] = []
+        self._awaited: dict[int, mx.array] = {}
+        # Each gets the layers' output, and takes its share of the kernel's other results.
+        self._endings: list[Callable[[mx.array, Arrays], None]] = []
         self._shared: dict[LayerCall, tuple[int, int, int, Any]] = {}
 
     def _read(self, call: LayerCall, written: int, length: int, capacity: int, offset: Any) -> None:
@@ -96,33 +97,28 @@ class Bindings:
         if isinstance(mask, mx.array):
             if mask.shape[-1] != length:
                 mask = mx.broadcast_to(mask, (*mask.shape[:-1], length))
-            self.given.append(mask)
+            self._given.append(mask)
             stride = length * (mask.size > length)
         if call.query_scale is not None:
-            self.given.append(call.query_scale)
+            self._given.append(call.query_scale)
         if not isinstance(offset, int):
-            self.given.append(offset)
-            self.shapes.append(offset.shape)
-        self.scalars += written, length, capacity, offset if isinstance(offset, int) else 0, stride
+            self._given.append(offset)
+        self._scalars += written, length, capacity, offset if isinstance(offset, int) else 0, stride
 
     def dense(self, call: LayerCall, access: CacheAccess) -> None:
         cache, per_row = call.cache, access.offset_per_row
         offset = copy.copy(cache.offset) if per_row else cache.offset  # `+=` may change the array
-        written, length = dense.reserve(cache, access.renewed, self._count)
-        last = written + self._count - 1  # an ending that held `self` would be a cycle
-        buffers, shape = (cache.keys, cache.values), cache.keys.shape
-        self.given += buffers
-        if access.renewed:
-            self.shapes += shape, shape
-        else:
-            self._written += buffers
-        self._read(call, written, length, shape[2], offset)
+        written, length = dense.reserve(cache, self._count, access.renewed, self._awaited)
+        free = written + self._count  # an ending that held `self` would be a cycle
+        self._given += cache.keys, cache.values
+        self._read(call, written, length, capacity := cache.keys.shape[2], offset)
         if call.layer.shares_kv:
-            self._shared[call] = written, length, shape[2], offset
+            self._shared[call] = written, length, capacity, offset
 
-        def end(made: Arrays, in_place: Arrays) -> None:
-            source = made if access.renewed else in_place
-            dense.commit(cache, last, next(source), next(source))
+        def end(y: mx.array, made: Arrays) -> None:
+            if access.renewed:
+                cache.keys, cache.values = next(made), next(made)
+            dense.commit(cache, free, None if access.renewed else y)
             if per_row:
                 cache.offset = next(made)
             if call.layer.shares_kv:
@@ -133,7 +129,7 @@ class Bindings:
     def shared(self, call: LayerCall, access: CacheAccess, source: LayerCall) -> None:
         """The megakernel itself passes on the keys and values."""
 
-        def end(made: Arrays, _: Arrays) -> None:
+        def end(_: mx.array, made: Arrays) -> None:
             next(made)  # the offsets, which the source has too
 
         self._read(call, *self._shared[source])
@@ -145,51 +141,49 @@ class Bindings:
         cache = call.cache
         sides = cache.sides if access.renewed else cache.stored
         precise = [side.precise for side in sides] if access.renewed else cache.own_room()
-        (batch, heads, capacity, size), far = precise[0].shape, sides[0].length
+        capacity, far = precise[0].shape[2], sides[0].length
         near, packing = cache.offset - far, STEP * (access.renewed and _packs_now(cache))
-        self.given += precise
-        self.given += [*packed_inputs(*sides).values()][2:]
+        self._given += precise
+        self._given += [*packed_inputs(*sides).values()][2:]
         self._read(call, near, near + 1, capacity, cache.offset)
-        self.scalars += far, sides[0].packed.weight.shape[2], packing
-        if access.renewed:
-            self.shapes += [(batch, heads, MOST_PRECISE, size)] * 2
-        else:
-            self._written += precise
-        for side in sides if packing else ():
-            parts = side.packed.parts
-            self._written += side.offsets, side.packed.weight, parts["scales"], parts["biases"]
+        self._scalars += far, sides[0].packed.weight.shape[2], packing
 
-        def longer(side: CachedTokens, in_place: Arrays) -> CachedTokens:
-            offsets, *arrays = (next(in_place) for _ in range(4))
+        def longer(side: CachedTokens, y: mx.array) -> CachedTokens:
+            offsets, *arrays = mx.depends([side.offsets, *side.packed.tensors.values()], y)
             packed = affine_matrix(side.scheme, *arrays)
             return replace(side, packed=packed, offsets=offsets, length=far + packing)
 
-        def end(made: Arrays, in_place: Arrays) -> None:
-            source = made if access.renewed else in_place
-            room = [next(source), next(source)]
-            cache.appended([longer(side, in_place) for side in sides] if packing else sides, room)
+        def end(y: mx.array, made: Arrays) -> None:
+            room = [next(made), next(made)] if access.renewed else mx.depends(precise, y)
+            cache.appended([longer(side, y) for side in sides] if packing else sides, room)
 
         self._endings.append(end)
 
-    def recurrent(self, call: LayerCall, results: Sequence[mx.array]) -> None:
-        """`results` stand for the kernel's."""
-        arrays, mixer = call.cache.cache, call.layer.mixer
-        self.given += arrays
-        self.shapes += [x.shape for x in results]
+    def recurrent(self, call: LayerCall, results: int) -> None:
+        """The kernel has so many `results` for it: two states, and what a step is redone from."""
+        cache, mixer = call.cache, call.layer.mixer
+        assert isinstance(mixer, Recur)
+        self._given += cache.cache
 
-        def end(made: Arrays, _: Arrays) -> None:
-            after = next(made), next(made)
-            if projected := [next(made) for _ in results[2:]]:
-                assert isinstance(mixer, Recur)
-                recurrent.commit_step(call.cache, after, mixer.rule, projected)
+        def end(_: mx.array, made: Arrays) -> None:
+            recent, state, *projected = itertools.islice(made, results)
+            if projected:
+                recurrent.commit_step(cache, (recent, state), mixer.rule, projected)
             else:
-                arrays[:] = after
+                cache.cache[:] = recent, state
 
         self._endings.append(end)
 
-    def commit(self, results: Sequence[mx.array]) -> mx.array:
-        y = next(made := iter(results))
-        in_place = iter(mx.depends(self._written, [y]) if self._written else ())
+    def layer_input(self, x: mx.array) -> None:
+        self._given.append(x)
+
+    def run(self, kernel: Megakernel) -> mx.array:
+        if self._awaited:
+            self._given[0] = mx.depends(self._given[0], [*self._awaited.values()])
+        y = next(made := iter(kernel(self._given, self._scalars)))
+        # MLX orders the kernels of one CUDA graph by their outputs, and knows nothing of a write in
+        # place. So the graph is closed before anything else can read a cache.
+        mx.async_eval(y)
         for end in self._endings:
-            end(made, in_place)
+            end(y, made)
         return y

@@ -3,15 +3,19 @@
 Nothing is computed here. An array only stands for a value, and gives its shape and dtype.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from ...kernels.gpu import checked, token_ops
+from ...kernels import Routing
+from ...kernels.gpu import checked, delta_net, token_ops
 from ...kernels.gpu.attend import CacheAccess, attend_new, example
 from ...kernels.gpu.jit import MEGAKERNEL_THREADS, Launch
+from ...kernels.gpu.launches import Opened
+from ...kernels.gpu.tensor_cores import routed
 from ...kernels.selfcheck import noise
 from ...program import ops
 
@@ -40,6 +44,19 @@ class _NoKernel(Exception):
     pass
 
 
+def _mixture(
+    op: ops.Experts, x: mx.array, logits: mx.array, routing: Routing, rest: list[Any]
+) -> checked.Launches | None:
+    if not checked.are_few(math.prod(x.shape[:-1]) * routing.chosen, op.gate.matrix):
+        return None
+    gates, ups = (routed.spread_out(x, logits, routing, each) for each in (op.gate, op.up))
+    if not gates or not ups:
+        return None
+    gate, opened = gates[-1].promised[0], Opened(ups[-1].promised[0], op.function)
+    last = routed.summed_up(gate, opened, logits, routing, op.down, *rest)
+    return last and [*gates, *ups, *last]
+
+
 class _Emitter:
     def __init__(self) -> None:
         self.launches: list[Launch] = []
@@ -50,6 +67,17 @@ class _Emitter:
         self.launches += more
         results = more[-1].promised
         return results[0] if len(results) == 1 else tuple(results)
+
+    def _in_turn(
+        self, op: ops.Experts, x: mx.array, logits: mx.array, route: ops.Route, rest: list[Any]
+    ) -> Any:
+        """A mixture whose chosen experts are too wide to be summed by one thread group."""
+        emit = self.emit
+        weights, indices = emit(token_ops.route(logits, route.routing))
+        gate, up = (emit(checked.chosen_linear(x, indices, each)) for each in (op.gate, op.up))
+        inner = emit(token_ops.gated(gate, up, op.function))
+        results = emit(checked.chosen_linear(inner, indices, op.down))
+        return emit(token_ops.combine(results, weights, *rest))
 
     def _stateless(self, op: ops.Op, *inputs: Any) -> Any:
         emit = self.emit
@@ -62,15 +90,13 @@ class _Emitter:
                 return emit(token_ops.gated(gate, up, function, head_size))
             case ops.NormedSum(norm), (x, residual):
                 return emit(checked.normed_sum(x, norm, residual))
-            case ops.Route(routing), (logits,):
-                return emit(token_ops.route(logits, routing))
-            case ops.Experts() as experts, (x, (_, indices)):
-                gate = emit(checked.chosen_linear(x, indices, experts.gate))
-                up = emit(checked.chosen_linear(x, indices, experts.up))
-                inner = emit(token_ops.gated(gate, up, experts.function))
-                return emit(checked.chosen_linear(inner, indices, experts.down))
-            case ops.Combine(), (results, (weights, _), *rest):
-                return emit(token_ops.combine(results, weights, *rest))
+            case ops.Route() | ops.Experts(), _:  # their `Combine` emits them
+                return op, *inputs
+            case ops.Combine(), ((experts, x, _), (route, logits), *rest):
+                together = _mixture(experts, x, logits, route.routing, rest)
+                return (
+                    emit(together) if together else self._in_turn(experts, x, logits, route, rest)
+                )
         raise _NoKernel
 
     def layer(self, layer: ops.Layer, values: list[Any], mix: Callable[..., mx.array]) -> mx.array:
@@ -118,7 +144,7 @@ def recurrent(layer: ops.Layer, form: Form, states: Iterable[mx.array]) -> Lower
         return [noise(*kind, lazy=True) for kind in kinds]
 
     def mix(*projected: mx.array) -> mx.array:
-        y, *after = emitter.emit(token_ops.delta_rule(rule, *given, *projected))
+        y, *after = emitter.emit(delta_net.delta_rule(rule, *given, *projected))
         results.extend([*after, *projected] if form.shape[1] > 1 else after)
         return y
 

@@ -1,11 +1,13 @@
 """Joins a sequence of CUDA launches into one. `src/megakernel.cu` says how they share the GPU.
 
 MLX spends about 10 µs of the host's time on each kernel, which is as long as a small one runs. An
-instruction can also fetch its weights while those before it finish.
+instruction can also fetch its weights while those before it finish, and those that do not depend
+on one another run side by side.
 """
 
 import functools
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -17,12 +19,12 @@ from ...kernels.gpu import cuda
 from ...kernels.gpu.jit import MEGAKERNEL_THREADS as THREADS
 from ...kernels.gpu.jit import Launch
 from ...kernels.gpu.variant import read
+from .waves import in_waves
 
 VARYING = frozenset("written length capacity offset mask_stride packed room packing".split())  # noqa: SIM905
 MOST_PARAMETERS = 4000  # of 8 bytes at most. CUDA allows 32,764 bytes.
-_FIELDS, _FIRST_ARGUMENT = 64, 3
+_FIELDS, _FIRST_ARGUMENT = 64, 4
 _ALIGNMENT = 256
-Shape = tuple[int, ...]
 _Entry = tuple[int, int]  # the word of a parameter or -1, and a number to add
 
 
@@ -53,6 +55,14 @@ def _kernel(code: Code, shared_bytes: int) -> Callable[..., list[mx.array]]:
     return cuda.kernel(name, code.source(name), shared_bytes)
 
 
+def _stacks(results: Sequence[mx.array]) -> list[list[int]]:
+    """The results that share an output. MLX's work for a kernel is its inputs times its outputs."""
+    alike = defaultdict(list)
+    for index, x in enumerate(results[1:], 1):
+        alike[x.shape, x.dtype].append(index)
+    return [[0], *alike.values()]
+
+
 class Megakernel:
     """A call replaces the inputs `given` and the `VARYING` scalars, and returns the `results`.
 
@@ -71,67 +81,86 @@ class Megakernel:
         known = {*promised, *same, *map(id, given)}
         inputs = (x for launch in launches for x in launch.inputs.values())
         self._constants = list({id(x): x for x in inputs if id(x) not in known}.values())
-        arrays = *given, *self._constants, *results
+        arrays = *given, *self._constants
         places = {id(x): (2 * index, 0) for index, x in enumerate(arrays, 2)}
-        self._room, shared_word = 0, 2 * len(arrays) + 4
+        self._stacks, self._shapes, self._dtypes = _stacks(results), [], []
+        for index, members in enumerate(self._stacks, len(arrays) + 2):
+            first = results[members[0]]
+            places |= {id(results[n]): (2 * index, i * first.nbytes) for i, n in enumerate(members)}
+            self._shapes.append((len(members) * len(first), *first.shape[1:]))
+            self._dtypes.append(first.dtype)
+        pointers, room = len(arrays) + len(self._stacks) + 1, 0
         for key, x in promised.items():
             if key not in places:
-                places[key] = shared_word, self._room
-                self._room += x.nbytes + -x.nbytes % _ALIGNMENT
+                places[key] = 2 * pointers + 2, room
+                room += x.nbytes + -x.nbytes % _ALIGNMENT
+        self._shapes.append((room,))
+        self._dtypes.append(mx.uint8)
+        self._order = np.argsort([n for members in self._stacks for n in members]).tolist()
         self._places = places | {key: places[id(x)] for key, x in same.items()}
-        self._launches, self._dtypes = launches, [*(x.dtype for x in results), mx.uint8]
-        self._program, functions, varying = self._written_out(first_integer=shared_word + 2)
-        self.code = Code(functions, len(arrays) + 1, varying)
+        self._launches = launches
+        self._varying = [(x, name) for x in launches for name in x.scalars if name in VARYING]
+        self._program, functions = self._written_out(same, first_integer=2 * pointers + 4)
+        self.code = Code(functions, pointers, len(self._varying))
 
-    def _written_out(self, first_integer: int) -> tuple[mx.array, tuple[cuda.Function, ...], int]:
+    def _written_out(
+        self, same: Mapping[int, mx.array], first_integer: int
+    ) -> tuple[mx.array, tuple[cuda.Function, ...]]:
         program = np.tile(np.array([-1, 0], np.int32), (len(self._launches) + 1, _FIELDS, 1))
+        words = {(id(x), name): at for at, (x, name) in enumerate(self._varying, first_integer)}
         functions: dict[cuda.Function, int] = {}
-        ticket = varying = 0
-        for fields, launch in zip(program, self._launches, strict=False):
-            function, integers = launch.cuda_call()
-            index = functions.setdefault(function, len(functions))
-            entries: list[_Entry] = [(-1, index), (-1, ticket), (-1, ticket + launch.groups)]
-            entries += [self._places[id(x)] for x in (*launch.inputs.values(), *launch.promised)]
-            for name, value in zip(function.integers, integers, strict=True):
-                entries.append((first_integer + varying, 0) if name in VARYING else (-1, value))
-                varying += name in VARYING
-            fields[: len(entries)], ticket = entries, ticket + launch.groups
-        program[-1, :_FIRST_ARGUMENT, 1] = -1, ticket, 2**31 - 1
-        return mx.array(program) + 0, tuple(functions), varying  # the sum is in the GPU's memory
+        rows, ticket = iter(program), 0
+        for wave in in_waves(self._launches, same):
+            awaited = ticket
+            for launch, sized in wave:
+                function, integers = sized.cuda_call()
+                index, end = functions.setdefault(function, len(functions)), ticket + sized.groups
+                entries: list[_Entry] = [(-1, n) for n in (index, ticket, end, awaited)]
+                entries += [
+                    self._places[id(x)] for x in (*launch.inputs.values(), *launch.promised)
+                ]
+                for name, value in zip(function.integers, integers, strict=True):
+                    entries.append((words[id(launch), name], 0) if name in VARYING else (-1, value))
+                next(rows)[: len(entries)], ticket = entries, end
+        program[-1, :3, 1] = -1, ticket, 2**31 - 1
+        return mx.array(program) + 0, tuple(functions)  # the sum is in the GPU's memory
 
     @functools.cached_property
     def _run(self) -> Callable[..., list[mx.array]]:
         return functools.partial(
             _kernel(self.code, max(launch.shared_bytes for launch in self._launches)),
+            output_shapes=self._shapes,
             output_dtypes=self._dtypes,
             grid=(cuda.multiprocessors() * THREADS, 1, 1),
             threadgroup=(THREADS, 1, 1),
         )
 
-    def __call__(
-        self, given: Sequence[mx.array], varying: Sequence[int], shapes: Sequence[Shape]
-    ) -> list[mx.array]:
-        """The results, which have `shapes`, and last the buffer of the other outputs."""
+    def _outputs(self, given: Sequence[mx.array], varying: Sequence[int]) -> list[mx.array]:
         counters = mx.contiguous(mx.zeros(64, mx.uint32))
         return self._run(
             inputs=[self._program, counters, *given, *self._constants],
             scalars=[*varying, len(self._launches)],
-            output_shapes=[*shapes, (self._room,)],
         )
 
+    def __call__(self, given: Sequence[mx.array], varying: Sequence[int]) -> list[mx.array]:
+        pieces: list[mx.array] = []
+        for x, members in zip(self._outputs(given, varying), self._stacks, strict=False):
+            pieces += mx.split(x, len(members)) if members[1:] else [x]
+        return [pieces[at] for at in self._order]
+
     def beside_its_launches(
-        self, given: Sequence[mx.array], shapes: Sequence[Shape]
+        self, given: Sequence[mx.array]
     ) -> tuple[list[mx.array], list[mx.array]]:
         """What each function first gives in the megakernel, and by itself from the same inputs."""
-        varying = [n for x in self._launches for name, n in x.scalars.items() if name in VARYING]
-        mx.eval(outputs := self(given, varying, shapes))
-        arrays = [*given, *self._constants, *outputs]
+        mx.eval(outputs := self._outputs(given, [x.scalars[name] for x, name in self._varying]))
+        inputs = [*given, *self._constants]
 
         def value(x: mx.array) -> mx.array:
             word, start = self._places[id(x)]
-            if (array := arrays[word // 2 - 2]) is not outputs[-1]:
-                return array
-            return array[start : start + x.nbytes].view(x.dtype).reshape(x.shape)
+            if (index := word // 2 - 2) < len(inputs):
+                return inputs[index]
+            own = outputs[index - len(inputs)].flatten().view(mx.uint8)[start : start + x.nbytes]
+            return own.view(x.dtype).reshape(x.shape)
 
         firsts = {launch.variant: launch for launch in reversed(self._launches)}.values()
         # A staged input has gaps that nothing writes, and the product after it shows the rest.

@@ -70,7 +70,7 @@ def _joined(run: Sequence[_Ready]) -> Megakernel | None:
         arrays = [noise(given[0].shape, given[0].dtype)]
         for call, _, lowered in run:
             arrays += lowered.noisy()[2 if call.kv_source else 0 :]
-        return kernel.beside_its_launches(arrays, [x.shape for x in results])
+        return kernel.beside_its_launches(arrays)
 
     return kernel if trusted("megakernel", kernel.code, trial) else None
 
@@ -81,10 +81,10 @@ def _through_megakernel(run: Sequence[_Ready], x: mx.array, whole: bool = True) 
         memo[key] = _joined(run)
     if (kernel := memo[key]) is None:
         return None
-    bound = Bindings(x, key[-1].y.shape)
+    bound = Bindings(x)
     for call, access, lowered in run:
         if access is None:
-            bound.recurrent(call, lowered.results)
+            bound.recurrent(call, len(lowered.results))
         elif access.packed:
             bound.packed(call, access)
         elif call.kv_source:
@@ -92,12 +92,8 @@ def _through_megakernel(run: Sequence[_Ready], x: mx.array, whole: bool = True) 
         else:
             bound.dense(call, access)
         if whole and call.layer_input is not None:
-            bound.given.append(call.layer_input)
-    y = bound.commit(kernel(bound.given, bound.scalars, bound.shapes))
-    # MLX orders the kernels of one CUDA graph by their outputs, and knows nothing of a write in
-    # place. So the graph is closed before anything else can read a cache.
-    mx.async_eval(y)
-    return y
+            bound.layer_input(call.layer_input)
+    return bound.run(kernel)
 
 
 def _through_graphs(call: LayerCall, x: mx.array) -> mx.array:

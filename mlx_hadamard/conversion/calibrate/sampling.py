@@ -13,7 +13,7 @@ from ...cache.rewinding import leaves
 from ...checkpoint.streaming import read_weights_of
 from ...errors import InputError
 from ...kernels import free_memory
-from ...kernels.gpu.product import MOST_TOKENS
+from ...kernels.gpu.tensor_cores.product import MOST_TOKENS
 from ...models.acceleration import accelerate
 from ...models.compiling import program_of
 from ...models.layers import EXPERTS

@@ -8,7 +8,7 @@ import math
 
 from ... import kernels
 from ...evaluate.scoring import rows_compared
-from ...kernels.gpu.product import MOST_TOKENS
+from ...kernels.gpu.tensor_cores.product import MOST_TOKENS
 from ...models.settings import context_limit
 from ...quant import feedback
 from ..calibrate import sampling

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from ... import kernels
 from ...kernels import Scheme
-from ...kernels.gpu.product import MOST_TOKENS
+from ...kernels.gpu.tensor_cores.product import MOST_TOKENS
 from ...models.families import family_of
 from ...progress import Expected
 from ...quant import feedback

@@ -35,6 +35,7 @@ class CacheAccess(NamedTuple):
     query_scaled: bool
     renewed: bool  # it makes new buffers, and leaves the cache's own as they are
     packed: tuple[int, int, int] | None = None  # the bits of keys and of values, and the group size
+    window: int = 0  # the length of a sliding cache that is full
 
 
 class Reading(NamedTuple):
@@ -50,7 +51,9 @@ def example(
 ) -> Reading:
     """A short cache of noise. It is lazy: most layers need only its shapes."""
     heads, near, (batch, count, _) = attention.heads, FIRST + STEP + 9, shape
-    written, length, capacity = (70, 144, 144) if access.renewed else (138 - count, 138, 144)
+    written, length, capacity = 138 - count, 138, 144
+    if access.window:
+        written, length, capacity = access.window // 2, access.window, access.window
     if access.packed:
         written, length, capacity = near, near + 1, near if access.renewed else MOST_PRECISE
     scalars = {"written": written, "length": length, "capacity": capacity, "offset": 137}
@@ -106,7 +109,7 @@ def _launches(
         "SOFTCAP": float(attention.softcap or 1),
         "SINKS": attention.sinks is not None,
         "KEPT_FIRST": FIRST,
-        **{name.upper(): bool(value) for name, value in access._asdict().items()},
+        **{name.upper(): bool(x) for name, x in access._asdict().items() if name != "window"},
     }
     if access.packed:
         constants |= dict(zip(("KEY_BITS", "VALUE_BITS", "BLOCK"), access.packed, strict=True))

@@ -12,12 +12,13 @@ from typing import Any
 import mlx.core as mx
 
 from .. import reference
-from ..operands import CachedTokens, Heads, Matrix, Prologue, Rotation, Scheme
+from ..operands import SORTED_FROM, CachedTokens, Heads, Matrix, Prologue, Rotation, Scheme
 from ..selfcheck import Results, exact_sweep, exact_trellis_sweep, noise, noisy_tokens
-from . import checked, launches, token_ops, trellis
+from . import checked, delta_net, launches, token_ops, trellis
 from .checked import run, sample_of
 from .jit import FEWEST_IN_DEVICE_MEMORY, is_cuda, one_by_one
-from .product import MOST_TOKENS
+from .tensor_cores import grouped
+from .tensor_cores.product import MOST_TOKENS
 
 
 def transform(
@@ -76,9 +77,9 @@ def linear(
     scheme = matrix.input_scheme
     native = scheme is not None and scheme.minifloat is not None and rows > 1 and has_qqmm()
     prepared = transform(x, before, rotation, scheme=None if native else scheme)
-    if prepared is None and not matrix.trellis:
-        return None
-    if prepared is None:  # the codes still need their kernel
+    if prepared is None:
+        if not matrix.trellis:  # whose codes still need their kernel
+            return None
         prepared = reference.transform(x, before, rotation, scheme=scheme)
     if scheme is not None and native:
         y = mx.qqmm(
@@ -95,7 +96,7 @@ def linear(
 def expert_linear(
     x: mx.array, indices: mx.array, stack: Matrix, rotation: Rotation | None, ordered: bool
 ) -> mx.array | None:
-    few = x.shape[-2] == 1 and checked.are_few(indices, stack)
+    few = x.shape[-2] == 1 and checked.are_few(indices.size, stack)
     if few and (found := checked.expert_linear(x, indices, stack, rotation)):
         return one_by_one(found)[0]
     if (prepared := transform(x, rotation=rotation, scheme=stack.input_scheme)) is None:
@@ -107,6 +108,12 @@ def expert_linear(
     return reference.expert_linear(
         prepared, indices, replace(stack, input_scheme=None), None, ordered
     )
+
+
+def through_experts(x: mx.array, indices: mx.array, *experts: Any) -> mx.array | None:
+    many = is_cuda() and indices.size >= SORTED_FROM
+    found = grouped.through_experts(x, indices, *experts) if many else None
+    return one_by_one(found)[0] if found else None
 
 
 def _launched(checked_launches: Callable[..., checked.Launches | None]) -> Callable[..., Any]:
@@ -122,7 +129,7 @@ def _launched(checked_launches: Callable[..., checked.Launches | None]) -> Calla
 route = _launched(token_ops.route)
 gated = _launched(token_ops.gated)
 combine = _launched(token_ops.combine)
-delta_rule = _launched(token_ops.delta_rule)
+delta_rule = _launched(delta_net.delta_rule)
 chosen_linear = _launched(checked.chosen_linear)
 normed_sum = _launched(checked.normed_sum)
 

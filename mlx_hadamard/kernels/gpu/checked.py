@@ -1,5 +1,6 @@
 """Launches that have passed their self-check. Each function gives None for those that have not."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,7 +13,7 @@ from ..selfcheck import Results, noise, noisy_trellis
 from ..selfcheck import trusted as trusted
 from . import launches, trellis
 from .jit import Launch, is_cuda, one_by_one
-from .product import product
+from .tensor_cores.product import product
 
 Launches = Sequence[Launch]
 # Small launches of the same variants, and what the reference makes of them.
@@ -59,11 +60,11 @@ def run(
     return one_by_one(sequence) if sequence else None
 
 
-def sample_of(matrix: Matrix) -> Matrix:
+def sample_of(matrix: Matrix, experts: int = 3) -> Matrix:
     """A small matrix that takes the same variant of each kernel."""
     if matrix.trellis:
-        return noisy_trellis(matrix, (3,) * (matrix.weight.ndim - 2))
-    return matrix.rows(slice(67) if matrix.weight.ndim == 2 else (slice(3), slice(67)))
+        return noisy_trellis(matrix, (experts,) * (matrix.weight.ndim - 2))
+    return matrix.rows(slice(67) if matrix.weight.ndim == 2 else (slice(experts), slice(67)))
 
 
 def _in_float32(matrix: Matrix) -> Matrix:
@@ -127,13 +128,21 @@ def on_tensor_cores(
     return linear(*arguments) if product(*arguments) else None
 
 
-def are_few(indices: mx.array, stack: Matrix) -> bool:
-    return indices.size <= _CHOICES_PER_EXPERT * len(stack.weight)
+def are_few(choices: int, stack: Matrix) -> bool:
+    return choices <= _CHOICES_PER_EXPERT * len(stack.weight)
 
 
-def _some_experts(indices: mx.array, stack: Matrix) -> mx.array:
-    chosen = 2 * mx.arange(1, indices.size + 1, dtype=mx.uint32) % len(stack.weight)
-    return chosen.reshape(indices.shape)
+def some_experts(shape: Sequence[int], stack: Matrix) -> mx.array:
+    chosen = 2 * mx.arange(1, math.prod(shape) + 1, dtype=mx.uint32) % len(stack.weight)
+    return chosen.reshape(shape)
+
+
+def chosen_in_float32(x: mx.array, indices: mx.array, experts: Projection) -> mx.array:
+    """What `chosen_linear` should give."""
+    wide = reference.transform(x.astype(mx.float32), experts.before, experts.rotation)
+    wide = wide.reshape(*indices.shape[:-1], -1, 1, x.shape[-1])
+    stack = _in_float32(experts.matrix)
+    return reference.expert_linear(wide, indices, stack, None, False).squeeze(-2)
 
 
 def chosen_linear(x: mx.array, indices: mx.array, experts: Projection) -> Launches | None:
@@ -141,12 +150,11 @@ def chosen_linear(x: mx.array, indices: mx.array, experts: Projection) -> Launch
 
     def trial() -> tuple[Launches | None, Results]:
         small, top = noise(x.shape, x.dtype), sample_of(stack)
-        chosen, wide = _some_experts(indices, top), small.astype(mx.float32)
-        wide = reference.transform(wide, *steps).reshape(*indices.shape[:-1], -1, 1, x.shape[-1])
-        expected = reference.expert_linear(wide, chosen, _in_float32(top), None, False)
-        return product(small, top, *steps, None, chosen), [expected.squeeze(-2)]
+        chosen = some_experts(indices.shape, top)
+        expected = chosen_in_float32(small, chosen, replace(experts, matrix=top))
+        return product(small, top, *steps, None, chosen), [expected]
 
-    if not is_cuda() or not are_few(indices, stack):
+    if not is_cuda() or not are_few(indices.size, stack):
         return None
     return checked(product(x, stack, *steps, None, indices), trial)
 
@@ -171,7 +179,7 @@ def expert_linear(
 
     def trial() -> tuple[Launches, Results]:
         small, top = noise(x.shape, x.dtype), sample_of(stack)
-        chosen, wide = _some_experts(indices, top), small.astype(mx.float32)
+        chosen, wide = some_experts(indices.shape, top), small.astype(mx.float32)
         expected = reference.expert_linear(wide, chosen, _in_float32(top), rotation, False)
         return _few_experts(small, chosen, top, rotation), [expected]
 

@@ -85,7 +85,7 @@ def source_alone(function: Function) -> str:
     return module(
         function.variant.name,
         functions=function.source("run", awaiting=""),
-        bounds=f"{constants['THREADS']}{', 1' * ('DEPTH' in constants)}",  # a ring fills its core
+        bounds=", ".join(str(constants[x]) for x in ("THREADS", "RESIDENT") if x in constants),
         parameters=map(" ".join, zip(types, names, strict=True)),
         body=f"run({', '.join(names)}, blockIdx.x, nullptr, 0);",
     )

@@ -1,9 +1,9 @@
 """Turns a kernel's source file and its constants into a CUDA or a Metal kernel, and runs it."""
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -27,6 +27,13 @@ def _metal_kernel(variant: Variant) -> Any:
     return mx.fast.metal_kernel(variant.name, inputs, outputs, body, header=header)
 
 
+class Spread(NamedTuple):
+    """Of a launch that can do its work with any number of thread groups."""
+
+    work: int  # in proportion to the bytes that it reads
+    over: Callable[[int], tuple[int, dict[str, int]]]  # its groups and scalars, by multiprocessors
+
+
 @dataclass(frozen=True)
 class Launch:
     """One call of a kernel. `constants` must hold THREADS, the size of a thread group."""
@@ -38,9 +45,16 @@ class Launch:
     dtype: mx.Dtype
     groups: int
     other_dtypes: Mapping[str, mx.Dtype] = field(default_factory=dict)  # of outputs not in `dtype`
-    # Only CUDA has these two. The bytes must follow from the constants: MLX reserves them once.
+    # Only CUDA has these three. The bytes must follow from the constants: MLX reserves them once.
     scalars: Mapping[str, int] = field(default_factory=dict)
     shared_bytes: int = 0
+    spread: Spread | None = None
+    passed_on: Sequence[mx.array] = ()  # of the last in a sequence: earlier results, after its own
+
+    def on(self, multiprocessors: int) -> "Launch":
+        assert self.spread is not None
+        groups, scalars = self.spread.over(multiprocessors)
+        return replace(self, groups=groups, scalars=scalars)
 
     @functools.cached_property
     def variant(self) -> Variant:
@@ -105,4 +119,4 @@ def one_by_one(launches: Sequence[Launch]) -> list[mx.array]:
 
     for launch in earlier:
         results |= zip(map(id, launch.promised), run(launch), strict=True)
-    return run(last)
+    return run(last) + [results[id(x)] for x in last.passed_on]

@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -11,9 +12,11 @@ from ..operands import (
     SEGMENT,
     Activation,
     CachedTokens,
+    Clamped,
     Heads,
     Matrix,
     Norm,
+    Projection,
     Prologue,
     Rotation,
     Scheme,
@@ -32,6 +35,14 @@ _MATVEC_ROWS = 2  # of W, that a warp works on at once
 _MATVEC_GROUPS = 256
 
 Constants = dict[str, float]
+Prepared = tuple[Constants, dict[str, mx.array]]  # the constants and inputs of prepare.h
+
+
+class Opened(NamedTuple):
+    """What an input opens, if it is a gate."""
+
+    up: mx.array
+    function: Activation | Clamped
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -44,8 +55,7 @@ def prepare(
     rotation: Rotation | None,
     transposed: bool,
     scheme: Scheme | None,
-) -> tuple[Constants, dict[str, mx.array]] | None:
-    """The constants and inputs of prepare.h."""
+) -> Prepared | None:
     width, block = output_width(x, before), rotation.block if rotation else 0
     norm = before if isinstance(before, Norm) else None
     activation = before if isinstance(before, Activation) else None
@@ -78,6 +88,19 @@ def prepare(
     if scheme:
         constants["LARGEST"], constants["ROUNDING_STEPS"] = activation_steps(scheme.bits)
     return constants, {"x": x, **inputs}
+
+
+def gating(function: Activation | Clamped | None) -> Constants:
+    if isinstance(function, Clamped):
+        return {"CLAMPED": True, "SLOPE": float(function.slope), "LIMIT": float(function.limit)}
+    return {"ACTIVATION": FUNCTIONS[function.function] if function else 0}
+
+
+def prepare_for(own: Projection, x: mx.array, opened: Opened | None = None) -> Prepared | None:
+    prepared = prepare(x, own.before, own.rotation, False, own.matrix.input_scheme)
+    if not prepared or not opened:
+        return prepared
+    return prepared[0] | gating(opened.function) | {"GATED": 2}, prepared[1] | {"opened": opened.up}
 
 
 def transform(

@@ -1,4 +1,4 @@
-"""The small CUDA kernels of a decoding step, for mixtures of experts and delta nets.
+"""The small CUDA kernels that gates and mixtures of experts need between their matmuls.
 
 Each function gives launches that have passed their self-check, or None.
 """
@@ -10,14 +10,15 @@ from typing import Any
 import mlx.core as mx
 
 from .. import token_ops as references
-from ..operands import MOST_STEP_TOKENS, Activation, Clamped, DeltaRule, Routing
+from ..operands import Activation, Clamped, Routing
 from ..selfcheck import Results, noise
 from .checked import Launches, checked
 from .jit import MEGAKERNEL_THREADS as THREADS
 from .jit import Launch, is_cuda
-from .launches import FUNCTIONS, Constants, ceil_div
+from .launches import Constants, ceil_div, gating
 
-_MOST_VALUES = 1 << 21  # MLX's own operations take more, as in prefill
+_TRIED = 3  # sequences, and tokens of each
+_MOST_VALUES = 2**31 - THREADS  # a grid's size is an int
 
 
 def _against(reference: Callable[..., Any], launch: Callable[..., Any], *arguments: Any) -> Any:
@@ -25,7 +26,9 @@ def _against(reference: Callable[..., Any], launch: Callable[..., Any], *argumen
 
     def trial() -> tuple[Launch | None, Results]:
         small = [
-            noise(x.shape, x.dtype, seed) if isinstance(x, mx.array) else x
+            noise((*(min(n, _TRIED) for n in x.shape[:2]), *x.shape[2:]), x.dtype, seed)
+            if isinstance(x, mx.array)
+            else x
             for seed, x in enumerate(arguments)
         ]
         wanted = reference(*(x.astype(mx.float32) if isinstance(x, mx.array) else x for x in small))
@@ -36,7 +39,7 @@ def _against(reference: Callable[..., Any], launch: Callable[..., Any], *argumen
 
 def _route(logits: mx.array, routing: Routing) -> Launch | None:
     *tokens, experts = logits.shape
-    if experts > THREADS or math.prod(logits.shape[1:-1]) > MOST_STEP_TOKENS:
+    if experts > THREADS or logits.ndim != 3 or logits.size * THREADS > _MOST_VALUES * experts:
         return None
     constants: Constants = {"THREADS": THREADS, "EXPERTS": experts, "CHOSEN": routing.chosen}
     constants |= {"AMONG_ALL": routing.among_all, "SCALED": routing.scales is not None}
@@ -63,12 +66,7 @@ def _gated(
     gate: mx.array, up: mx.array, function: Activation | Clamped | None, head: int
 ) -> Launch:
     constants: Constants = {"THREADS": THREADS, "WIDTH": up.shape[-1], "GATE_WIDTH": gate.shape[-1]}
-    constants |= {"HEAD": head, "CLAMPED": isinstance(function, Clamped)}
-    constants["ACTIVATION"] = (
-        FUNCTIONS[function.function] if isinstance(function, Activation) else 0
-    )
-    if isinstance(function, Clamped):
-        constants |= {"SLOPE": float(function.slope), "LIMIT": float(function.limit)}
+    constants |= {"HEAD": head} | gating(function)
     return Launch(
         "gate.cu",
         constants,
@@ -83,7 +81,7 @@ def _gated(
 def gated(
     gate: mx.array, up: mx.array, function: Activation | Clamped | None, head: int = 0
 ) -> Launches | None:
-    if up.size > _MOST_VALUES:
+    if up.size > _MOST_VALUES or up.ndim < 3:
         return None
     return _against(references.gated, _gated, gate, up, function, head)
 
@@ -111,56 +109,7 @@ def combine(
     shared: mx.array | None = None,
     shared_gate: mx.array | None = None,
 ) -> Launches | None:
-    if results.size > _MOST_VALUES:
+    if results.size > _MOST_VALUES or results.ndim != 4:
         return None
     arrays = results, weights, residual, shared, shared_gate
     return _against(references.combine, _combine, *arrays)
-
-
-def _delta_rule(
-    rule: DeltaRule, recent: mx.array, state: mx.array, *projected: mx.array
-) -> Launch | None:
-    batch, heads, value_size, key_size = state.shape
-    if key_size % 32 or value_size % (THREADS // 32) or 2 * key_size + value_size > THREADS:
-        return None
-    if (length := projected[0].shape[1]) > MOST_STEP_TOKENS:
-        return None
-    if length > 1 and (value_size % 32 or THREADS % value_size):
-        return None  # a warp would write for two tokens
-    whole, (updates, steps) = projected[0], projected[1:] or projected * 2
-    width = updates.shape[-1]
-    constants: Constants = {
-        "THREADS": THREADS,
-        "LENGTH": length,
-        "KEY_HEADS": rule.key_heads,
-        "KEY_SIZE": key_size,
-        "VALUE_HEADS": heads,
-        "VALUE_SIZE": value_size,
-        "TAPS": rule.taps.shape[1],
-        "EPS": float(rule.norm.eps),
-        "PROJECTED": whole.shape[-1],
-        "GATES": width,
-        "UPDATES_AT": max(width - 2 * heads, 0),
-    }
-    inputs = {"projected": whole, "updates": updates, "steps": steps, "recent": recent}
-    inputs |= {"state": state, "taps": rule.taps, "gain": rule.norm.gain}
-    return Launch(
-        "delta_rule.cu",
-        constants,
-        inputs | {"log_rates": rule.log_rates, "step_biases": rule.step_biases},
-        {
-            "y": (batch, length, heads * value_size),
-            "new_recent": recent.shape,
-            "new_state": state.shape,
-        },
-        dtype=whole.dtype,
-        groups=batch * heads,
-        other_dtypes={"new_state": mx.float32},
-        shared_bytes=8 * length * (key_size + value_size),
-    )
-
-
-def delta_rule(
-    rule: DeltaRule, recent: mx.array, state: mx.array, *projected: mx.array
-) -> Launches | None:
-    return _against(references.delta_rule, _delta_rule, rule, recent, state, *projected)

@@ -4,7 +4,7 @@ import mlx.core as mx
 import pytest
 
 from mlx_hadamard.kernels import Attention, DeltaRule, Heads, Norm, Scheme, selfcheck
-from mlx_hadamard.kernels.gpu import attend, checked, cuda, jit, token_ops, trellis
+from mlx_hadamard.kernels.gpu import attend, checked, cuda, delta_net, jit, trellis
 from mlx_hadamard.kernels.gpu import backend as gpu
 from support.matrices import LOW, coded, in_mxfp4, packed
 from support.oracle import normal
@@ -103,6 +103,6 @@ def test_a_step_of_eight_tokens_compiles(cuda_compiler, monkeypatch):
         key_size=128, norm=Norm(mx.ones(128), 1e-6),
     )  # fmt: skip
     states = mx.zeros((1, 3, 512), qkv.dtype), mx.zeros((1, 2, 128, 128))
-    recurring = token_ops._delta_rule(rule, *states, qkv[..., :772])
+    (recurring,) = delta_net._step(rule, *states, qkv[..., :772])
     for launch in recurring, *attend._launches(qkv, attention, access, reading):
         assert cuda_compiler.machine_code(cuda.source_alone(launch.cuda_call()[0]))

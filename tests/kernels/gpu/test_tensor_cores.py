@@ -9,7 +9,7 @@ import pytest
 from mlx_hadamard.kernels import Activation, Norm, Rotation, Scheme, affine_matrix
 from mlx_hadamard.kernels.gpu import cuda
 from mlx_hadamard.kernels.gpu.jit import one_by_one
-from mlx_hadamard.kernels.gpu.product import product
+from mlx_hadamard.kernels.gpu.tensor_cores.product import product
 from mlx_hadamard.model_file.trellis import Run
 from support import oracle
 from support.matrices import HIGH, LOW, coded, in_mxfp4, packed

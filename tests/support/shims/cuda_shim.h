@@ -38,6 +38,12 @@ T __shfl_xor_sync(uint, T value, int mask) { return shim::exchange(value)[shim::
 template <typename T>
 T __shfl_sync(uint, T value, int lane) { return shim::exchange(value)[lane % 32]; }
 
+inline uint __reduce_max_sync(uint, uint value) {
+  const uint* lanes = shim::exchange(value);
+  for (int lane = 0; lane < 32; lane++) value = max(value, lanes[lane]);
+  return value;
+}
+
 inline uint __byte_perm(uint low, uint high, uint selector) {
   uint result = 0;
   for (int i = 0; i < 4; i++) result |= (((uint64_t)high << 32 | low) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;

@@ -16,6 +16,7 @@ from mlx_hadamard.kernels.gpu import (
     backend,
     checked,
     cuda,
+    delta_net,
     gradients,
     jit,
     launches,
@@ -46,7 +47,8 @@ def kernel(name, source, shared_bytes):
     """Stands in for `cuda.kernel`."""
 
     def run(inputs, scalars, output_shapes, output_dtypes, grid, threadgroup):
-        library, inputs = _build(name, source), list(map(mx.contiguous, inputs))
+        library = _build(name, source)
+        inputs = [x if memoryview(x).c_contiguous else mx.contiguous(x) for x in inputs]
         mx.eval(inputs)
         outputs = list(zip(output_shapes, output_dtypes, strict=True))
         memory = [np.full(2 * _GUARD + np.prod(s) * d.size, 255, np.uint8) for s, d in outputs]
@@ -75,7 +77,7 @@ def kernel(name, source, shared_bytes):
 
 def install(monkeypatch):
     """A GPU of three multiprocessors, which compiles no graphs."""
-    for module in backend, checked, gradients, jit, launches, token_ops, trellis:
+    for module in backend, checked, delta_net, gradients, jit, launches, token_ops, trellis:
         monkeypatch.setattr(module, "is_cuda", lambda: True)
     monkeypatch.setattr(cuda, "kernel", kernel)
     monkeypatch.setattr(cuda, "multiprocessors", lambda: 3)

@@ -1,7 +1,7 @@
 // LENGTH tokens through a gated delta net, from their projections to the input of its output layer.
 // A thread group takes a value head. A warp takes ROWS rows of that head's state, KEY_SIZE wide.
 constexpr int WARPS = THREADS / 32, ROWS = VALUE_SIZE / WARPS, EACH = KEY_SIZE / 32;
-constexpr int CHANNELS = 2 * KEY_HEADS * KEY_SIZE + VALUE_HEADS * VALUE_SIZE, SHARING = VALUE_HEADS / KEY_HEADS;
+constexpr int SHARING = VALUE_HEADS / KEY_HEADS;
 const int batch = (int)group / VALUE_HEADS, head = (int)group % VALUE_HEADS, lane = t % 32;
 const int part = min(t / KEY_SIZE, 2), within = part < 2 ? t % KEY_SIZE : min(t - 2 * KEY_SIZE, VALUE_SIZE - 1);
 const int channel = part * KEY_HEADS * KEY_SIZE + (part < 2 ? head / SHARING * KEY_SIZE : head * VALUE_SIZE) + within;
@@ -30,7 +30,7 @@ UNROLL for (int n = 0; n < WRITTEN; n++) {
 const i64 gates = (first_token + min(lane, LENGTH - 1)) * GATES;  // a lane takes a token's
 const float own_beta = logistic_times(1.0f, (float)updates[gates + UPDATES_AT + head]);
 const float step = (float)steps[gates + GATES - VALUE_HEADS + head] + step_bias;
-const float own_decay = EXP(-rate * (fmaxf(step, 0.0f) + log1pf(EXP(-fabsf(step)))));
+const float own_decay = EXP(-rate * softplus(step));
 float(*const qkv)[2 * KEY_SIZE + VALUE_SIZE] = (float(*)[2 * KEY_SIZE + VALUE_SIZE])dynamic_shared;
 float(*const read)[VALUE_SIZE] = (float(*)[VALUE_SIZE])(qkv + LENGTH);
 if (t < 2 * KEY_SIZE + VALUE_SIZE) {

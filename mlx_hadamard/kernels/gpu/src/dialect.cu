@@ -35,6 +35,8 @@ FUNCTION float within_a_turn(float angle) {
   return fmaf(turns, 1.74845553e-7f, fmaf(turns, -6.28318548f, angle));
 }
 
+FUNCTION float softplus(float x) { return fmaxf(x, 0.0f) + log1pf(EXP(-fabsf(x))); }
+
 struct float16_t {
   static constexpr bool BFLOAT = false;
   unsigned short bits;

@@ -7,7 +7,7 @@ const float g = (float)gate[row * GATE_WIDTH + (HEAD ? column + (column / RUN + 
 #if ACTIVATION
 y[at] = (T)(activate<ACTIVATION>(g) * u);
 #elif CLAMPED
-y[at] = (T)(logistic_times(fminf(g, LIMIT), SLOPE * fminf(g, LIMIT)) * (fminf(fmaxf(u, -LIMIT), LIMIT) + 1.0f));
+y[at] = (T)clamped(g, u, SLOPE, LIMIT);
 #else
 y[at] = (T)logistic_times(u, g);
 #endif

@@ -37,6 +37,12 @@ FUNCTION float activate(float x) {
   return x * (x < 0.0f ? tail : 1.0f - tail);
 }
 
+// gpt-oss's gate.
+FUNCTION float clamped(float gate, float up, float slope, float limit) {
+  gate = -larger(-gate, -limit);
+  return logistic_times(gate, slope * gate) * (1.0f - larger(-larger(up, -limit), -limit));
+}
+
 template <int N>
 FUNCTION void butterflies(PRIVATE float* v) {
   UNROLL for (int gap = 1; gap < N; gap *= 2) {

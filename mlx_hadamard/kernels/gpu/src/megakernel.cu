@@ -2,13 +2,14 @@
 // backends/cuda/megakernel.py writes the rest.
 //
 // Each resident thread group draws tickets, and a ticket names a group of an instruction.
-// A group may start at once, but at AWAIT it waits until all groups of earlier ones are done.
+// A group may start at once, but at AWAIT it waits until all groups of earlier waves are done.
 // Those have lower tickets, so they are running: it cannot wait forever, however few are resident.
+// No group ends before its AWAIT, so one count of those that are done says when a wave is.
 //
 // `program` has FIELDS entries for each instruction: its function, tickets and arguments. Each
 // is a number, plus the word of this kernel's own parameters that it names, if it names one.
 constexpr int DRAWN = 0, DONE = 32;  // a cache line apart
-constexpr int FUNCTION_FIELD = 0, FIRST_TICKET = 1, END_TICKET = 2;
+constexpr int FUNCTION_FIELD = 0, FIRST_TICKET = 1, END_TICKET = 2, AWAITED = 3;
 SHARED unsigned drawn;
 SHARED i64 fields[FIELDS];
 unsigned* const tallies = (unsigned*)counters;
@@ -34,10 +35,10 @@ for (int at = 0;; at++) {
     at += move;
     BARRIER();
   }
-  const int earlier = (int)fields[FIRST_TICKET];
-#define INSTRUCTION(index, ...)                                            \
-  case index:                                                              \
-    run##index(__VA_ARGS__, ticket - earlier, tallies + DONE, earlier);  \
+  const int group = ticket - (int)fields[FIRST_TICKET], earlier = (int)fields[AWAITED];
+#define INSTRUCTION(index, ...)                             \
+  case index:                                               \
+    run##index(__VA_ARGS__, group, tallies + DONE, earlier); \
     break;
   switch ((int)fields[FUNCTION_FIELD]) {
     CASES

@@ -2,6 +2,7 @@
 // chunk is 8 consecutive values of the output. The kernel defines `first` and `end` before this.
 // With a norm, they bound one row. Threads past `end` repeat the first chunk, and still shuffle.
 constexpr int CHUNKS = WIDTH / 8;
+constexpr bool JOINED = GATED == 1;  // x holds the gate and then what it opens. With 2, `opened` does
 float v[ITEMS][8];
 unsigned column[ITEMS], at[ITEMS];
 const i64 first_row = first / CHUNKS;
@@ -9,16 +10,24 @@ const int lead = (int)(first - first_row * CHUNKS), span = (int)(end - first);
 UNROLL for (int item = 0; item < ITEMS; item++) {
   const unsigned ahead = lead + (item * THREADS + t < span ? item * THREADS + t : 0);
   column[item] = ahead % CHUNKS * 8;
-  at[item] = GATED ? ahead / CHUNKS * 2 * WIDTH + column[item] : 8 * ahead;
+  at[item] = JOINED ? ahead / CHUNKS * 2 * WIDTH + column[item] : 8 * ahead;
 }
-load8<ITEMS>(x + first_row * (GATED ? 2 * WIDTH : WIDTH), at, v);
+load8<ITEMS>(x + first_row * (JOINED ? 2 * WIDTH : WIDTH), at, v);
 
-#if ACTIVATION
+#if ACTIVATION || CLAMPED
 float up[ITEMS][8];
+#if GATED == 2
+load8<ITEMS>(opened + first_row * WIDTH, at, up);
+#else
 if (GATED) load8<ITEMS>(x + first_row * 2 * WIDTH + WIDTH, at, up);
-UNROLL for (int item = 0; item < ITEMS; item++) {
-  UNROLL for (int i = 0; i < 8; i++)
-    v[item][i] = activate<ACTIVATION>(v[item][i]) * (GATED ? up[item][i] : 1.0f);
+#endif
+UNROLL for (int i = 0; i < 8 * ITEMS; i++) {
+  PRIVATE float& own = v[i / 8][i % 8];
+#if CLAMPED
+  own = clamped(own, up[i / 8][i % 8], SLOPE, LIMIT);
+#else
+  own = activate<ACTIVATION>(own) * (GATED ? up[i / 8][i % 8] : 1.0f);
+#endif
 }
 #endif
 

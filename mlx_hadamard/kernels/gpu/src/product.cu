@@ -4,35 +4,38 @@
 // warp takes an equal stretch. A warp copies its units through a ring of DEPTH slots in shared
 // memory: loads into registers would all be waited for together, and could not start before x.
 //
-// A codec's file gives `aim_at` and `fetch` to copy a tile's units, and `enter` and `multiply`.
-//
 // With TOKENS of 1, each row of y has thread groups of its own. They transform x for themselves,
 // unless it is STAGED by stage.cu. A staged x is copied in PHASES, each of STEPS units' columns.
-constexpr int WARPS = THREADS / 32, TILE = TRELLIS ? 32 : 16, EIGHTS = (TOKENS + 7) / 8;
+//
+// EXPERTS are listed, or ROUTED from so many logits. A row of y is then that of one choice, or the
+// weighted sum of SUMMED choices and a shared expert's, with a row of x for each.
+constexpr int WARPS = THREADS / 32, TILE = TRELLIS ? 32 : 16;
 constexpr int LAST_STEP = (WIDTH - 1) / COLUMNS, LAID = LAID_BYTES / 16;
 const int warp = SHUFFLE(t / 32, 0);  // so that the compiler knows a warp's branches to be alike
-const int lane = t % 32, tiles = (outputs + TILE - 1) / TILE;
+const int thread = t, lane = t % 32, tiles = (outputs + TILE - 1) / TILE;
 const int sharing = (tiles + share - 1) / share, first_tile = (int)group % sharing * share;
 const i64 first_token = (int)group / sharing;
-const int own_tiles = min(share, tiles - first_tile), units = own_tiles * STEPS;
+const int own_places = min(share, tiles - first_tile), own_tiles = own_places * SUMMED, units = own_tiles * STEPS;
 const int stretch = (units + WARPS - 1) / WARPS, start = warp * stretch, stop = min(start + stretch, units);
 #if EXPERTS
 AWAIT();
-const i64 expert = experts[first_token];
-#else
-const i64 expert = 0;
 #endif
-
-uint4* const laid = dynamic_shared;
-char* const ring = (char*)(laid + LAID) + warp * (DEPTH * SLOT_BYTES);
-float* const sums = (float*)((char*)(laid + LAID) + WARPS * DEPTH * SLOT_BYTES);
-float totals[EIGHTS][TILE / 4] = {};
-
-#if TRELLIS
-#include "product_trellis.cu"
+#if ROUTED
+const i64 routed_token = first_token * SUMMED / CHOSEN;
+#include "choose.cu"
+auto expert_of = [&](int tile) -> i64 { return chosen[(first_token * SUMMED + tile % SUMMED) % CHOSEN]; };
+#elif EXPERTS
+auto expert_of = [expert = (i64)experts[first_token]](int) -> i64 { return expert; };
 #else
-#include "product_affine.cu"
+auto expert_of = [](int) -> i64 { return 0; };
 #endif
+auto place_of = [&](int tile) -> int { return first_tile + tile / SUMMED; };
+
+uint4* const laid_rows = dynamic_shared;
+char* const ring = (char*)(laid_rows + SUMMED * LAID) + warp * (DEPTH * SLOT_BYTES);
+float* const sums = (float*)((char*)(laid_rows + SUMMED * LAID) + WARPS * DEPTH * SLOT_BYTES);
+
+#include "codec.cu"
 #if STAGED
 constexpr int EARLY = DEPTH;
 #else  // Filling the ring holds up the loads of x, and only after attention is there time to spare.
@@ -52,17 +55,21 @@ ROLLED for (int phase = 0; phase < PHASES; phase++) {
   };
   ROLLED for (int slot = 0; slot < EARLY; slot++) refill(slot);
   if (phase) BARRIER();
-  else AWAIT();
+  else if (!EXPERTS) AWAIT();
 #if STAGED
   const uint4* source = (const uint4*)staged + (first_token / REUSED * PHASES + phase) * LAID;
-  for (int i = t; i < LAID; i += THREADS) start_copy<16>(laid + i, source + i);
+  for (int i = t; i < LAID; i += THREADS) start_copy<16>(laid_rows + i, source + i);
   end_copies();
   await_copies<0>();
 #else
-  constexpr int token = 0, first_chunk = 0;
-  const i64 first = first_token / REUSED * (WIDTH / 8), end = first + WIDTH / 8;
+  constexpr int token = 0, first_chunk = 0, ROW = SUMMED > 1 ? PADDED / 8 : THREADS;  // its threads
+  UNROLL for (int round = 0; round < (SUMMED * ROW + THREADS - 1) / THREADS; round++) {
+    const int all = round * THREADS + thread, t = all % ROW, choice = min(all / ROW, SUMMED - 1);
+    const i64 first = (first_token / REUSED * SUMMED + choice) * (WIDTH / 8), end = first + WIDTH / 8;
+    uint4* const laid = laid_rows + choice * LAID;
 #include "prepare.h"
 #include "lay_out.cu"
+  }
 #endif
   ROLLED for (int slot = EARLY; slot < DEPTH; slot++) refill(slot);
   BARRIER();
@@ -73,48 +80,40 @@ ROLLED for (int phase = 0; phase < PHASES; phase++) {
     ROLLED for (int step = max(start - tile * STEPS, 0); step < end_step; step++) {
       await_copies<DEPTH - 1>();
       __syncwarp();
-      multiply(ring + slot * SLOT_BYTES, within_row(step), laid + step * (LAID / STEPS));
+      multiply(ring + slot * SLOT_BYTES, within_row(step), laid_rows + tile % SUMMED * LAID + step * (LAID / STEPS));
       __syncwarp();
       refill(slot);
       slot = slot + 1 < DEPTH ? slot + 1 : 0;
     }
     // Stretches do not overlap, so each warp's part of each tile has a place of its own.
-    float* place = sums + (tile + warp) * (TOKENS * TILE);
-    UNROLL for (int n = 0; n < EIGHTS; n++) {
-      UNROLL for (int j = 0; j < TILE / 4; j++) {
-        const int token = 8 * n + lane % 4 * 2 + j % 2, at = token * TILE + ROW_OF(j / 2);
-        if (token < TOKENS) place[at] = totals[n][j] + (phase ? place[at] : 0.0f);
-        totals[n][j] = 0.0f;
-      }
-    }
+    put_totals(sums + (tile + warp) * (TOKENS * TILE), TILE, phase);
   }
 }
 BARRIER();
 
-ROLLED for (int i = t; i < own_tiles * TOKENS * TILE; i += THREADS) {
-  const int tile = i / (TOKENS * TILE), within = i % (TOKENS * TILE);
-  int row = first_row_of(tile) + i % TILE;
+ROLLED for (int i = t; i < own_places * TOKENS * TILE; i += THREADS) {
+  const int first = i / (TOKENS * TILE) * SUMMED, within = i % (TOKENS * TILE);
   const i64 token = min(first_token + within / TILE, (i64)tokens - 1);
-  const bool stored = row >= (first_tile + tile) * TILE && row < outputs && first_token + within / TILE < tokens;
-  row = min(row, outputs - 1);
-  float factor = FACTOR, added = 0.0f, total = 0.0f;
-#if REORDERED
-  row = order[row];
-#endif
-#if TRELLIS
-  factor *= (float)output_scales[expert * outputs + row];
-#endif
-#if BIASED
-  added += (float)bias[expert * outputs + row];
-#endif
+  const Output output = output_of(first, i % TILE);
+  const i64 at = token * outputs + output.row;
+  float value = 0.0f, parts[SUMMED] = {};
 #if RESIDUAL
-  added += (float)residual[token * outputs + row];
+  value += (float)residual[at];
 #endif
-  const int last = ((tile + 1) * STEPS - 1) / stretch;
-  ROLLED for (int other = tile * STEPS / stretch; other <= last; other++)
-    total += sums[(tile + other) * (TOKENS * TILE) + within];
-#if MIXED
-  UNROLL for (int gap = 1; gap < 32; gap *= 2) total = (t & gap ? -total : total) + SHUFFLE_XOR(total, gap);
+#if SHARED_EXPERT
+  value += logistic_times((float)shared[at], (float)shared_gate[token]);
 #endif
-  if (stored) y[token * outputs + row] = (T)(total * factor + added);
+  UNROLL for (int choice = 0; choice < SUMMED; choice++) {
+    const int tile = first + choice, last = ((tile + 1) * STEPS - 1) / stretch;
+    ROLLED for (int other = tile * STEPS / stretch; other <= last; other++)
+      parts[choice] += sums[(tile + other) * (TOKENS * TILE) + within];
+  }
+  UNROLL for (int choice = 0; choice < SUMMED; choice++) {
+    float part = finished(first + choice, output.row, parts[choice]);
+#if ROUTED && WEIGHTED
+    part *= chosen_weights[choice];
+#endif
+    value += part;
+  }
+  if (output.stored && first_token + within / TILE < tokens) y[at] = (T)value;
 }

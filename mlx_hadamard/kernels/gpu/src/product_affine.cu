@@ -1,4 +1,4 @@
-// Affine or MXFP4 codes for product.cu, or with BITS of 16 dense weights. A unit has 16 rows, in blocks
+// Affine or MXFP4 codes for codec.cu, or with BITS of 16 dense weights. A unit has 16 rows, in blocks
 // of 128 columns, and then their scales and biases. In a block, a lane has 32 codes from each of 2 rows.
 constexpr int BLOCKS = COLUMNS / 128, BLOCK_BYTES = 256 * BITS + 64;  // spare bytes shift the banks
 constexpr int ROW_BYTES = WIDTH * BITS / 8, PIECE = ROW_BYTES % 16 == 0 ? 16 : ROW_BYTES % 8 == 0 ? 8 : 4;
@@ -6,7 +6,7 @@ constexpr int ROW_BYTES = WIDTH * BITS / 8, PIECE = ROW_BYTES % 16 == 0 ? 16 : R
 constexpr bool SUBNORMAL = T::BFLOAT && BITS < 16;
 constexpr float FACTOR = SUBNORMAL ? 0x1p64f : 1.0f;
 // The last tile is moved back to end with the matrix. One with FEW_ROWS repeats its last.
-auto first_row_of = [&](int tile) -> int { return FEW_ROWS ? 0 : min((first_tile + tile) * TILE, outputs - TILE); };
+auto first_row_of = [&](int tile) -> int { return FEW_ROWS ? 0 : min(place_of(tile) * TILE, outputs - TILE); };
 auto held = [&](unsigned row) -> unsigned { return FEW_ROWS ? min((int)row, outputs - 1) : row; };
 
 const char* codes;
@@ -21,9 +21,9 @@ constexpr int RANGE_WORDS = UNIT_RANGES / 2 + ODD;
 const T* ranges[2];
 #endif
 int entered_row;
-auto enter = [&](int tile) { entered_row = expert * outputs + first_row_of(tile); };
+auto enter = [&](int tile) { entered_row = expert_of(tile) * outputs + first_row_of(tile); };
 auto aim_at = [&](int tile) {
-  const i64 row = expert * outputs + first_row_of(tile);
+  const i64 row = expert_of(tile) * outputs + first_row_of(tile);
   codes = (const char*)weight + row * ROW_BYTES;
 #if MXFP4
   exponents = scales + row * RANGES;

@@ -1,26 +1,25 @@
-// Trellis codes for product.cu. A unit has 32 rows and 128 columns: the words of their rings that
+// Trellis codes for codec.cu. A unit has 32 rows and 128 columns: the words of their rings that
 // those rows read, and then the cells' scales. In each 32 columns, a lane has 4 rows of 8.
 // Both float16 halves of a hash meet the same value of x, so the tensor core adds them up.
 constexpr int WORD_BYTES = 4 * COLUMNS + 16, CELLS = WIDTH / GROUP_SIZE;  // spare bytes shift the banks
-const unsigned* const codes = weight + expert * weight_shape[1] * WIDTH;
-const T* const cells = cell_scales + expert * bands_shape[0] * CELLS;
-prefetch_all(output_scales + expert * outputs + first_tile * TILE, min(own_tiles * TILE, outputs - first_tile * TILE));
 
 // Each lane remembers the band of one tile.
-const auto own_band = bands + (first_tile + min(lane, own_tiles - 1)) / 2 * 3;
+const int own_tile = min(lane, own_tiles - 1);
+const auto own_band = bands + place_of(own_tile) / 2 * 3;
+prefetch(output_scales + expert_of(own_tile) * outputs + place_of(own_tile) * TILE);
 const unsigned own_start = own_band[0], own_rate = own_band[1] | __clz(own_band[2]) << 8;
 
 constexpr float FACTOR = HASH_SCALE * (MIXED ? MIXING_SCALE : 1.0f);
-auto first_row_of = [&](int tile) -> int { return (first_tile + tile) * TILE; };
-auto cells_of = [&](int tile) -> const T* { return cells + (unsigned)((first_tile + tile) / 2 * CELLS); };
+auto first_row_of = [&](int tile) -> int { return place_of(tile) * TILE; };
+auto cells_of = [&](int tile) -> const T* { return cell_scales + (expert_of(tile) * bands_shape[0] + place_of(tile) / 2) * CELLS; };
 
 const unsigned *next_words, *wrapped_words;
 const T* next_cells;
 int needed, wrapping;  // how many words of its rings the tile reads, and which of them is their first
 auto aim_at = [&](int tile) {
-  const unsigned words = SHUFFLE(own_rate, tile) & 255, half = (first_tile + tile) & 1, first = half * words / 2;
+  const unsigned words = SHUFFLE(own_rate, tile) & 255, half = place_of(tile) & 1, first = half * words / 2;
   needed = (16 * half + 15) * words / 32 + 2 - first, wrapping = words - first;
-  next_words = codes + (i64)(SHUFFLE(own_start, tile) + first) * WIDTH, next_cells = cells_of(tile);
+  next_words = weight + (expert_of(tile) * weight_shape[1] + SHUFFLE(own_start, tile) + first) * WIDTH, next_cells = cells_of(tile);
   wrapped_words = next_words - first * WIDTH;
 };
 
@@ -37,7 +36,7 @@ unsigned words, spare, bit, lifts[SPAN], odd_cell;
 auto enter = [&](int tile) {
   const unsigned rate = SHUFFLE(own_rate, tile);
   words = rate & 255, spare = rate >> 8, odd_cell = (i64)cells_of(tile) / 2;
-  bit = ((first_tile + tile) & 1) * words % 2 * 16 + lane / 4 * 2 * words;
+  bit = (place_of(tile) & 1) * words % 2 * 16 + lane / 4 * 2 * words;
   // A product drops the bits above a window. It has a pipeline of its own, which a mask has not.
   UNROLL for (int row = 1; row < SPAN; row++) lifts[row] = opaque(1u << (spare - row * words / 2));
 };
@@ -45,7 +44,7 @@ auto enter = [&](int tile) {
 auto multiply = [&](const char* slot, int step, const uint4* values) {
   const T* scales = (const T*)(slot + WORDS * WORD_BYTES) + (odd_cell + step * COLUMNS / GROUP_SIZE) % 2;
   UNROLL for (int cell = 0; cell < 4; cell++) {
-    uint4 low[4 / SPAN][2], high[4 / SPAN][2], b[2];  // one funnel shift serves SPAN rows
+    uint4 low[4 / SPAN][2], high[4 / SPAN][2], b[EIGHTS + 1];  // one funnel shift serves SPAN rows
     UNROLL for (int span = 0; span < 4 / SPAN; span++) {
       const uint4* word = (const uint4*)(slot + (bit + span * words) / 32 * WORD_BYTES) + 8 * cell + lane % 4 * 2;
       UNROLL for (int i = 0; i < 2; i++) low[span][i] = word[i], high[span][i] = word[WORD_BYTES / 16 + i];

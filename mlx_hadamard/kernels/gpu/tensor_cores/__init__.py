@@ -1,0 +1,1 @@
+"""CUDA's launches that multiply packed weights on the tensor cores."""
