@@ -164,13 +164,15 @@ def trellis_weights(
     """Random rings of `words / 2` bits a weight, and their records."""
     weights, records = dense_weights(config, dtype), []
     for path in _matrices(weights):
-        (rows, width), by_token = weights[f"{path}.weight"].shape, "layers" not in path
+        (*experts, rows, width), by_token = weights[f"{path}.weight"].shape, "layers" not in path
         bands = -(-rows // BAND)
         layout = TrellisLayout(rows, 32, (Run(bands, words, 13),), not by_token, by_token)
         records.append({"path": path, **layout._asdict()})
-        weights[f"{path}.weight"] = _random_words(bands * words, width)
-        weights[f"{path}.cell_scales"] = mx.full((bands, width // 32), 0.8 / width**0.5, dtype)
-        weights[f"{path}.output_scales"] = mx.random.uniform(0.8, 1.2, (rows,), dtype)
+        weights[f"{path}.weight"] = _random_words(*experts, bands * words, width)
+        weights[f"{path}.cell_scales"] = mx.full(
+            (*experts, bands, width // 32), 0.8 / width**0.5, dtype
+        )
+        weights[f"{path}.output_scales"] = mx.random.uniform(0.8, 1.2, (*experts, rows), dtype)
         if by_token:
             weights[f"{path}.positions"] = mx.random.permutation(rows).astype(mx.uint32)
         mx.eval(weights[f"{path}.weight"])

@@ -7,7 +7,8 @@ wrote there. Any other step goes through MLX, which copies if it must.
 """
 
 import weakref
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 from mlx_lm.models.base import create_attention_mask
@@ -22,7 +23,8 @@ _POSITIONS = {KVCache: "offset"} | dict.fromkeys(
 )
 
 
-class _Claim(NamedTuple):
+@dataclass(slots=True)
+class _Claim:
     """Of the buffers that a kernel last wrote to."""
 
     free: int  # the position after its last
@@ -111,6 +113,9 @@ def commit(cache: Any, free: int, writer: mx.array | None = None) -> None:
     Whatever reads them then waits for the kernel's result, the `writer`.
     """
     buffers = cache.keys, cache.values
+    if writer is None and (claim := _claims.get(cache)) and claim.values is buffers[1]:
+        claim.free = free  # `reserve` has found that it still holds
+        return
     if writer is not None:
         cache.keys, cache.values = mx.depends(buffers[0], writer), mx.depends(buffers[1], writer)
     held = cache.keys.__copy__()

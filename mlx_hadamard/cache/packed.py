@@ -106,6 +106,17 @@ def _with_due_packed(tokens: CachedTokens, queries: mx.array | None) -> CachedTo
     return CachedTokens(precise, packed, offsets, multiplier, start + count)
 
 
+def _moved(tokens: CachedTokens, more: int) -> CachedTokens:
+    """In new buffers, with room for `more`."""
+
+    def new(x: mx.array, rows: int) -> mx.array:
+        return mx.pad(x, [(0, 0), (0, 0), (0, rows), (0, 0)]) if rows else x * 1
+
+    buffers = {name: new(x, more) for name, x in tokens.packed.tensors.items()}
+    offsets = new(tokens.offsets, more // SEGMENT)
+    return replace(tokens, packed=tokens.packed.with_tensors(buffers), offsets=offsets)
+
+
 def _in_order(tokens: CachedTokens, start: int = 0) -> mx.array:
     """The first tokens, the packed ones from `start` on, and the latest."""
     if start == tokens.length:
@@ -126,7 +137,7 @@ def _arrays(tokens: CachedTokens) -> list[Any]:
     return [tokens.precise, tokens.offsets, tokens.multiplier, *tokens.packed.tensors.values()]
 
 
-# The caches that have packed tokens themselves, and have not gone back since. A copy is not one.
+# The caches that have made their own packed buffers, and not gone back since. A copy is not one.
 _owners: weakref.WeakSet[Any] = weakref.WeakSet()
 _appenders: weakref.WeakSet[Any] = weakref.WeakSet()  # the same, of the room for precise tokens
 
@@ -162,8 +173,6 @@ class RotatedKVCache(compat.BaseCache):
         """A kernel has put one more token into `room`."""
         self.stored, self._room, self.offset = stored, room, self.offset + 1
         _appenders.add(self)
-        if self.offset - stored[0].length == MOST_PRECISE:
-            self._advance(self.sides, 0)
 
     def _extend(self, *new: mx.array) -> list[CachedTokens]:
         """The keys and values as the `new` tokens read them: those are all still precise."""
@@ -186,9 +195,12 @@ class RotatedKVCache(compat.BaseCache):
             self.sides = list(map(_with_due_packed, sides, (queries, None)))
             _owners.add(self)
 
-    def owns_buffers(self) -> bool:
-        """Whether no other cache reads past its packed tokens, so a kernel may append there."""
-        return self in _owners
+    def reserve_step(self) -> None:
+        """Make room for a kernel to append a step of packed tokens, where no other cache reads."""
+        full = self.stored[0].length == self.stored[0].packed.weight.shape[2]
+        if full or self not in _owners:
+            self.stored = [_moved(side, _GROWTH * full) for side in self.stored]
+            _owners.add(self)
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, ...]:
         """For any architecture's own attention: this layer's tokens, unpacked for the moment."""

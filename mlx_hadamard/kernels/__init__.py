@@ -48,6 +48,7 @@ from .operands import (
     Rotation,
     Routing,
     Scheme,
+    Table,
     TrellisScheme,
     affine_matrix,
 )
@@ -59,6 +60,7 @@ from .operations import (
     delta_rule,
     divergence,
     draw,
+    embed,
     expert_linear,
     gated,
     gram,
@@ -73,6 +75,7 @@ from .operations import (
     through_experts,
     transform,
     trellis_sweep,
+    unembed,
 )
 from .reference import clipped_levels, dequantize, unpack_tokens
 from .rounding import nearest_minifloat

@@ -200,6 +200,16 @@ class Projection:
     matrix: Matrix
 
 
+@dataclass(frozen=True, eq=False)
+class Table(Operand):
+    """A layer's weights, with what only an embedding or a head has, whose rows are tokens'."""
+
+    matrix: Matrix
+    rotation: Rotation | None = None
+    hot: tuple[mx.array, Matrix] | None = None  # some rows in rising order, and what each lost
+    mean: mx.array | None = None  # that was taken from every row, before the rotation
+
+
 @dataclass(frozen=True)
 class Clamped:
     """gpt-oss's gating: `gate * sigmoid(slope * gate) * (up + 1)`, with both held to `limit`."""

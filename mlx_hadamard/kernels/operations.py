@@ -4,7 +4,7 @@ import mlx.core as mx
 
 from . import drawing, reference, token_ops
 from .dispatch import dispatched
-from .operands import MOST_STEP_TOKENS, SORTED_FROM, Activation, Clamped, Norm, Projection
+from .operands import MOST_STEP_TOKENS, SORTED_FROM, Activation, Clamped, Norm, Projection, Table
 
 transform = dispatched(reference.transform)
 linear = dispatched(reference.linear)
@@ -61,3 +61,13 @@ def through_experts(
     rows = transform(x, gate.before).reshape(-1, 1, x.shape[-1])[order // indices.shape[-1]]
     y = product(gated(product(rows, gate), product(rows, up), function), down)
     return y[mx.argsort(order)].reshape(*indices.shape, -1)
+
+
+@dispatched
+def embed(tokens: mx.array, table: Table, dtype: mx.Dtype) -> mx.array:
+    return token_ops.embed(tokens, table, dtype, look_up, transform)
+
+
+@dispatched
+def unembed(x: mx.array, table: Table, norm: Norm | None = None) -> mx.array:
+    return token_ops.unembed(transform(x, norm), table, linear)

@@ -1,12 +1,45 @@
-"""In plain MLX, what the layers of mixtures and hybrids do between their matmuls."""
+"""In plain MLX, what a model does to each token around its matmuls."""
+
+from collections.abc import Callable
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from . import reference
 from .delta_rule import gated_delta_update
-from .operands import Activation, Clamped, DeltaRule, Routing
+from .operands import Activation, Clamped, DeltaRule, Routing, Table
 from .reference import FUNCTIONS
 from .tracing import shapeless, transforming
+
+
+def embed(
+    tokens: mx.array,
+    table: Table,
+    dtype: mx.Dtype,
+    look_up: Callable[..., mx.array] = reference.look_up,
+    transform: Callable[..., mx.array] = reference.transform,
+) -> mx.array:
+    """The rows of `tokens`, as they were before they were centred, rotated and packed."""
+    rows = look_up(table.matrix, tokens, dtype if table.rotation is None else mx.float32)
+    if table.hot:
+        hot_rows, lost = table.hot
+        slots = (tokens[..., None] >= hot_rows[1:]).sum(axis=-1)
+        hot = (hot_rows[slots] == tokens)[..., None]
+        rows = mx.where(hot, rows + look_up(lost, slots, rows.dtype), rows)
+    rows = rows if table.rotation is None else transform(rows, None, table.rotation, True)
+    return (rows if table.mean is None else rows + table.mean).astype(dtype)
+
+
+def unembed(
+    x: mx.array, table: Table, linear: Callable[..., mx.array] = reference.linear
+) -> mx.array:
+    """The products of `x` with all of those rows."""
+    y = linear(x, table.matrix, None, table.rotation)
+    if table.hot:
+        y = y.at[..., table.hot[0]].add(linear(x, table.hot[1], None, table.rotation))
+    if table.mean is None:
+        return y
+    return y + (x * table.mean).sum(axis=-1, keepdims=True).astype(y.dtype)
 
 
 def weights_of(logits: mx.array, indices: mx.array, routing: Routing) -> mx.array:

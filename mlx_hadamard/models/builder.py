@@ -33,6 +33,12 @@ def _described(rope: Any) -> tuple[mx.array | None, float]:
     return None, 1.0
 
 
+def norm_of(module: nn.Module, family: Family) -> Norm:
+    if isinstance(module, nn.LayerNorm):
+        return Norm(module.weight, module.eps, centred=True, shift=module.get("bias"))
+    return Norm(1 + module.weight if family.unit_offset_norms else module.weight, module.eps)
+
+
 @dataclass(frozen=True)
 class LayerBuilder:
     layer: nn.Module
@@ -52,12 +58,7 @@ class LayerBuilder:
         return found
 
     def norm(self, path: str) -> Norm:
-        module = self.module(path)
-        if isinstance(module, nn.LayerNorm):
-            return Norm(module.weight, module.eps, centred=True, shift=module.get("bias"))
-        return Norm(
-            1 + module.weight if self.family.unit_offset_norms else module.weight, module.eps
-        )
+        return norm_of(self.module(path), self.family)
 
     def stacked(self, modules: list[nn.Module]) -> Projection | None:
         ours = all(runs_only(module, KernelLinear) for module in modules)

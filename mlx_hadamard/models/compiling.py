@@ -2,7 +2,7 @@
 
 Only the language model's own class is replaced. Its modules and their names stay mlx-lm's. A linear
 layer that is replaced, wrapped or patched is called by the program. If that happens to any other
-module of a decoder layer, mlx-lm's forward pass runs.
+module of a decoder layer, or to the last norm, mlx-lm's forward pass runs.
 """
 
 import functools
@@ -22,9 +22,9 @@ from ..model_file.corrections.long_rope import RereadsText
 from ..model_file.layers import combined, extend
 from ..program import interpreter, ops
 from .baseline import Baseline
-from .builder import LayerBuilder
+from .builder import LayerBuilder, norm_of
 from .family import Family, Unsupported, assume
-from .layers import evaluate_derived_arrays, is_linear, is_unpatched
+from .layers import evaluate_derived_arrays, is_linear, is_unpatched, table_behind
 from .stacking import Stacks
 
 _log = logging.getLogger(__name__)
@@ -35,9 +35,10 @@ def _window(family: Family, body: nn.Module, index: int) -> int | None:
     return attention.window if isinstance(attention, Windowed) else family.window(body, index)
 
 
-def _in_layers(model: nn.Module, family: Family) -> dict[str, nn.Module]:
-    modules = model.model.named_modules()
-    return {path: module for path, module in modules if path.startswith(f"{family.layers}.")}
+def _compiled_in(model: nn.Module, family: Family) -> dict[str, nn.Module]:
+    """The modules that a program stands for, and does not call."""
+    inside, modules = f"{family.layers}.", model.model.named_modules()
+    return {path: x for path, x in modules if path.startswith(inside) or path == family.final_norm}
 
 
 class Compiled:
@@ -50,7 +51,7 @@ class Compiled:
         self.keeps_hidden = False
         self.hidden: mx.array | None = None
         self._stacks, self._depth = Stacks(), len(model.model[family.layers])
-        inside = _in_layers(model, family).items()
+        inside = _compiled_in(model, family).items()
         self._kinds = {path: type(x) for path, x in inside if not is_linear(x)}
         self._kinds[""] = type(model.model)
         self._compile(model)
@@ -84,7 +85,7 @@ class Compiled:
             )
         embedding, linear = family.embedding(body), model.get(family.head) or body.get(family.head)
         head = ops.Head(
-            norm=body[family.final_norm],
+            norm=norm_of(body[family.final_norm], family),
             linear=embedding.table if linear is None else linear,
             tied=linear is None,
             softcap=family.softcap(model),
@@ -99,7 +100,7 @@ class Compiled:
             _log.info("mlx-lm's forward pass runs. %s", error)
         evaluate_derived_arrays(self.program, model)
         self._children, self._call = [*model.values()], _below_program(type(model)).__call__
-        self._baseline = Baseline([model.model, *_in_layers(model, self._family).values()])
+        self._baseline = Baseline([model.model, *_compiled_in(model, self._family).values()])
 
     def current(self, model: nn.Module, edits: bool = True) -> ops.Program | None:
         """The program of the model as it is now, if it has one."""
@@ -134,13 +135,14 @@ class _RunsProgram(nn.Module):
         usual = inputs is not None and all(value is None for value in others.values())
         prompt = not usual or not cache or inputs.shape[-1] != 1 or _starts_text(cache[0])
         if usual and (program := self.compiled.current(self, edits=prompt)):
+            table = table_behind((head := program.head).product)
+            call = interpreter.HeadCall(head.norm, table) if table else None
             hidden = interpreter.hidden_states(
-                program, inputs, cache, input_embeddings, backends.run_layers
+                program, inputs, cache, input_embeddings, backends.run_layers, call
             )
-            normed = program.head.norm(hidden)
             if self.compiled.keeps_hidden:
-                self.compiled.hidden = normed
-            return interpreter.logits(program.head, normed)
+                self.compiled.hidden = kernels.transform(hidden, head.norm)
+            return interpreter.logits(head, hidden, call)
         for each in cache or ():
             if each is not None:
                 dense.release(each)

@@ -12,15 +12,13 @@ from mlx_lm.models.mla import QuantizedMultiLinear
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from .. import kernels, model_file
-from ..kernels import Matrix, Rotation, Scheme, affine_matrix
+from ..kernels import Matrix, Rotation, Scheme, Table, affine_matrix
 from ..model_file.layers import (
     HOT_BITS,
     Rotated,
     RoundsInput,
     extend,
     hot_group_size,
-    with_hot_rows,
-    with_mean_product,
 )
 from ..model_file.trellis_layers import TrellisCoded
 from ..quant.codecs.registry import packed_matrix, scheme_of
@@ -58,25 +56,29 @@ def rotation_of(layer: nn.Module) -> Rotation | None:
     return Rotation(layer.multiplier, layer.block) if "signs" in layer else None
 
 
-def _hot_matrix_of(layer: nn.Module) -> Matrix | None:
-    if "hot_rows" not in layer:
-        return None
-    scheme = Scheme(HOT_BITS, hot_group_size(layer))
-    return affine_matrix(scheme, layer.hot_codes, layer.hot_steps, layer.hot_lows)
+def _table_of(layer: nn.Module) -> Table:
+    hot = None
+    if "hot_rows" in layer:
+        scheme = Scheme(HOT_BITS, hot_group_size(layer))
+        hot = (
+            layer.hot_rows,
+            affine_matrix(scheme, layer.hot_codes, layer.hot_steps, layer.hot_lows),
+        )
+    return Table(matrix_of(layer), rotation_of(layer), hot, layer.get("row_mean"))
 
 
 class _Remembering(nn.Module):
     """Keeps the layer's operands, and what a back end made of them, until an array changes."""
 
-    def _operands(self) -> tuple[Matrix, Rotation | None, Matrix | None]:
-        arrays, edits, operands = self.__dict__.get("_remembered", ((), None, None))
+    def table(self) -> Table:
+        arrays, edits, table = self.__dict__.get("_remembered", ((), None, None))
         same = len(arrays) == len(self) and all(map(operator.is_, arrays, self.values()))
         if not same or edits.happened():
             if edits is not None:
                 edits.lay_out()
-            operands = matrix_of(self), rotation_of(self), _hot_matrix_of(self)
-            self.__dict__["_remembered"] = tuple(self.values()), Edits(self.values()), operands
-        return operands
+            table = _table_of(self)
+            self.__dict__["_remembered"] = tuple(self.values()), Edits(self.values()), table
+        return table
 
 
 class KernelLinear(_Remembering):
@@ -88,11 +90,9 @@ class KernelLinear(_Remembering):
         return self.product(x)
 
     def product(self, x: mx.array) -> mx.array:
-        matrix, rotation, hot = self._operands()
-        y = kernels.linear(x, matrix, None, rotation)
-        if hot is not None:
-            y = y.at[..., self.hot_rows].add(kernels.linear(x, hot, None, rotation))
-        return with_mean_product(self, x, y)
+        if (table := self.table()).hot or table.mean is not None:
+            return kernels.unembed(x, table)
+        return kernels.linear(x, table.matrix, None, table.rotation)
 
 
 class KernelEmbedding(KernelLinear):
@@ -105,11 +105,15 @@ class KernelEmbedding(KernelLinear):
         return getattr(mx, self.dtype_name)  # `copy.deepcopy` cannot copy a dtype itself
 
     def __call__(self, x: mx.array) -> mx.array:
-        embedding, rotation, _ = self._operands()
-        rows = kernels.look_up(embedding, x, self.dtype if rotation is None else mx.float32)
-        if rotation is not None:
-            rows = kernels.transform(with_hot_rows(self, x, rows), None, rotation, True)
-        return (rows + self.row_mean if "row_mean" in self else rows).astype(self.dtype)
+        return kernels.embed(x, self.table(), self.dtype)
+
+
+def table_behind(call: Any) -> Table | None:
+    """If `call`, a layer or an embedding's `as_linear`, is no more than the product with that."""
+    if getattr(call, "__func__", None) is KernelLinear.product:
+        return call.__self__.table()
+    ours = type(call).__call__ is KernelLinear.__call__ and _stock_calls() == _STOCK_CALLS
+    return call.table() if ours else None
 
 
 class KernelExperts(_Remembering):
@@ -118,7 +122,8 @@ class KernelExperts(_Remembering):
     def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
         if _stock_calls() != _STOCK_CALLS:
             return super().__call__(x, indices, sorted_indices=sorted_indices)
-        return kernels.expert_linear(x, indices, *self._operands()[:2], sorted_indices)
+        table = self.table()
+        return kernels.expert_linear(x, indices, table.matrix, table.rotation, sorted_indices)
 
 
 class _UnpackedHeads(nn.Module):
@@ -174,7 +179,7 @@ def remember_operands(model: nn.Module) -> None:
     """Make now what each layer would make at its first call."""
     for layer in model.modules():
         if isinstance(layer, _Remembering):
-            layer._operands()
+            layer.table()
 
 
 def evaluate_derived_arrays(owner: object, model: nn.Module) -> None:

@@ -12,9 +12,18 @@ from mlx_lm.models.base import scaled_dot_product_attention
 
 from .. import kernels
 from ..cache import dense, recurrent
-from ..kernels import Attention, Mask, mpsgraph
+from ..kernels import Attention, Mask, Norm, Table, mpsgraph
 from . import ops
 from .ops import Instruction, Layer, Program
+
+
+@dataclass(eq=False, slots=True)
+class HeadCall:
+    """A head that a lowering may run with the last layer. It then sets the `logits`."""
+
+    norm: Norm
+    table: Table
+    logits: mx.array | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -28,6 +37,7 @@ class LayerCall:
     layer_input: mx.array | None = None
     kv_source: "LayerCall | None" = None
     shared: tuple[Any, ...] = ()  # its keys, values and offset, once it has run, if it shares them
+    head: HeadCall | None = None
 
     @property
     def offset(self) -> Any:
@@ -193,6 +203,7 @@ def hidden_states(
     cache: Sequence[Any] | None = None,
     embeddings: mx.array | None = None,
     through: RunLayers = run_layers,
+    head: HeadCall | None = None,
 ) -> mx.array:
     """The stream after the last layer, (batch, length, width). `embeddings` replace the table's."""
     op, caches = program.embedding, [*(cache or ()), *[None] * len(program.layers)]
@@ -200,10 +211,20 @@ def hidden_states(
     x = x if op.scale is None else x * op.scale
     if op.positions is not None:
         x = x + op.positions(_positions(caches[0], x.shape[1]))
-    return through(_layer_calls(program, tokens, x, caches), x)
+    calls = _layer_calls(program, tokens, x, caches)
+    for last in calls[-1:]:
+        last.head = head
+    return through(calls, x)
 
 
-def logits(head: ops.Head, normed: mx.array) -> mx.array:
-    """From hidden states that have been through `head.norm`."""
-    y = (head.linear.as_linear if head.tied else head.linear)(normed)
+def logits(head: ops.Head, hidden: mx.array, call: HeadCall | None = None) -> mx.array:
+    """From what `hidden_states` gave, with the same `call`."""
+    if call is None:
+        y = head.product(kernels.transform(hidden, head.norm))
+    else:
+        y = kernels.unembed(hidden, call.table, call.norm) if call.logits is None else call.logits
+    return capped(head, y)
+
+
+def capped(head: ops.Head, y: mx.array) -> mx.array:
     return kernels.token_ops.capped(y, head.softcap) if head.softcap else y

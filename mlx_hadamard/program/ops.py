@@ -4,10 +4,12 @@ A decoder layer is a list of instructions in static single assignment: each name
 by number, and its result is the next value. The last is the layer's output.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import mlx.core as mx
 import mlx.nn as nn
 
 from ..kernels import (
@@ -181,10 +183,14 @@ class Embedding:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Head:
-    norm: nn.Module
+    norm: Norm
     linear: nn.Module  # the embedding's table, if it is `tied`
     tied: bool
     softcap: float | None = None
+
+    @property
+    def product(self) -> Callable[[mx.array], mx.array]:
+        return self.linear.as_linear if self.tied else self.linear
 
 
 @dataclass(frozen=True, eq=False)

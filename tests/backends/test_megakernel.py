@@ -4,6 +4,7 @@ import collections
 import copy
 import gc
 import re
+from dataclasses import replace
 
 import mlx.core as mx
 import pytest
@@ -11,12 +12,15 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.cache import BatchKVCache, make_prompt_cache, trim_prompt_cache
 
 from mlx_hadamard import kernels, load
-from mlx_hadamard.backends.cuda import step
+from mlx_hadamard.backends.cuda import megakernel, step
 from mlx_hadamard.backends.cuda.bindings import Bindings
 from mlx_hadamard.cache.packed import RotatedKVCache
 from mlx_hadamard.cache.rewinding import Snapshot
 from mlx_hadamard.kernels.gpu import cuda
+from mlx_hadamard.kernels.gpu.jit import Launch
+from mlx_hadamard.kernels.gpu.tensor_cores import routed
 from mlx_hadamard.models import layers
+from mlx_hadamard.models.hooks import hooked
 from support import seeded
 from support.models import TOKENS, stock
 from support.oracle import distance
@@ -131,6 +135,35 @@ def test_a_long_context_in_parts_and_past_a_growth_of_the_cache(pair, launches, 
     assert launches == [2] * 4
 
 
+@pytest.fixture
+def kernels_run(on_cuda, monkeypatch):
+    """The files of the launches that run by themselves, and the waves of each new megakernel."""
+    files, waves, alone, ordered = [], [], Launch.__call__, megakernel.in_waves
+    monkeypatch.setattr(Launch, "__call__", lambda x: files.append(x.file) or alone(x))
+    monkeypatch.setattr(megakernel, "in_waves", lambda *x: waves.append(ordered(*x)) or waves[-1])
+    return files, waves
+
+
+def test_a_step_is_the_embedding_and_one_launch_until_the_head_is_hooked(pair, request):
+    (model, exact), tokens = pair("qwen3_moe"), TOKENS[:1, :10]
+    (files, waves), cache = request.getfixturevalue("kernels_run"), prompted(model, tokens[:, :7])
+    stepped(model, tokens[:, 7:8], cache)
+    assert [len(wave) for wave in waves[0]][-8:] == [1, 1, 1, 1, 1, 2, 1, 1]  # gate beside up
+    files.clear()
+    stepped(model, tokens[:, 8:9], cache)
+    assert files == ["embed.cu"]
+    layer = model.get("lm_head") or model.model.embed_tokens
+    with hooked([(layer, lambda call, x: -call(x))]):
+        assert close(stepped(model, tokens[:, 9:], cache), -exact(tokens)[:, 9:])
+
+
+def test_experts_that_one_thread_group_cannot_sum_run_in_turn(pair, launches, monkeypatch):
+    model, exact = pair("qwen3_moe")
+    monkeypatch.setattr(routed, "summed_up", lambda *_: None)
+    found = stepped(model, TOKENS[:1, 7:8], prompted(model, TOKENS[:1, :7]))
+    assert launches == [len(model.layers)] and close(found, exact(TOKENS[:1, :8])[:, 7:])
+
+
 def test_a_step_leaves_no_cycle_that_would_hold_its_arrays(pair):
     model, _ = pair("qwen3")
     stepped(model, TOKENS[:1, 7:8], cache := prompted(model, TOKENS[:1, :7]))
@@ -211,3 +244,15 @@ def test_experts_that_stay_in_mxfp4_join_the_launch(pair, launches):
     assert model.layers[0].mlp.experts.up_proj.mode == "mxfp4"
     found = stepped(model, TOKENS[:1, 6:8], prompted(model, TOKENS[:1, :6]))
     assert launches == [len(model.layers)] * 2 and close(found, exact(TOKENS[:1, :8])[:, 6:])
+
+
+def test_a_copy_of_a_packed_cache_packs_into_buffers_of_its_own(pair):
+    (model, _), tokens = pair("qwen3"), mx.tile(TOKENS[:1], (1, 5))[:, :110]
+    cache = prompted(model, tokens, [RotatedKVCache(8, 4) for _ in model.layers])
+    fork, before = copy.deepcopy(cache), cache[0].sides[0].length
+    fork[0].sides = [replace(side, precise=-side.precise) for side in fork[0].sides]
+    stepped(model, TOKENS[:1, :2], cache)
+    mx.eval(packed := kernels.unpack_tokens(cache[0].sides[0], before, before + 32))
+    stepped(model, TOKENS[:1, :2], fork)
+    own, other = (kernels.unpack_tokens(x[0].sides[0], before, before + 32) for x in (cache, fork))
+    assert mx.array_equal(own, packed) and distance(other, packed) > 0.5

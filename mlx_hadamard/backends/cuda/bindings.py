@@ -18,7 +18,7 @@ from ...cache.packed import RotatedKVCache
 from ...kernels.gpu.attend import CacheAccess
 from ...kernels.gpu.launches import packed_inputs
 from ...kernels.operands import MOST_PRECISE, STEP, Attention, CachedTokens, affine_matrix
-from ...program.interpreter import LayerCall
+from ...program.interpreter import HeadCall, LayerCall
 from ...program.ops import Recur
 from .instructions import Form
 from .megakernel import Megakernel
@@ -29,9 +29,7 @@ _access = functools.cache(CacheAccess)
 
 def _packs_now(cache: Any) -> bool:
     """Whether this step's kernel is to pack the oldest precise tokens."""
-    keys = cache.stored[0]
-    due = cache.offset + 1 - keys.length == MOST_PRECISE
-    return due and keys.length < keys.packed.weight.shape[2] and cache.owns_buffers()
+    return cache.offset + 1 - cache.stored[0].length == MOST_PRECISE
 
 
 def _packed_access(call: LayerCall, attention: Attention, x: Form) -> CacheAccess | None:
@@ -138,11 +136,12 @@ class Bindings:
 
     def packed(self, call: LayerCall, access: CacheAccess) -> None:
         """New arrays cost MLX more than the step does, so most steps append to earlier ones."""
-        cache = call.cache
+        if packing := STEP * _packs_now(cache := call.cache):
+            cache.reserve_step()
         sides = cache.sides if access.renewed else cache.stored
         precise = [side.precise for side in sides] if access.renewed else cache.own_room()
         capacity, far = precise[0].shape[2], sides[0].length
-        near, packing = cache.offset - far, STEP * (access.renewed and _packs_now(cache))
+        near = cache.offset - far
         self._given += precise
         self._given += [*packed_inputs(*sides).values()][2:]
         self._read(call, near, near + 1, capacity, cache.offset)
@@ -176,6 +175,12 @@ class Bindings:
 
     def layer_input(self, x: mx.array) -> None:
         self._given.append(x)
+
+    def head(self, call: HeadCall) -> None:
+        def end(_: mx.array, made: Arrays) -> None:
+            call.logits = next(made)
+
+        self._endings.append(end)
 
     def run(self, kernel: Megakernel) -> mx.array:
         if self._awaited:

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from ...kernels import Routing
+from ...kernels import Norm, Routing, Table
 from ...kernels.gpu import checked, delta_net, token_ops
 from ...kernels.gpu.attend import CacheAccess, attend_new, example
 from ...kernels.gpu.jit import MEGAKERNEL_THREADS, Launch
 from ...kernels.gpu.launches import Opened
-from ...kernels.gpu.tensor_cores import routed
+from ...kernels.gpu.tensor_cores import routed, tables
 from ...kernels.selfcheck import noise
 from ...program import ops
 
@@ -154,3 +154,10 @@ def recurrent(layer: ops.Layer, form: Form, states: Iterable[mx.array]) -> Lower
     except _NoKernel:
         return None
     return Lowered(emitter.launches, x, given, y, results, noisy)
+
+
+def head(table: Table, norm: Norm, form: Form) -> Lowered | None:
+    if not (launches := tables.unembed(x := noise(form.shape, form.dtype, lazy=True), table, norm)):
+        return None
+    logits = launches[-1].promised[0]
+    return Lowered([*launches], x, [], logits, [logits], list)

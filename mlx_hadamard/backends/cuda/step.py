@@ -12,7 +12,7 @@ import mlx.core as mx
 from ...kernels.gpu.attend import CacheAccess
 from ...kernels.selfcheck import noise, trusted
 from ...program import ops
-from ...program.interpreter import LayerCall, after_mixer, before_mixer
+from ...program.interpreter import HeadCall, LayerCall, after_mixer, before_mixer
 from .. import graphs
 from . import instructions
 from .bindings import Bindings, access_of
@@ -49,7 +49,13 @@ def _ready(call: LayerCall, form: Form, whole: bool = True) -> _Ready | None:
     return lowered and _Ready(call, access, lowered)
 
 
-def _joined(run: Sequence[_Ready]) -> Megakernel | None:
+def _head(call: HeadCall, form: Form) -> Lowered | None:
+    if (key := (form, call.norm)) not in (memo := call.table.memo):
+        memo[key] = instructions.head(call.table, call.norm, form)
+    return memo[key]
+
+
+def _joined(run: Sequence[_Ready], head: Lowered | None) -> Megakernel | None:
     by_call = {each.call: each.lowered for each in run}
     given, results, y = [run[0].lowered.x], [run[-1].lowered.y], None
     same: dict[int, mx.array] = {}
@@ -64,6 +70,9 @@ def _joined(run: Sequence[_Ready]) -> Megakernel | None:
         results += lowered.results
         y = lowered.y
     launches = [launch for each in run for launch in each.lowered.launches]
+    if head:
+        same[id(head.x)] = results[0]
+        launches, results = launches + head.launches, results + head.results
     kernel = Megakernel(launches, given, results, same)
 
     def trial() -> tuple[list[mx.array], list[mx.array]]:
@@ -76,10 +85,12 @@ def _joined(run: Sequence[_Ready]) -> Megakernel | None:
 
 
 def _through_megakernel(run: Sequence[_Ready], x: mx.array, whole: bool = True) -> mx.array | None:
-    memo, key = run[0].call.layer.memo, tuple([each.lowered for each in run])
-    if key not in memo:
-        memo[key] = _joined(run)
-    if (kernel := memo[key]) is None:
+    asked = run[-1].call.head if whole else None
+    head = _head(asked, Form(x.shape, x.dtype)) if asked else None
+    memo, key = run[0].call.layer.memo, (bool(head), *[each.lowered for each in run])
+    if (found := memo.get(key)) is None or found[0] is not head:  # an old head's weights may go
+        found = memo[key] = head, _joined(run, head)
+    if (kernel := found[1]) is None:
         return None
     bound = Bindings(x)
     for call, access, lowered in run:
@@ -93,6 +104,8 @@ def _through_megakernel(run: Sequence[_Ready], x: mx.array, whole: bool = True) 
             bound.dense(call, access)
         if whole and call.layer_input is not None:
             bound.layer_input(call.layer_input)
+    if asked and head:
+        bound.head(asked)
     return bound.run(kernel)
 
 

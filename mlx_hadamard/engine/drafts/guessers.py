@@ -115,7 +115,7 @@ class ByHeads:
         for _ in range(count):
             embedded = program.embedding.table(tokens[None])
             hidden = self._heads(embedded, hidden, self._cache)[:, -1:]
-            logits = interpreter.logits(program.head, hidden)[0, 0]
+            logits = interpreter.capped(program.head, program.head.product(hidden))[0, 0]
             guesses.append(tokens := self._sampler.choose(logits, known, guesses).token)
         for layer in self._cache:
             layer.trim(count - 1)  # all but the first came from the heads' own states

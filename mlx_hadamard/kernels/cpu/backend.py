@@ -25,6 +25,7 @@ from ..operands import (
     Prologue,
     Rotation,
     Scheme,
+    Table,
     output_width,
 )
 from ..viterbi import codebook
@@ -169,6 +170,44 @@ def look_up(matrix: Matrix, rows: mx.array, dtype: mx.Dtype) -> mx.array | None:
     y, out = output((*rows.shape, matrix.shape[1]))
     native().mh_look_up(structs.matrix(matrix), at.astype(np.int32).tobytes(), out, rows.size)
     return y if dtype == mx.float32 else y.astype(dtype)
+
+
+def _on_host(table: Table) -> tuple[np.ndarray, np.ndarray | None]:
+    """The hot rows, and the mean. NumPy adds those in less time than MLX takes to wake."""
+    if "cpu" not in table.memo:
+        mean = None if table.mean is None else np.array(table.mean.astype(mx.float32))
+        table.memo["cpu"] = np.array(table.hot[0] if table.hot else []), mean
+    return table.memo["cpu"]
+
+
+def embed(tokens: mx.array, table: Table, dtype: mx.Dtype) -> mx.array | None:
+    if (rows := look_up(table.matrix, tokens, mx.float32)) is None:
+        return None
+    hot_rows, mean = _on_host(table)
+    if table.hot:
+        slots = np.searchsorted(hot_rows[1:], asked := np.asarray(tokens), side="right")
+        if (lost := look_up(table.hot[1], mx.array(slots), mx.float32)) is None:
+            return None
+        np.asarray(rows)[...] += np.asarray(lost) * (hot_rows[slots] == asked)[..., None]
+    if table.rotation and (rows := transform(rows, None, table.rotation, True)) is None:
+        return None
+    if mean is not None:
+        np.asarray(rows)[...] += mean
+    return rows if dtype == mx.float32 else rows.astype(dtype)
+
+
+def unembed(x: mx.array, table: Table, norm: Norm | None = None) -> mx.array | None:
+    normed = transform(x, norm) if x.dtype == mx.float32 else None
+    if normed is None or (y := linear(normed, table.matrix, None, table.rotation)) is None:
+        return None
+    (hot_rows, mean), logits = _on_host(table), np.asarray(y)
+    if table.hot:
+        if (lost := linear(normed, table.hot[1], None, table.rotation)) is None:
+            return None
+        logits[..., hot_rows] += np.asarray(lost)
+    if mean is not None:
+        logits += (np.asarray(normed) * mean).sum(axis=-1, keepdims=True)
+    return y
 
 
 def split_heads(

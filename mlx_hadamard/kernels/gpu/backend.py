@@ -17,7 +17,7 @@ from ..selfcheck import Results, exact_sweep, exact_trellis_sweep, noise, noisy_
 from . import checked, delta_net, launches, token_ops, trellis
 from .checked import run, sample_of
 from .jit import FEWEST_IN_DEVICE_MEMORY, is_cuda, one_by_one
-from .tensor_cores import grouped
+from .tensor_cores import grouped, tables
 from .tensor_cores.product import MOST_TOKENS
 
 
@@ -132,6 +132,8 @@ combine = _launched(token_ops.combine)
 delta_rule = _launched(delta_net.delta_rule)
 chosen_linear = _launched(checked.chosen_linear)
 normed_sum = _launched(checked.normed_sum)
+embed = _launched(tables.embed)
+unembed = _launched(tables.unembed)
 
 
 def split_heads(qkv: mx.array, heads: Heads, offset: int | mx.array = 0) -> Results | None:

@@ -67,7 +67,7 @@ def sample_of(matrix: Matrix, experts: int = 3) -> Matrix:
     return matrix.rows(slice(67) if matrix.weight.ndim == 2 else (slice(experts), slice(67)))
 
 
-def _in_float32(matrix: Matrix) -> Matrix:
+def in_float32(matrix: Matrix) -> Matrix:
     return replace(matrix, weight=reference.dequantize(matrix, mx.float32), scheme=None, parts={})
 
 
@@ -102,7 +102,7 @@ def linear(
     def trial() -> tuple[Launches, Results]:
         small, extra = inputs(top := sample_of(matrix))
         wide = small.astype(mx.float32)
-        expected = reference.linear(wide, _in_float32(top), before, rotation, extra)
+        expected = reference.linear(wide, in_float32(top), before, rotation, extra)
         return _few_rows(small, top, before, rotation, extra), [expected]
 
     def race() -> tuple[Launches, Callable[[], object]]:
@@ -141,7 +141,7 @@ def chosen_in_float32(x: mx.array, indices: mx.array, experts: Projection) -> mx
     """What `chosen_linear` should give."""
     wide = reference.transform(x.astype(mx.float32), experts.before, experts.rotation)
     wide = wide.reshape(*indices.shape[:-1], -1, 1, x.shape[-1])
-    stack = _in_float32(experts.matrix)
+    stack = in_float32(experts.matrix)
     return reference.expert_linear(wide, indices, stack, None, False).squeeze(-2)
 
 
@@ -180,7 +180,7 @@ def expert_linear(
     def trial() -> tuple[Launches, Results]:
         small, top = noise(x.shape, x.dtype), sample_of(stack)
         chosen, wide = some_experts(indices.shape, top), small.astype(mx.float32)
-        expected = reference.expert_linear(wide, chosen, _in_float32(top), rotation, False)
+        expected = reference.expert_linear(wide, chosen, in_float32(top), rotation, False)
         return _few_experts(small, chosen, top, rotation), [expected]
 
     return checked(_few_experts(x, indices, stack, rotation), trial)

@@ -24,6 +24,7 @@ from mlx_hadamard.kernels.gpu import (
     token_ops,
     trellis,
 )
+from mlx_hadamard.kernels.gpu.tensor_cores import tables
 from mlx_hadamard.kernels.gpu.variant import read
 from support.shims.metal_shim import shared_library
 
@@ -77,7 +78,7 @@ def kernel(name, source, shared_bytes):
 
 def install(monkeypatch):
     """A GPU of three multiprocessors, which compiles no graphs."""
-    for module in backend, checked, delta_net, gradients, jit, launches, token_ops, trellis:
+    for module in backend, checked, delta_net, gradients, jit, launches, tables, token_ops, trellis:
         monkeypatch.setattr(module, "is_cuda", lambda: True)
     monkeypatch.setattr(cuda, "kernel", kernel)
     monkeypatch.setattr(cuda, "multiprocessors", lambda: 3)

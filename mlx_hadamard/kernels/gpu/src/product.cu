@@ -100,6 +100,12 @@ ROLLED for (int i = t; i < own_places * TOKENS * TILE; i += THREADS) {
 #if RESIDUAL
   value += (float)residual[at];
 #endif
+#if HOT  // a head's: the products with what some rows lost, and with the mean of all
+  if (const int slot = hot_slots[output.row]; slot >= 0) value += (float)hot[token * hot_shape[hot_ndim - 1] + slot];
+#endif
+#if CENTRED
+  value += (float)centre[token];
+#endif
 #if SHARED_EXPERT
   value += logistic_times((float)shared[at], (float)shared_gate[token]);
 #endif

@@ -1,1 +1,1 @@
-"""CUDA's launches that multiply packed weights on the tensor cores."""
+"""CUDA's launches that read packed weights where they lie, most of them on the tensor cores."""
