@@ -65,41 +65,50 @@ INLINE quad quad_of(const matrix *w, band b, int row) {
   return (quad){{place_of(w, b, row), place_of(w, b, row + 2)}, next + row * b.words / BAND * w->columns};
 }
 
-// One funnel shift serves `span` rows, whose windows must then lie within 32 bits.
-INLINE void quad_hashes(quad q, band b, i64 column, wide_bits (*h)[QUAD], const int span) {
-  __builtin_prefetch(q.ahead + column, 0, 2);
-  wide_bits bits[2] = {bits_at(q.places[0], column)};
-  if (span < QUAD) bits[1] = bits_at(q.places[1], column);
-#pragma GCC unroll 4
-  for (int i = 0; i < QUAD; i++)
-    (*h)[i] = hashed(i % span ? shifted(bits[i / span], i % span * b.words / 2) : bits[i / span], b);
-#ifdef __F16C__
-  __asm__("" : "+m"(*h));  // widening from memory takes half the work of widening a register
-#endif
-}
+// Hashes go to a tile that stays in the nearest cache, and another loop reads them. In one loop,
+// each weight's long chain of instructions would fill the processor's queues.
+#define TILE_COLUMNS 256
 
-INLINE void quad_dots(const matrix *w, band b, int row, const float *x, float *sums, const int span) {
-  const quad q = quad_of(w, b, row);
-  wide first[QUAD] = {0}, second[QUAD] = {0};
-  for (i64 column = 0; column < w->columns; column += LANES, x += 2 * LANES) {
-    wide_bits h[QUAD];
-    quad_hashes(q, b, column, &h, span);
+// One funnel shift serves `span` rows, whose windows must then lie within 32 bits.
+INLINE void hash_spans(quad q, band b, i64 start, i64 vectors, wide_bits (*tile)[QUAD], const int span) {
+  for (i64 v = 0, column = start; v < vectors; v++, column += LANES) {
+    __builtin_prefetch(q.ahead + column, 0, 2);
+    wide_bits bits;
 #pragma GCC unroll 4
     for (int i = 0; i < QUAD; i++) {
-#ifdef __F16C__
-      first[i] += from_halves((const uint16_t *)(h + i)) * *(const wide *)x;
-      second[i] += from_halves((const uint16_t *)(h + i) + LANES) * *(const wide *)(x + LANES);
-#else
-      first[i] += upper_half(h[i]) * *(const wide *)x;
-      second[i] += upper_half(h[i] << 16) * *(const wide *)(x + LANES);
-#endif
+      bits = i % span ? shifted(bits, i * b.words / 2 - (i - 1) * b.words / 2) : bits_at(q.places[i / span], column);
+      tile[v][i] = hashed(bits, b);
     }
+  }
+}
+
+INLINE void hash_tile(quad q, band b, i64 start, i64 vectors, wide_bits (*tile)[QUAD]) {
+  if ((uint64_t)b.mask << 3 * b.words / 2 >> 32) hash_spans(q, b, start, vectors, tile, 2);
+  else hash_spans(q, b, start, vectors, tile, QUAD);
+}
+
+INLINE void quad_dots(const matrix *w, band b, int row, const float *x, float *sums) {
+  const quad q = quad_of(w, b, row);
+  wide first[QUAD] = {0}, second[QUAD] = {0};
+  __attribute__((aligned(64))) wide_bits tile[TILE_COLUMNS / LANES][QUAD];
+  for (i64 start = 0; start < w->columns; start += TILE_COLUMNS) {
+    const i64 vectors = MIN(TILE_COLUMNS, w->columns - start) / LANES;
+    hash_tile(q, b, start, vectors, tile);
+    for (i64 v = 0; v < vectors; v++, x += 2 * LANES)
+#pragma GCC unroll 4
+      for (int i = 0; i < QUAD; i++) {
+#ifdef __F16C__
+        first[i] += from_halves((const uint16_t *)(tile[v] + i)) * *(const wide *)x;
+        second[i] += from_halves((const uint16_t *)(tile[v] + i) + LANES) * *(const wide *)(x + LANES);
+#else
+        first[i] += upper_half(tile[v][i]) * *(const wide *)x;
+        second[i] += upper_half(tile[v][i] << 16) * *(const wide *)(x + LANES);
+#endif
+      }
   }
 #pragma GCC unroll 4
   for (int i = 0; i < QUAD; i++) sums[row + i] = wide_sum(first[i] + second[i]) * HASH_SCALE;
 }
-
-INLINE bool together(band b) { return (uint64_t)b.mask << 3 * b.words / 2 >> 32 == 0; }
 
 static void dots_of_one_row(const matrix *w, i64 index, const float *x, float *sums) {
   const band b = w->trellis->bands[index];
@@ -116,15 +125,11 @@ static void dots_of_one_row(const matrix *w, i64 index, const float *x, float *s
       to[0] = to[1] = scaled;
 #endif
     }
-  for (int row = 0; row < BAND; row += QUAD) {
-    if (together(b)) quad_dots(w, b, row, twice, sums, QUAD);
-    else quad_dots(w, b, row, twice, sums, 2);
-  }
+  for (int row = 0; row < BAND; row += QUAD) quad_dots(w, b, row, twice, sums);
 }
 
-// Several rows of x share one unpacking. It goes to a tile that stays in the nearest cache, with
-// the columns of each vector in the order that is cheapest to make.
-#define TILE_COLUMNS 512
+// Several rows of x share one unpacking. Values take the place of the hashes in a tile, with the
+// columns of each vector in the order that is cheapest to make.
 #define TILE_TOKENS 3
 
 INLINE wide values_of(const wide_bits *h) {
@@ -135,13 +140,11 @@ INLINE wide values_of(const wide_bits *h) {
 #endif
 }
 
-INLINE void fill_tile(quad q, band b, i64 start, i64 vectors, wide (*tile)[QUAD], const int span) {
-  for (i64 v = 0; v < vectors; v++) {
-    wide_bits h[QUAD];
-    quad_hashes(q, b, start + v * LANES, &h, span);
+INLINE void fill_tile(quad q, band b, i64 start, i64 vectors, wide (*tile)[QUAD]) {
+  hash_tile(q, b, start, vectors, (void *)tile);
+  for (i64 v = 0; v < vectors; v++)
 #pragma GCC unroll 4
-    for (int i = 0; i < QUAD; i++) tile[v][i] = values_of(h + i);
-  }
+    for (int i = 0; i < QUAD; i++) tile[v][i] = values_of((const wide_bits *)(tile[v] + i));
 }
 
 // `x` is (vectors, rows).
@@ -177,8 +180,7 @@ void band_dots(const matrix *w, i64 index, const float *x, i64 rows, float *sums
   for (i64 start = 0; start < w->columns; start += TILE_COLUMNS) {
     const i64 vectors = MIN(TILE_COLUMNS, w->columns - start) / LANES;
     for (int row = 0; row < BAND; row += QUAD) {
-      if (together(b)) fill_tile(quad_of(w, b, row), b, start, vectors, tile, QUAD);
-      else fill_tile(quad_of(w, b, row), b, start, vectors, tile, 2);
+      fill_tile(quad_of(w, b, row), b, start, vectors, tile);
       for (i64 t = 0; t < rows;) {
         const wide *from = laid + start / LANES * rows + t;
         wide(*own)[QUAD] = totals + row / QUAD * rows + t;
