@@ -10,7 +10,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ...kernels import Activation, Clamped, Norm, Projection
+from ...kernels import Activation, Clamped, Projection
 from ...kernels.cpu import structs
 from ...kernels.cpu.buffers import Pins, address
 from ...program import ops
@@ -33,8 +33,7 @@ def _projection(own: Projection, width: int) -> Any:
     columns, rounding = matrix.shape[1], matrix.input_scheme
     _need(structs.readable(matrix) and not (rounding and rounding.minifloat))
     _need(width == columns * (1 + (isinstance(before, Activation) and before.gated)))
-    _need(not isinstance(before, Norm) or before.gain.size == columns)
-    _need(not rotation or (rotation.multiplier.size == columns and not columns % rotation.block))
+    _need(structs.fits(width, before, rotation))
     return structs.projection(own)
 
 

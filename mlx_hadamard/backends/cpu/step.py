@@ -59,9 +59,8 @@ class _Step:
         ctypes.memmove(self._at, self._pin(x) or 0, x.nbytes)
 
     def finish(self) -> mx.array:
-        native, (start, count) = library.load(), self._waiting.buffer_info()
-        assert native is not None
-        native.mh_decode(start, count // _FIELDS, self._at, *self._tokens)
+        start, count = self._waiting.buffer_info()
+        library.native().mh_decode(start, count // _FIELDS, self._at, *self._tokens)
         del self._waiting[:]
         return self._stream
 

@@ -34,8 +34,9 @@ def _tempered(units: list[Unit], experts: Collection[str]) -> list[list[tuple[in
     sizes, costs = np.array([item[0] for item in options], np.float64).T  # all on the same bits
     logs = np.log(costs / sizes + 1e-300)
     routed = np.array([unit.paths[0] in experts for unit in units])
-    usual = [np.median(logs[routed == kind]) for kind in routed]
-    factors = np.exp(-_DOUBT * np.tanh(logs - usual))
+    for kind in set(routed):
+        logs[routed == kind] -= np.median(logs[routed == kind])
+    factors = np.exp(-_DOUBT * np.tanh(logs))
     return [
         [(size, cost * f) for size, cost in item] for item, f in zip(options, factors, strict=True)
     ]

@@ -5,7 +5,6 @@ does not handle, malformed input included, which leaves the result or the error 
 """
 
 import ctypes
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +12,6 @@ import mlx.core as mx
 import numpy as np
 
 from .. import reference
-from ..drawing import Drawing
 from ..operands import (
     Activation,
     CachedTokens,
@@ -28,25 +26,21 @@ from ..operands import (
     Table,
     output_width,
 )
-from ..viterbi import codebook
-from . import library, structs
+from . import structs
 from .buffers import Pins, output
-
-
-def native() -> Any:
-    return library.load()
+from .library import native
+from .logits import cross_entropy as cross_entropy
+from .logits import divergence as divergence
+from .logits import draw as draw
+from .logits import sample as sample
+from .solver import gram as gram
+from .solver import sweep as sweep
+from .solver import trellis_sweep as trellis_sweep
 
 
 def _steps(x: mx.array, before: Prologue, rotation: Rotation | None) -> tuple[Any, Any, Any] | None:
     """The norm, activation and rotation as C takes them, if they fit `x`."""
-    if x.size == 0 or x.dtype not in structs.DTYPES:
-        return None
-    width = output_width(x, before)
-    if rotation is not None and (rotation.multiplier.size != width or width % rotation.block):
-        return None
-    if isinstance(before, Activation) and before.gated and x.shape[-1] % 2:
-        return None
-    if isinstance(before, Norm) and before.gain.size != width:
+    if not (x.size and x.dtype in structs.DTYPES and structs.fits(x.shape[-1], before, rotation)):
         return None
     return *structs.prologue(before), structs.rotation(rotation)
 
@@ -299,106 +293,3 @@ def packed_attention(
     )
     native().mh_packed_attention(ctypes.byref(job), batch * heads)
     return y.swapaxes(1, 2).flatten(-2).astype(q.dtype)
-
-
-def cross_entropy(logits: mx.array, targets: mx.array) -> mx.array | None:
-    if not logits.size or targets.shape != logits.shape[:1]:
-        return None
-    pin = Pins()
-    y, out = output(targets.shape)
-    native().mh_cross_entropy(pin(logits), pin(targets, mx.int32), out, *logits.shape)
-    return y
-
-
-def divergence(original: mx.array, other: mx.array) -> tuple[mx.array, mx.array] | None:
-    if not original.size or original.shape != other.shape:
-        return None
-    pin, rows = Pins(), original.shape[:1]
-    (kl, kl_out), (agree, agree_out) = output(rows), output(rows, mx.bool_)
-    native().mh_divergence(pin(original), pin(other), kl_out, agree_out, *original.shape)
-    return kl, agree
-
-
-def sample(logits: mx.array, uniform: mx.array) -> mx.array | None:
-    if not logits.size or uniform.shape != logits.shape[:1]:
-        return None
-    pin = Pins()
-    y, out = output(uniform.shape, mx.int32)
-    native().mh_sample(pin(logits), pin(uniform), out, *logits.shape)
-    return y
-
-
-def draw(logits: mx.array, how: Drawing, seed: int) -> tuple[mx.array, mx.array] | None:
-    if logits.ndim != 1 or not logits.size or (how.xtc_probability and how.temperature):
-        return None
-    pin, (token, token_out), (top, top_out) = Pins(), output((1,), mx.uint32), output(())
-    job = structs.DrawingJob(seed, min(how.top_k, logits.size), *how[:3])
-    native().mh_draw(pin(logits), logits.size, ctypes.byref(job), token_out, top_out)
-    return token, top
-
-
-def gram(x: mx.array) -> mx.array | None:
-    if not x.size:
-        return None
-    pin, (*stack, rows, width) = Pins(), x.shape
-    (y, out), start = output((*stack, width, width)), pin(x) or 0
-    for at in range(0, 4 * width * math.prod(stack), 4 * width):
-        native().mh_gram(start + at * rows, out + at * width, rows, width)
-    return y
-
-
-def sweep(
-    weight: mx.array,
-    carried: mx.array,
-    feedback: mx.array,
-    pivots: mx.array,
-    scales: mx.array,
-    biases: mx.array,
-    scheme: Scheme,
-) -> tuple[mx.array, mx.array, mx.array]:
-    pin = Pins()
-    (levels, levels_out), (errors, errors_out) = output(weight.shape), output(weight.shape)
-    choices, choices_out = output(weight.shape[:1], mx.int32)
-    native().mh_sweep(
-        *map(pin, (weight, carried, feedback, pivots, scales, biases)),
-        *(
-            levels_out,
-            errors_out,
-            choices_out,
-            *weight.shape,
-            scales.shape[1],
-            len(feedback) // weight.shape[1],
-            structs.level_set(scheme),
-        ),
-    )
-    return levels, errors, choices
-
-
-def trellis_sweep(
-    weight: mx.array,
-    carried: mx.array,
-    feedback: mx.array,
-    scales: mx.array,
-    words: int,
-    window: int,
-) -> tuple[mx.array, mx.array] | None:
-    if window - (words + 1) // 2 < 5:  # a step's states must fill two vectors
-        return None
-    pin, columns = Pins(), weight.shape[1]
-    rings, rings_out = output((len(scales) * words, columns), mx.uint32)
-    errors, errors_out = output(weight.shape)
-    job = structs.TrellisJob(
-        weight=pin(weight),
-        carried=pin(carried),
-        feedback=pin(feedback),
-        scales=pin(scales),
-        values=pin(codebook()),
-        rings=rings_out,
-        errors=errors_out,
-        columns=columns,
-        words=words,
-        window=window,
-        matrix_bands=len(scales) * columns // len(feedback),
-    )
-    native().mh_trellis_sweep(ctypes.byref(job), len(scales))
-    return rings, errors

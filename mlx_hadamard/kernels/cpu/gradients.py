@@ -16,6 +16,7 @@ from ..tracing import derived, finished_experts, trained_ranges, with_output_sca
 from . import backend as cpu
 from . import structs
 from .buffers import Pins, output
+from .library import native
 
 _WIDENED_AT_ONCE = 1 << 24
 
@@ -23,7 +24,7 @@ _WIDENED_AT_ONCE = 1 << 24
 def _activated(x: mx.array, activation: Activation) -> mx.array | None:
     def backward(dy: mx.array) -> mx.array:
         pin, (dx, out), width = Pins(), output(x.shape), dy.shape[-1]
-        cpu.native().mh_activation_gradient(
+        native().mh_activation_gradient(
             pin(x), pin(dy), out, dy.size // width, width, structs.prologue(activation)[1]
         )
         return dx
@@ -61,7 +62,7 @@ def _range_gradients(x: mx.array, dy: mx.array, matrix: Matrix) -> tuple[mx.arra
     pin, shape, dtype = Pins(), matrix.parts["scales"].shape, matrix.parts["scales"].dtype
     levels = replace(matrix, parts={"scales": mx.ones(shape), "biases": mx.zeros(shape)})
     (d_scales, scales_out), (d_biases, biases_out) = output(shape), output(shape)
-    cpu.native().mh_range_gradients(
+    native().mh_range_gradients(
         pin(x), pin(dy), x.size // x.shape[-1], structs.matrix(levels), scales_out, biases_out
     )
     return d_scales.astype(dtype), d_biases.astype(dtype)
@@ -74,7 +75,7 @@ def _through(dy: mx.array, matrix: Matrix) -> mx.array:
     for start in range(0, rows, step):
         part = matrix if step >= rows else matrix.rows(slice(start, start + step))
         dense, out = output(part.shape)
-        cpu.native().mh_unpack(structs.matrix(part), out)
+        native().mh_unpack(structs.matrix(part), out)
         mx.eval(dx := dx + dy[..., start : start + step] @ dense)  # or every `dense` would be held
     return dx
 
@@ -146,7 +147,7 @@ def attention(
         arrays, addresses = zip(
             *(output((*q.shape[:2], *x.shape[2:])) for x in (q, k, v)), strict=True
         )
-        cpu.native().mh_attention_gradients(job[0], pin(dy), *addresses)
+        native().mh_attention_gradients(job[0], pin(dy), *addresses)
         return arrays[0], *(mx.unflatten(x, 1, (k.shape[1], -1)).sum(axis=2) for x in arrays[1:])
 
     return None if softcap else derived(cpu.attention(q, k, v, scale, mask), (q, k, v), backward)
@@ -154,7 +155,7 @@ def attention(
 
 def _softmax(logits: mx.array, factors: mx.array) -> mx.array:
     pin, (y, out) = Pins(), output(logits.shape)
-    cpu.native().mh_softmax(pin(logits), pin(factors), out, *logits.shape)
+    native().mh_softmax(pin(logits), pin(factors), out, *logits.shape)
     return y
 
 

@@ -7,6 +7,7 @@ import os
 import sys
 import warnings
 from pathlib import Path
+from typing import Any
 
 from platformdirs import user_cache_path
 
@@ -107,3 +108,8 @@ def load() -> ctypes.CDLL | None:
         failures.append(str(error))
         warnings.warn(f"The fast CPU kernels are off, so this will be slow: {error}", stacklevel=1)
         return None
+
+
+def native() -> Any:
+    """For code that runs only once `load` has succeeded."""
+    return load()

@@ -274,6 +274,14 @@ def _activation(operand: Activation) -> Any:
     return _Activation(function=_FUNCTIONS.index(operand.function), gated=operand.gated)
 
 
+def fits(given: int, before: Prologue, rotation: Rotation | None) -> bool:
+    """Whether these steps take rows of the `given` width."""
+    width, odd = divmod(given, 2 if isinstance(before, Activation) and before.gated else 1)
+    if odd or (isinstance(before, Norm) and before.gain.size != width):
+        return False
+    return not rotation or (rotation.multiplier.size == width and not width % rotation.block)
+
+
 def prologue(before: Prologue) -> tuple[int | None, int | None]:
     """The addresses of the norm and of the activation. At most one is there."""
     if isinstance(before, Activation):
