@@ -7,6 +7,7 @@ wrote there. Any other step goes through MLX, which copies if it must.
 """
 
 import weakref
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,7 @@ class _Claim:
     values: mx.array  # as the cache got them
     identity: int | None  # of the keys that the cache got
     held: mx.array  # a copy of those, which keeps their identity from being used again
+    notes: Mapping[Hashable, Any] | None  # a back end's own, about the buffers
 
 
 _claims: weakref.WeakKeyDictionary[Any, _Claim] = weakref.WeakKeyDictionary()
@@ -107,16 +109,32 @@ def reserve(
     return slot, length
 
 
-def commit(cache: Any, free: int, writer: mx.array | None = None) -> None:
+def commit(
+    cache: Any,
+    free: int,
+    writer: mx.array | None = None,
+    notes: Mapping[Hashable, Any] | None = None,
+) -> None:
     """A kernel fills the cache's buffers below `free`. No array has yet seen that position.
 
     Whatever reads them then waits for the kernel's result, the `writer`.
     """
     buffers = cache.keys, cache.values
-    if writer is None and (claim := _claims.get(cache)) and claim.values is buffers[1]:
-        claim.free = free  # `reserve` has found that it still holds
-        return
     if writer is not None:
         cache.keys, cache.values = mx.depends(buffers[0], writer), mx.depends(buffers[1], writer)
     held = cache.keys.__copy__()
-    _claims[cache] = _Claim(free, buffers, writer, cache.values, compat.array_identity(held), held)
+    identity = compat.array_identity(held)
+    _claims[cache] = _Claim(free, buffers, writer, cache.values, identity, held, notes)
+
+
+def continued(cache: Any, count: int, key: Hashable) -> Any:
+    """`reserve` and `commit` at once, for a `KVCache` that is as the last commit left it.
+
+    Gives that one's note under `key`. Without such a note, or without room, it does nothing.
+    """
+    claim = _claim(cache, cache.offset) if type(cache) is KVCache else None
+    if not claim or not claim.notes or claim.free + count > claim.held.shape[2]:
+        return None
+    if (note := claim.notes.get(key)) is not None:
+        claim.free = cache.offset = claim.free + count
+    return note

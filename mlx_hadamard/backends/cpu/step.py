@@ -8,12 +8,13 @@ import itertools
 from array import array
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import mlx.core as mx
 from mlx_lm.models.cache import KVCache
 
 from ...cache import dense, recurrent
-from ...kernels import Attention, DeltaRule
+from ...kernels import Attention, DeltaRule, Heads
 from ...kernels.cpu import library
 from ...kernels.cpu.buffers import Pins, address, output
 from ...program import interpreter, ops
@@ -31,19 +32,12 @@ def _lowered(call: LayerCall, x: mx.array) -> Lowered | None:
     return memo[key]
 
 
-def _attends_in_c(call: LayerCall, attention: Attention, batch: int) -> bool:
-    cache, heads = call.cache, attention.heads
-    if type(cache) is not KVCache or cache.empty() or call.layer.shares_kv:
+def _cache_fits(cache: Any, heads: Heads, batch: int) -> bool:
+    if type(cache) is not KVCache or cache.empty():
         return False
-    shape = cache.keys.shape
-    return (
-        not isinstance(call.mask, mx.array)  # none, or the causal one
-        and call.query_scale is None
-        and attention.sinks is None
-        and heads.rope_is_described
-        and shape == cache.values.shape == (batch, heads.keys, shape[2], heads.size)
-        and cache.keys.dtype == cache.values.dtype == mx.float32
-    )
+    keys, values = cache.keys, cache.values
+    shape = batch, heads.keys, keys.shape[2], heads.size
+    return keys.shape == values.shape == shape and keys.dtype == values.dtype == mx.float32
 
 
 def _recurs_in_c(call: LayerCall, rule: DeltaRule, batch: int) -> bool:
@@ -70,12 +64,21 @@ class _Step:
         given = [output((*self._tokens, lowered.widths[at]))[0] for at in inputs]
         return given, [self._pin(x) or 0 for x in given] + [0] * (3 - len(given))
 
-    def _attend(self, call: LayerCall) -> tuple[int, ...]:
-        cache, length = call.cache, self._tokens[1]
-        slot, free = dense.reserve(cache, length)
-        mx.eval(keys := cache.keys, values := cache.values)
-        dense.commit(cache, free)
-        return *_NO_VALUES, address(keys), address(values), 0, 0, keys.shape[2], slot
+    def _attend(self, call: LayerCall, attention: Attention) -> tuple[int, ...] | None:
+        """None if Python must."""
+        cache, heads, (batch, length) = call.cache, attention.heads, self._tokens
+        plain = call.query_scale is None and attention.sinks is None and heads.rope_is_described
+        if not plain or call.layer.shares_kv or isinstance(call.mask, mx.array):
+            return None
+        kind = batch, heads.keys, heads.size
+        if (fields := dense.continued(cache, length, kind)) is None:
+            if not _cache_fits(cache, heads, batch):
+                return None
+            _, free = dense.reserve(cache, length)
+            mx.eval(keys := cache.keys, values := cache.values)
+            fields = *_NO_VALUES, address(keys), address(values), 0, 0, keys.shape[2]
+            dense.commit(cache, free, notes={kind: fields})
+        return *fields, cache.offset - length
 
     def _recur(self, call: LayerCall, rule: DeltaRule, lowered: Lowered) -> tuple[int, ...]:
         (given, addresses), before = self._given(call.layer, lowered), call.cache.cache
@@ -87,11 +90,12 @@ class _Step:
     def add(self, call: LayerCall, lowered: Lowered) -> None:
         layer, mixer, batch = call.layer, call.layer.mixer, self._tokens[0]
         first, own = 0, self._pin(call.layer_input) or 0
-        if isinstance(mixer, ops.Attend) and _attends_in_c(call, mixer.attention, batch):
-            fields = self._attend(call)
-        elif isinstance(mixer, ops.Recur) and _recurs_in_c(call, mixer.rule, batch):
-            fields = self._recur(call, mixer.rule, lowered)
+        if isinstance(mixer, ops.Attend):
+            fields = self._attend(call, mixer.attention)
         else:
+            fits = _recurs_in_c(call, mixer.rule, batch)
+            fields = self._recur(call, mixer.rule, lowered) if fits else None
+        if fields is None:
             given, addresses = self._given(layer, lowered)
             self._waiting.extend(
                 (lowered.address, 0, layer.mixer_at, own, *addresses, 0, *_NO_CACHE)
