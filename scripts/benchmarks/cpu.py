@@ -58,7 +58,7 @@ def decoding(name: str) -> Iterator[Row]:
         for bits in 3, 5, 6:
             trials[f"{bits} bits"] = ours(shapes.packed_weights(config, bits=bits))
         trials["trellis, 3 bits"] = ours(*shapes.trellis_weights(config, 6))
-        rates = medians(trials, 5)
+        rates = medians(trials, 11)
     ratio = rates["4 bits"] / rates["llama.cpp"]
     yield {"what": f"{name}, tokens/s", **rates, "ratio": ratio, "llama-cpp-python": VERSION}
 

@@ -94,6 +94,9 @@ def trellis() -> Iterator[Row]:
     gc.collect()
     yield {"what": "trellis, memory over files", "ratio": (mx.get_active_memory() - before) / files}
     yield from both_phases("Llama-3-8B", {"trellis": coded, "affine": ours(LLAMA)})
+    mixture = shapes.MODELS["Qwen3-30B-A3B"]
+    coded = accelerate(*shapes.rotated(mixture, *shapes.trellis_weights(mixture, 6)))
+    yield from both_phases("Qwen3-30B-A3B", {"trellis": coded, "affine": ours(mixture)})
 
 
 def step_seconds(model: nn.Module, count: int) -> float:

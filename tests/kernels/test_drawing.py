@@ -69,3 +69,14 @@ def test_two_close_models_mostly_draw_one_token_from_one_seed(draw):
     apart = np.abs(np.exp(log_softmax(ours)) - np.exp(log_softmax(draft))).sum() / 2
     same = [draw(ours, how, n)[0].item() == draw(draft, how, n)[0].item() for n in range(300)]
     assert np.mean(same) > (1 - apart) / (1 + apart) - 0.05  # the least that such noise gives
+
+
+@pytest.mark.parametrize("count", [5, 33_003])
+def test_cudas_greedy_choice_is_the_first_largest_and_shows_a_nan(on_cuda, count):
+    logits = -mx.abs(mx.random.normal((count,), key=mx.random.key(0))).astype(mx.bfloat16) - 1
+    for at, value in (count - 2, -0.0), (count - 1, 0.0), (1, 0.0), (3, mx.nan):
+        logits[at] = value
+        token, top = on_cuda.draw(logits, Drawing(), 0)
+        values = np.array(logits.astype(mx.float32))
+        assert token.tolist() == [values.argmax()]
+        np.testing.assert_equal(top.item(), values.max())

@@ -128,6 +128,7 @@ def _launched(checked_launches: Callable[..., checked.Launches | None]) -> Calla
 
 route = _launched(token_ops.route)
 gated = _launched(token_ops.gated)
+draw = _launched(token_ops.draw)
 combine = _launched(token_ops.combine)
 delta_rule = _launched(delta_net.delta_rule)
 chosen_linear = _launched(checked.chosen_linear)

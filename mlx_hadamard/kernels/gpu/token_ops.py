@@ -1,4 +1,4 @@
-"""The small CUDA kernels that gates and mixtures of experts need between their matmuls.
+"""The small CUDA kernels around a model's matmuls: gates, mixtures of experts, and a greedy choice.
 
 Each function gives launches that have passed their self-check, or None.
 """
@@ -9,6 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from .. import drawing
 from .. import token_ops as references
 from ..operands import Activation, Clamped, Routing
 from ..selfcheck import Results, noise
@@ -113,3 +114,27 @@ def combine(
         return None
     arrays = results, weights, residual, shared, shared_gate
     return _against(references.combine, _combine, *arrays)
+
+
+def _likeliest(logits: mx.array) -> Launch:
+    return Launch(
+        "likeliest.cu",
+        {"THREADS": 1024},
+        {"logits": logits},
+        {"token": (1,), "top": ()},
+        dtype=logits.dtype,
+        groups=1,
+        other_dtypes={"token": mx.uint32},
+        scalars={"count": logits.size},
+    )
+
+
+def draw(logits: mx.array, how: drawing.Drawing, seed: int) -> Launches | None:
+    """Only the likeliest token."""
+
+    def trial() -> tuple[Launch, Results]:
+        small = noise((40_003,), logits.dtype)
+        return _likeliest(small), drawing.draw(small, how, seed)
+
+    fits = is_cuda() and not how.temperature and logits.ndim == 1 and logits.size
+    return checked(_likeliest(logits), trial) if fits else None

@@ -2,10 +2,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import pytest
+from mlx_lm.models.cache import make_prompt_cache
 
+from mlx_hadamard import kernels, load
+from mlx_hadamard.backends.cuda import megakernel, step
 from mlx_hadamard.kernels import Attention, DeltaRule, Heads, Norm, Scheme, selfcheck
 from mlx_hadamard.kernels.gpu import attend, checked, cuda, delta_net, jit, trellis
 from mlx_hadamard.kernels.gpu import backend as gpu
+from mlx_hadamard.models import layers
 from support.matrices import LOW, coded, in_mxfp4, packed
 from support.oracle import normal
 
@@ -106,3 +110,29 @@ def test_a_step_of_eight_tokens_compiles(cuda_compiler, monkeypatch):
     (recurring,) = delta_net._step(rule, *states, qkv[..., :772])
     for launch in recurring, *attend._launches(qkv, attention, access, reading):
         assert cuda_compiler.machine_code(cuda.source_alone(launch.cuda_call()[0]))
+
+
+def test_the_kernels_of_a_hybrid_mixture_compile(cuda_compiler, source, converted, request):
+    """Nothing runs. Each source goes to the real compiler, and its launch gives zeros."""
+    folder, names = converted(source("qwen3_5_moe"), dtype="float16"), set()
+    request.getfixturevalue("on_cuda")
+
+    def compile_only(name, text, _):
+        if (kind := name.rpartition("_")[0]) not in names:
+            assert cuda_compiler.machine_code(text)
+        names.add(kind)
+        return lambda output_shapes, output_dtypes, **_: [
+            *map(mx.zeros, output_shapes, output_dtypes)
+        ]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cuda, "kernel", compile_only)
+        patch.setattr(cuda, "kernel_alone", cuda.kernel_alone.__wrapped__)
+        patch.setattr(megakernel, "_kernel", megakernel._kernel.__wrapped__)
+        patch.setattr(layers, "_widen", lambda *_: None)
+        for module in checked, step:
+            patch.setattr(module, "trusted", lambda *_: True)
+        cache = make_prompt_cache(model := load(folder)[0])
+        model(mx.zeros((1, 40), mx.int32), cache=cache)
+        kernels.draw(model(mx.array([[1]]), cache=cache)[0, 0], kernels.Drawing(), 0)
+    assert names >= {"embed", "sort_choices", "grouped", "delta_scan", "megakernel", "likeliest"}

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import re
 from pathlib import Path
 
@@ -52,7 +53,7 @@ def kernel(name, source, shared_bytes):
         inputs = [x if memoryview(x).c_contiguous else mx.contiguous(x) for x in inputs]
         mx.eval(inputs)
         outputs = list(zip(output_shapes, output_dtypes, strict=True))
-        memory = [np.full(2 * _GUARD + np.prod(s) * d.size, 255, np.uint8) for s, d in outputs]
+        memory = [np.full(2 * _GUARD + math.prod(s) * d.size, 255, np.uint8) for s, d in outputs]
         integers = np.array(scalars, np.int32)
         pointers = [*map(address, inputs), *(x.ctypes.data + _GUARD for x in memory)]
         words = np.concatenate([np.array(pointers).view(np.int32), integers, np.zeros(1, np.int32)])
