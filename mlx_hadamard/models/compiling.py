@@ -2,7 +2,7 @@
 
 Only the language model's own class is replaced. Its modules and their names stay mlx-lm's. A linear
 layer that is replaced, wrapped or patched is called by the program. If that happens to any other
-module of a decoder layer, or to the last norm, mlx-lm's forward pass runs.
+module of a decoder layer, mlx-lm's forward pass runs.
 """
 
 import functools
@@ -35,10 +35,9 @@ def _window(family: Family, body: nn.Module, index: int) -> int | None:
     return attention.window if isinstance(attention, Windowed) else family.window(body, index)
 
 
-def _compiled_in(model: nn.Module, family: Family) -> dict[str, nn.Module]:
-    """The modules that a program stands for, and does not call."""
-    inside, modules = f"{family.layers}.", model.model.named_modules()
-    return {path: x for path, x in modules if path.startswith(inside) or path == family.final_norm}
+def _in_layers(model: nn.Module, family: Family) -> dict[str, nn.Module]:
+    modules = model.model.named_modules()
+    return {path: module for path, module in modules if path.startswith(f"{family.layers}.")}
 
 
 class Compiled:
@@ -51,9 +50,10 @@ class Compiled:
         self.keeps_hidden = False
         self.hidden: mx.array | None = None
         self._stacks, self._depth = Stacks(), len(model.model[family.layers])
-        inside = _compiled_in(model, family).items()
+        inside = _in_layers(model, family).items()
         self._kinds = {path: type(x) for path, x in inside if not is_linear(x)}
         self._kinds[""] = type(model.model)
+        self._last_norm = type(model.model[family.final_norm])
         self._compile(model)
         self._stacks.closed = True
 
@@ -84,8 +84,11 @@ class Compiled:
                 ops.Layer((*builder.instructions,), window, sources[index], index in sources)
             )
         embedding, linear = family.embedding(body), model.get(family.head) or body.get(family.head)
+        norm = body[family.final_norm]
+        plain = type(norm) is self._last_norm and is_unpatched(type(norm))
         head = ops.Head(
-            norm=norm_of(body[family.final_norm], family),
+            norm=norm,
+            plain_norm=norm_of(norm, family) if plain else None,
             linear=embedding.table if linear is None else linear,
             tied=linear is None,
             softcap=family.softcap(model),
@@ -100,7 +103,8 @@ class Compiled:
             _log.info("mlx-lm's forward pass runs. %s", error)
         evaluate_derived_arrays(self.program, model)
         self._children, self._call = [*model.values()], _below_program(type(model)).__call__
-        self._baseline = Baseline([model.model, *_compiled_in(model, self._family).values()])
+        body, inside = model.model, _in_layers(model, self._family).values()
+        self._baseline = Baseline([body, body[self._family.final_norm], *inside])
 
     def current(self, model: nn.Module, edits: bool = True) -> ops.Program | None:
         """The program of the model as it is now, if it has one."""
@@ -135,14 +139,16 @@ class _RunsProgram(nn.Module):
         usual = inputs is not None and all(value is None for value in others.values())
         prompt = not usual or not cache or inputs.shape[-1] != 1 or _starts_text(cache[0])
         if usual and (program := self.compiled.current(self, edits=prompt)):
-            table = table_behind((head := program.head).product)
-            call = interpreter.HeadCall(head.norm, table) if table else None
+            head = program.head
+            norm, table = head.plain_norm, table_behind(head.product)
+            call = interpreter.HeadCall(norm, table) if norm and table else None
             hidden = interpreter.hidden_states(
                 program, inputs, cache, input_embeddings, backends.run_layers, call
             )
-            if self.compiled.keeps_hidden:
-                self.compiled.hidden = kernels.transform(hidden, head.norm)
-            return interpreter.logits(head, hidden, call)
+            keeps = self.compiled.keeps_hidden
+            normed = head.norm(hidden) if keeps or not call else hidden
+            self.compiled.hidden = normed if keeps else None
+            return interpreter.capped(head, call.result(hidden) if call else head.product(normed))
         for each in cache or ():
             if each is not None:
                 dense.release(each)

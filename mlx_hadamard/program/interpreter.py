@@ -25,6 +25,11 @@ class HeadCall:
     table: Table
     logits: mx.array | None = None
 
+    def result(self, hidden: mx.array) -> mx.array:
+        return (
+            kernels.unembed(hidden, self.table, self.norm) if self.logits is None else self.logits
+        )
+
 
 @dataclass(eq=False, slots=True)
 class LayerCall:
@@ -217,14 +222,5 @@ def hidden_states(
     return through(calls, x)
 
 
-def logits(head: ops.Head, hidden: mx.array, call: HeadCall | None = None) -> mx.array:
-    """From what `hidden_states` gave, with the same `call`."""
-    if call is None:
-        y = head.product(kernels.transform(hidden, head.norm))
-    else:
-        y = kernels.unembed(hidden, call.table, call.norm) if call.logits is None else call.logits
-    return capped(head, y)
-
-
-def capped(head: ops.Head, y: mx.array) -> mx.array:
-    return kernels.token_ops.capped(y, head.softcap) if head.softcap else y
+def capped(head: ops.Head, logits: mx.array) -> mx.array:
+    return kernels.token_ops.capped(logits, head.softcap) if head.softcap else logits

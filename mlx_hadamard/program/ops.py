@@ -183,7 +183,8 @@ class Embedding:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Head:
-    norm: Norm
+    norm: nn.Module
+    plain_norm: Norm | None  # what that computes, unless a user has changed it
     linear: nn.Module  # the embedding's table, if it is `tied`
     tied: bool
     softcap: float | None = None

@@ -79,4 +79,4 @@ def test_cudas_greedy_choice_is_the_first_largest_and_shows_a_nan(on_cuda, count
         token, top = on_cuda.draw(logits, Drawing(), 0)
         values = np.array(logits.astype(mx.float32))
         assert token.tolist() == [values.argmax()]
-        np.testing.assert_equal(top.item(), values.max())
+        np.testing.assert_array_equal(top.item(), values.max())

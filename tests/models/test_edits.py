@@ -43,6 +43,7 @@ def double(x):
         ("llama", "down_proj.input_scales", double),
         ("llama", "embed_tokens.scales", double),
         ("gemma3_text", "input_layernorm.weight", double),  # the kernels hold 1 + this
+        ("gemma3_text", "model.norm.weight", double),
         ("gemma4_text", "q_norm.weight", double),  # in a layer that reads another's keys
         ("qwen3_5_moe", "switch_mlp.gate_proj.scales", zero_half),
         ("qwen3_5_moe", "in_proj_z.scales", double),

@@ -49,7 +49,8 @@ def packed(model, rows):
 def in_steps(model, rows, cache, steps, through=interpreter.run_layers):
     program, pieces = program_of(model), mx.split(TOKENS[:rows], np.cumsum(steps[:-1]).tolist(), 1)
     hidden = [interpreter.hidden_states(program, x, cache, None, through) for x in pieces]
-    return interpreter.logits(program.head, mx.concatenate(hidden, axis=1))
+    head = program.head
+    return interpreter.capped(head, head.product(head.norm(mx.concatenate(hidden, axis=1))))
 
 
 @pytest.mark.parametrize("name", seeded.PROGRAMS)
