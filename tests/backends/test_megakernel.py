@@ -30,8 +30,9 @@ from support.oracle import distance
 def pair(request, source, converted, monkeypatch):
     """Gives a model on the kernels, and what runs it plainly in float32."""
 
-    def make(kind="llama", rotation="online", **changes):
-        folder = converted(source(kind, **changes), dtype="float16", rotation=rotation)
+    def make(kind="llama", rotation="online", bpw=None, **changes):
+        budget = {"bpw": bpw} if bpw else {}
+        folder = converted(source(kind, **changes), dtype="float16", rotation=rotation, **budget)
         exact = stock(folder)
         exact.set_dtype(mx.float32)
         request.getfixturevalue("on_cuda")
@@ -256,3 +257,11 @@ def test_a_copy_of_a_packed_cache_packs_into_buffers_of_its_own(pair):
     stepped(model, TOKENS[:1, :2], fork)
     own, other = (kernels.unpack_tokens(x[0].sides[0], before, before + 32) for x in (cache, fork))
     assert mx.array_equal(own, packed) and distance(other, packed) > 0.5
+
+
+def test_a_budgeted_mixture_with_hot_rows_in_its_head(pair, launches):
+    (model, exact), tokens = pair("qwen3_moe", bpw=4.0), TOKENS[:1, :10]
+    assert "hot_rows" in model.get("lm_head", model.model.embed_tokens)
+    cache = prompted(model, tokens[:, :7])
+    found = [model(x, cache=cache) for x in mx.split(tokens[:, 7:], [1], axis=1)]
+    assert close(mx.concatenate(found, axis=1), exact(tokens)[:, 7:]) and launches == [2, 2]
