@@ -1,10 +1,12 @@
 """In plain MLX, what a model does to each token around its matmuls."""
 
 from collections.abc import Callable
+from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from ..model_file.layers import with_hot_rows, with_mean_product
 from . import reference
 from .delta_rule import gated_delta_update
 from .operands import Activation, Clamped, DeltaRule, Routing, Table
@@ -23,9 +25,7 @@ def embed(
     rows = look_up(table.matrix, tokens, dtype if table.rotation is None else mx.float32)
     if table.hot:
         hot_rows, lost = table.hot
-        slots = (tokens[..., None] >= hot_rows[1:]).sum(axis=-1)
-        hot = (hot_rows[slots] == tokens)[..., None]
-        rows = mx.where(hot, rows + look_up(lost, slots, rows.dtype), rows)
+        rows = with_hot_rows(rows, tokens, hot_rows, partial(look_up, lost, dtype=rows.dtype))
     rows = rows if table.rotation is None else transform(rows, None, table.rotation, True)
     return (rows if table.mean is None else rows + table.mean).astype(dtype)
 
@@ -37,9 +37,7 @@ def unembed(
     y = linear(x, table.matrix, None, table.rotation)
     if table.hot:
         y = y.at[..., table.hot[0]].add(linear(x, table.hot[1], None, table.rotation))
-    if table.mean is None:
-        return y
-    return y + (x * table.mean).sum(axis=-1, keepdims=True).astype(y.dtype)
+    return with_mean_product(table.mean, x, y)
 
 
 def weights_of(logits: mx.array, indices: mx.array, routing: Routing) -> mx.array:

@@ -14,6 +14,7 @@ A layer may round T x to 4 or 8 bits. Here that is simulated in floating point.
 
 import functools
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
@@ -38,11 +39,9 @@ def extend(module: nn.Module, mixin: type) -> None:
         module.__class__ = combined(mixin, type(module))  # type: ignore[arg-type]
 
 
-def with_mean_product(layer: nn.Module, x: mx.array, y: mx.array) -> mx.array:
+def with_mean_product(mean: mx.array | None, x: mx.array, y: mx.array) -> mx.array:
     """`y`, plus what the mean row of a centred layer adds to every output."""
-    if "row_mean" not in layer:
-        return y
-    return y + (x * layer.row_mean).sum(axis=-1, keepdims=True).astype(y.dtype)
+    return y if mean is None else y + (x * mean).sum(axis=-1, keepdims=True).astype(y.dtype)
 
 
 def hot_group_size(layer: nn.Module) -> int:
@@ -60,14 +59,17 @@ def _with_hot_products(layer: nn.Module, rotated: mx.array, y: mx.array) -> mx.a
     return y.at[..., layer.hot_rows].add(extra.astype(y.dtype))
 
 
-def with_hot_rows(layer: nn.Module, tokens: mx.array, rows: mx.array) -> mx.array:
-    """The `rows` of `tokens`, still rotated, plus what the hot ones among them lost."""
-    if "hot_rows" not in layer:
-        return rows
-    slots = (tokens[..., None] >= layer.hot_rows[1:]).sum(axis=-1)  # they are in rising order
+def with_hot_rows(
+    rows: mx.array, tokens: mx.array, hot: mx.array, lost: Callable[[mx.array], mx.array]
+) -> mx.array:
+    """The `rows` of `tokens`, still rotated, plus what the `hot` ones `lost`, by their place."""
+    slots = (tokens[..., None] >= hot[1:]).sum(axis=-1)  # they are in rising order
+    return mx.where((hot[slots] == tokens)[..., None], rows + lost(slots).astype(rows.dtype), rows)
+
+
+def _lost(layer: nn.Module, slots: mx.array) -> mx.array:
     codes, steps, lows = layer.hot_codes[slots], layer.hot_steps[slots], layer.hot_lows[slots]
-    extra = mx.dequantize(codes, steps, lows, hot_group_size(layer), HOT_BITS).astype(rows.dtype)
-    return mx.where((layer.hot_rows[slots] == tokens)[..., None], rows + extra, rows)
+    return mx.dequantize(codes, steps, lows, hot_group_size(layer), HOT_BITS)
 
 
 def dressed(new: nn.Module, old: nn.Module) -> nn.Module:
@@ -130,7 +132,7 @@ class Rotated(nn.Module):
     def _product(self, plain: Any, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
         rotated = self._rotate(x)
         y = _with_hot_products(self, rotated, plain(rotated, *args, **kwargs))
-        return with_mean_product(self, x, y)
+        return with_mean_product(self.get("row_mean"), x, y)
 
     def dress(self, other: nn.Module) -> None:
         kind = RotatedEmbedding if isinstance(self, RotatedEmbedding) else Rotated
@@ -153,7 +155,10 @@ class RotatedEmbedding(Rotated):
     """Mixin for an embedding, plain or quantized, whose rows are stored rotated."""
 
     def __call__(self, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
-        rows = self._rotate(with_hot_rows(self, x, super(Rotated, self).__call__(x)), True)
+        rows = super(Rotated, self).__call__(x)
+        if "hot_rows" in self:
+            rows = with_hot_rows(rows, x, self.hot_rows, functools.partial(_lost, self))
+        rows = self._rotate(rows, True)
         return (rows + self.row_mean).astype(rows.dtype) if "row_mean" in self else rows
 
     def as_linear(self, x: mx.array) -> mx.array:

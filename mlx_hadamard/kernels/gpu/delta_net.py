@@ -1,6 +1,6 @@
 """CUDA's launches for a gated delta net: one for a decoding step, and three for a prompt.
 
-A GPU follows a prompt token by token in less time than MLX takes to launch the chunks' matmuls.
+Those follow the prompt token by token. In chunks, it would take MLX hundreds of launches a layer.
 """
 
 import mlx.core as mx

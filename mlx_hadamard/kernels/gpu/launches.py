@@ -27,7 +27,7 @@ from .jit import Launch, is_cuda
 _FLOATS = (mx.float32, mx.float16, mx.bfloat16)
 FUNCTIONS = {"silu": 1, "gelu": 2, "gelu_tanh": 3}
 _MOST_THREADS = 512
-_MOST_ITEMS = 8  # chunks of 8 values that a thread holds in registers
+MOST_ITEMS = 8  # chunks of 8 values that a thread holds in registers
 # Threads and items, by block. A warp that holds a whole block needs no shared memory.
 _LARGE_BLOCKS = {512: (32, 2), 1024: (32, 4), 2048: (32, 8), 4096: (128, 4)}
 _MOST_SHARED_BYTES = 80 << 10  # with the static arrays, within every card's since Ampere
@@ -122,7 +122,7 @@ def transform(
     else:
         threads, items = _LARGE_BLOCKS.get(block, (256, 2))
         groups = ceil_div(rows * chunks, threads * items)
-    if items > _MOST_ITEMS or groups * threads >= 2**31:
+    if items > MOST_ITEMS or groups * threads >= 2**31:
         return None
     constants |= {"THREADS": threads, "ITEMS": items, "RESIDUAL": False, "FACTOR": False}
     outputs = {"y": (*x.shape[:-1], 8 * chunks)}

@@ -14,9 +14,9 @@ from ...selfcheck import Results, noise
 from .. import cuda
 from ..checked import Launches, checked, chosen_in_float32, sample_of, some_experts
 from ..jit import Launch
-from ..launches import Constants, Opened, ceil_div, prepare_for
+from ..launches import MOST_ITEMS, Constants, Opened, ceil_div, prepare_for
 from .codes import codes_of
-from .product import LARGEST_BLOCK, MOST_ITEMS
+from .product import LARGEST_BLOCK
 
 _TOKENS, _ROWS, _COLUMNS = 32, 256, 128  # that a thread group multiplies at once
 _RESIDENT, _MOST_DEPTH = 2, 4

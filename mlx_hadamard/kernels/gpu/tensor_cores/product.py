@@ -9,11 +9,11 @@ from ...operands import Matrix, Prologue, Rotation
 from .. import cuda
 from ..jit import MEGAKERNEL_THREADS as THREADS
 from ..jit import Launch, Spread
-from ..launches import Constants, Prepared, ceil_div, prepare
+from ..launches import MOST_ITEMS, Constants, Prepared, ceil_div, prepare
 from .codes import Codes, codes_of
 
 MOST_TOKENS = 16
-MOST_ITEMS, LARGEST_BLOCK = 8, 256
+LARGEST_BLOCK = 256
 _WARPS = THREADS // 32
 _STATIC_BYTES = 13 << 10  # of shared memory, for arrays that a megakernel's instructions declare
 _DEPTH = 2

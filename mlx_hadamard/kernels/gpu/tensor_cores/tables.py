@@ -11,8 +11,8 @@ from .. import cuda, trellis
 from ..checked import Launches, checked, in_float32, sample_of
 from ..jit import MEGAKERNEL_THREADS as THREADS
 from ..jit import Launch, is_cuda
-from ..launches import Constants, Prepared, ceil_div, prepare
-from .product import MOST_ITEMS, product
+from ..launches import MOST_ITEMS, Constants, Prepared, ceil_div, prepare
+from .product import product
 
 _TRIED_HOT_ROWS = 20
 _STATIC_BYTES = 17 << 10
@@ -86,36 +86,33 @@ def embed(tokens: mx.array, table: Table, dtype: mx.Dtype) -> Launches | None:
     return checked(launch(tokens, table), trial) if fits else None
 
 
-def _derived(table: Table, dtype: mx.Dtype) -> tuple[mx.array, Matrix | None]:
-    """Each row's place among the hot ones or -1, and the mean row as a matrix."""
+def _derived(table: Table, dtype: mx.Dtype) -> tuple[dict[str, mx.array], Matrix | None]:
+    """As an input, each row's place among the hot ones or -1. And the mean row as a matrix."""
     if dtype not in table.memo:
-        slots = mx.full(table.matrix.shape[0], -1, mx.int32)
+        inputs = {}
         if table.hot:
+            slots = mx.full(table.matrix.shape[0], -1, mx.int32)
             slots[table.hot[0]] = mx.arange(len(table.hot[0]))
+            inputs["hot_slots"] = slots
         mean = None if table.mean is None else Matrix(table.mean.astype(dtype)[None])
-        mx.eval(slots := mx.contiguous(slots), mean.weight if mean else [])
-        table.memo[dtype] = slots, mean
+        mx.eval(inputs, mean.weight if mean else [])
+        table.memo[dtype] = inputs, mean
     return table.memo[dtype]
 
 
 def _head(x: mx.array, table: Table, norm: Norm | None) -> list[Launch] | None:
     if not (main := product(x, table.matrix, norm, table.rotation, None)):
         return None
-    slots, mean = _derived(table, x.dtype)
+    inputs, mean = _derived(table, x.dtype)
     hot = product(x, table.hot[1], norm, table.rotation, None) if table.hot else []
     centre = product(x, mean, norm, None, None) if mean else []
     if hot is None or centre is None:
         return None
-    inputs = {"hot": hot[-1].promised[0], "hot_slots": slots} if hot else {}
-    inputs |= {"centre": centre[-1].promised[0]} if centre else {}
     *staging, last = main
+    added = {name: own[-1].promised[0] for name, own in (("hot", hot), ("centre", centre)) if own}
     constants = last.constants | {"HOT": bool(hot), "CENTRED": bool(centre)}
-    return [
-        *staging,
-        *hot,
-        *centre,
-        replace(last, constants=constants, inputs=last.inputs | inputs),
-    ]
+    last = replace(last, constants=constants, inputs=last.inputs | inputs | added)
+    return [*staging, *hot, *centre, last]
 
 
 def unembed(x: mx.array, table: Table, norm: Norm | None = None) -> Launches | None:
