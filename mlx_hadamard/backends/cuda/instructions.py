@@ -119,7 +119,7 @@ def attending(layer: ops.Layer, form: Form, access: CacheAccess, whole: bool) ->
 
     def mix(qkv: mx.array) -> mx.array:
         y = emitter.emit(attend_new(qkv, attention, access, reading))
-        results.extend(emitter.launches[-2].promised[3:])
+        results.extend(emitter.launches[-2].promised[2:])
         return y
 
     def noisy() -> list[mx.array]:

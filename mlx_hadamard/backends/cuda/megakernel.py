@@ -23,7 +23,7 @@ from .waves import in_waves
 
 VARYING = frozenset("written length capacity offset mask_stride packed room packing".split())  # noqa: SIM905
 MOST_PARAMETERS = 4000  # of 8 bytes at most. CUDA allows 32,764 bytes.
-_FIELDS, _FIRST_ARGUMENT = 64, 4
+_FIELDS, _FIRST_ARGUMENT = 64, 5
 _ALIGNMENT = 256
 _Entry = tuple[int, int]  # the word of a parameter or -1, and a number to add
 
@@ -36,9 +36,9 @@ class Code(NamedTuple):
     integers: int
 
     def source(self, name: str) -> str:
-        functions, calls = f"#define FIELDS {_FIELDS}\n", ""
+        functions, calls = f"constexpr int FIELDS = {_FIELDS}, GROUP_THREADS = {THREADS};\n", ""
         for index, function in enumerate(self.functions):
-            functions += function.source(f"run{index}", awaiting="await(done, earlier)")
+            functions += function.source(f"run{index}", waits=True)
             casts = [f"in_global_memory<{kind}>" for kind in function.pointers]
             casts += ["(int)"] * len(function.integers)
             arguments = (f"{cast}(fields[{at}])" for at, cast in enumerate(casts, _FIRST_ARGUMENT))
@@ -110,18 +110,22 @@ class Megakernel:
         words = {(id(x), name): at for at, (x, name) in enumerate(self._varying, first_integer)}
         functions: dict[cuda.Function, int] = {}
         rows, ticket = iter(program), 0
+        written: dict[int, int] = {}  # the groups that are done once a promised array is
         for wave in in_waves(self._launches, same):
             awaited = ticket
             for launch, sized in wave:
                 function, integers = sized.cuda_call()
                 index, end = functions.setdefault(function, len(functions)), ticket + sized.groups
-                entries: list[_Entry] = [(-1, n) for n in (index, ticket, end, awaited)]
+                early = (id(same.get(id(x), x)) for x in map(launch.inputs.get, launch.early))
+                sooner = max((written.get(key, 0) for key in early), default=0)
+                entries: list[_Entry] = [(-1, n) for n in (index, ticket, end, awaited, sooner)]
                 entries += [
                     self._places[id(x)] for x in (*launch.inputs.values(), *launch.promised)
                 ]
                 for name, value in zip(function.integers, integers, strict=True):
                     entries.append((words[id(launch), name], 0) if name in VARYING else (-1, value))
                 next(rows)[: len(entries)], ticket = entries, end
+            written |= {id(x): ticket for launch, _ in wave for x in launch.promised}
         program[-1, :3, 1] = -1, ticket, 2**31 - 1
         return mx.array(program) + 0, tuple(functions)  # the sum is in the GPU's memory
 

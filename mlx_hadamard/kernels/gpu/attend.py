@@ -116,7 +116,7 @@ def _launches(
         constants |= {"BLOCK_SCALE": 1 / math.sqrt(access.packed[2]), "SEGMENT": SEGMENT}
         constants |= {"CLIP": CLIP, "MOST_PRECISE": MOST_PRECISE}
     outputs: dict[str, tuple[int, ...]] = {"means": (queries, parts, size)}
-    outputs |= dict.fromkeys(("tops", "masses"), (queries, parts))
+    outputs["log_masses"] = queries, parts
     other_dtypes = dict.fromkeys(outputs, mx.float32) | {"next_offsets": mx.int32}
     if access.renewed:
         kept = MOST_PRECISE if access.packed else reading.scalars["length"]
@@ -138,8 +138,8 @@ def _launches(
     )
     last = Launch(
         "join_few.cu",
-        {"THREADS": THREADS, "SIZE": size},
-        dict(zip(outputs, first.promised[:3], strict=False)),
+        {"THREADS": THREADS, "SIZE": size, "PARTS": parts},
+        dict(zip(outputs, first.promised[:2], strict=False)),
         {"y": (batch, count, heads.queries * size)},
         dtype=qkv.dtype,
         groups=ceil_div(queries * size, 2 * THREADS),
@@ -186,7 +186,7 @@ def _packing_trial(launches: list[Launch], reading: Reading) -> tuple[Results, R
 def attend_new(
     qkv: mx.array, attention: Attention, access: CacheAccess, reading: Reading
 ) -> checked.Launches | None:
-    """The last launch gives the result. The first one's outputs from the fourth on replace the
+    """The last launch gives the result. The first one's outputs from the third on replace the
     cache's keys and values if they are renewed, and then its offsets if it has one for each row.
 
     Several tokens of a sequence need the plainest `access`.

@@ -52,15 +52,16 @@ class Function(NamedTuple):
         inputs = [f"const {type_name(dtype)}*" for _, dtype in self.variant.inputs]
         return inputs + [f"{type_name(dtype)}*" for _, dtype in self.variant.outputs]
 
-    def source(self, name: str, awaiting: str) -> str:
-        """`awaiting` is what AWAIT does. A body that has none starts with it."""
+    def source(self, name: str, waits: bool) -> str:
+        """Only in a megakernel does AWAIT wait. A body that has none starts with it."""
         variant, body = self.variant, read(self.variant.file)
         arrays = (key for key, _ in (*variant.inputs, *variant.outputs))
         parameters = [*map(" ".join, zip(self.pointers, arrays, strict=True))]
         parameters += [f"const int {key}" for key in self.integers]
-        parameters += ["const i64 group", "const unsigned* done", "const int earlier"]
+        parameters += ["const i64 group", "const Awaited awaited"]
         lines = [
-            f"{variant.defines}#define AWAIT() {awaiting}",
+            f"{variant.defines}#define AWAIT() {'await(awaited.done, awaited.all)' * waits}",
+            f"#define AWAIT_EARLY() {'await(awaited.done, awaited.early)' * waits}",
             f"FUNCTION void {name}({', '.join(parameters)}) {{",
             f"using T = {type_name(variant.dtype)};",
             "const int t = thread_index();",
@@ -84,10 +85,10 @@ def source_alone(function: Function) -> str:
     constants = dict(function.variant.constants)
     return module(
         function.variant.name,
-        functions=function.source("run", awaiting=""),
+        functions=function.source("run", waits=False),
         bounds=", ".join(str(constants[x]) for x in ("THREADS", "RESIDENT") if x in constants),
         parameters=map(" ".join, zip(types, names, strict=True)),
-        body=f"run({', '.join(names)}, blockIdx.x, nullptr, 0);",
+        body=f"run({', '.join(names)}, blockIdx.x, {{}});",
     )
 
 

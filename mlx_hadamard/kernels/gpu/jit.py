@@ -45,10 +45,11 @@ class Launch:
     dtype: mx.Dtype
     groups: int
     other_dtypes: Mapping[str, mx.Dtype] = field(default_factory=dict)  # of outputs not in `dtype`
-    # Only CUDA has these three. The bytes must follow from the constants: MLX reserves them once.
+    # Only CUDA has these four. The bytes must follow from the constants: MLX reserves them once.
     scalars: Mapping[str, int] = field(default_factory=dict)
     shared_bytes: int = 0
     spread: Spread | None = None
+    early: Sequence[str] = ()  # the inputs that it reads after AWAIT_EARLY, which is before AWAIT
     passed_on: Sequence[mx.array] = ()  # of the last in a sequence: earlier results, after its own
 
     def on(self, multiprocessors: int) -> "Launch":

@@ -10,7 +10,9 @@
 #define threadIdx (uint3{(uint)shim::current})
 #define blockIdx shim::position
 #define blockDim (uint3{(uint)shim::threads})
-#define __expf expf
+#define exponential expf
+#define __logf logf
+#define memcpy __builtin_memcpy
 #define __cosf cosf
 #define __sinf sinf
 #define __float_as_uint as_type<uint, float>
@@ -18,6 +20,7 @@
 
 struct uint2 { uint x, y; };
 struct uint4 { uint x, y, z, w; };
+struct float2 { float x, y; };
 struct float4 { float x, y, z, w; };
 uint4 dynamic_shared[1 << 14];
 
@@ -28,6 +31,7 @@ inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline void __syncthreads() { shim::wait(shim::whole, shim::threads); }
 inline void __syncwarp() { shim::wait(shim::warps[shim::current / 32], 32); }
+inline int __popc(uint x) { return __builtin_popcount(x); }
 inline int __clz(uint x) { return x ? __builtin_clz(x) : 32; }
 inline uint atomicAdd(uint* at, uint n) { return (*at += n) - n; }
 inline uint __funnelshift_r(uint low, uint high, uint n) { return ((uint64_t)high << 32 | low) >> n % 32; }
@@ -42,6 +46,13 @@ inline uint __reduce_max_sync(uint, uint value) {
   const uint* lanes = shim::exchange(value);
   for (int lane = 0; lane < 32; lane++) value = max(value, lanes[lane]);
   return value;
+}
+
+inline uint __ballot_sync(uint, uint vote) {
+  const uint* lanes = shim::exchange(vote);
+  uint votes = 0;
+  for (int lane = 0; lane < 32; lane++) votes |= (lanes[lane] != 0) << lane;
+  return votes;
 }
 
 inline uint __byte_perm(uint low, uint high, uint selector) {
@@ -60,7 +71,7 @@ inline bool prefetch_span(const void*, int) { return true; }
 inline uint opaque(uint x) { return x; }
 inline int64_t parameter(const void*, int word) { return *(int64_t*)((uint*)shim::buffers[PARAMETERS] + word); }
 template <typename Pointer> Pointer in_global_memory(int64_t address) { return (Pointer)address; }
-inline uint load_acquiring(const uint* at) { return *at; }
+inline uint load_acquiring(const uint* at) { return shim::pause(), *at; }
 inline void count_releasing(uint* at) { ++*at; }
 inline uint masked_into(uint x, uint mask, uint bits) { return x & mask | bits; }
 

@@ -35,11 +35,13 @@ __attribute__((noinline)) static void jump(jmp_buf from, jmp_buf to) {
   if (!_setjmp(from)) _longjmp(to, 1);
 }
 
+static void pause() { jump(fibers[current], scheduler); }
+
 static void wait(Barrier& barrier, int count) {
   int generation = barrier.generation;
   events++;
   if (++barrier.arrived == count) barrier = {0, generation + 1};
-  while (barrier.generation == generation) jump(fibers[current], scheduler);
+  while (barrier.generation == generation) pause();
 }
 
 static void fiber() {

@@ -33,6 +33,9 @@ if (!far && first_query % SHARING == 0) {
 #if PAIRS
 prefetch_all(frequencies, PAIRS);
 #endif
+#if NORMED
+prefetch_all(query_gain, SIZE), prefetch_all(key_gain, SIZE);
+#endif
 AWAIT();
 
 SHARED Channels fresh[BUNDLE + 2 * LENGTH][LANES];  // the queries, and then each token's key and value
@@ -125,34 +128,35 @@ if (!far) attend(from, to, read_precise);
 
 // Bring each warp's positions to one scale and add them up, and then the warps'.
 SHARED float warp_tops[BUNDLE][WARPS], warp_masses[BUNDLE][WARPS];
-float* const warp_sums = (float*)dynamic_shared;  // [BUNDLE][WARPS][EACH][LANES]
+float* const warp_sums = (float*)dynamic_shared;  // [BUNDLE][WARPS][SIZE]
 UNROLL for (int h = 0; h < BUNDLE; h++) {
-  float highest = top[h];
+  float highest = top[h], totals[EACH + 1];
   UNROLL for (int other = LANES; other < 32; other *= 2) highest = fmaxf(highest, SHUFFLE_XOR(highest, other));
   const float kept = EXP(top[h] - highest);
   UNROLL for (int i = 0; i <= EACH; i++) {
-    float total = kept * (i < EACH ? sum[h][i % EACH] : mass[h]);
-    UNROLL for (int other = LANES; other < 32; other *= 2) total += SHUFFLE_XOR(total, other);
-    if (i < EACH && lane < LANES) warp_sums[(h * WARPS + t / 32) * SIZE + i * LANES + lane] = total;
-    if (i == EACH && lane == 0) warp_tops[h][t / 32] = highest, warp_masses[h][t / 32] = total;
+    totals[i] = kept * (i < EACH ? sum[h][i % EACH] : mass[h]);
+    UNROLL for (int other = LANES; other < 32; other *= 2) totals[i] += SHUFFLE_XOR(totals[i], other);
   }
+  UNROLL for (int i = 0; i < EACH; i += 8)
+    if (lane < LANES) store8(warp_sums + (h * WARPS + t / 32) * SIZE + channel + i, totals + i);
+  if (lane == 0) warp_tops[h][t / 32] = highest, warp_masses[h][t / 32] = totals[EACH];
 }
 BARRIER();
 if (t >= BUNDLE * SIZE) return;
-const int h = t / SIZE, own_channel = t % LANES * EACH + t % SIZE / LANES;
-float highest = -3e38f, total = 0.0f, result = 0.0f;
+const int h = t / SIZE;
+float highest = warp_tops[h][lane % WARPS], result = 0.0f;
+UNROLL for (int other = 1; other < WARPS; other *= 2) highest = fmaxf(highest, SHUFFLE_XOR(highest, other));
 #if SINKS
 const float sink = (float)sinks[first_query % QUERIES + h];
-if (own_part == 0) highest = sink;
+if (own_part == 0) highest = fmaxf(highest, sink);
 #endif
-UNROLL for (int warp = 0; warp < WARPS; warp++) highest = fmaxf(highest, warp_tops[h][warp]);
-UNROLL for (int warp = 0; warp < WARPS; warp++) {
-  const float kept = EXP(warp_tops[h][warp] - highest);
-  total += kept * warp_masses[h][warp], result += kept * warp_sums[(h * WARPS + warp) * SIZE + t % SIZE];
-}
+const float kept = EXP(warp_tops[h][lane % WARPS] - highest);
+float total = kept * warp_masses[h][lane % WARPS];
+UNROLL for (int other = 1; other < WARPS; other *= 2) total += SHUFFLE_XOR(total, other);
+UNROLL for (int warp = 0; warp < WARPS; warp++) result += SHUFFLE(kept, warp) * warp_sums[(h * WARPS + warp) * SIZE + t % SIZE];
 #if SINKS
 if (own_part == 0) total += EXP(sink - highest);
 #endif
-result = total == 0.0f ? 0.0f : DIVIDE(result, total);
 const i64 slot = (i64)(first_query + h) * parts + own_part;
-means[slot * SIZE + own_channel] = result, tops[slot] = highest, masses[slot] = total;
+means[slot * SIZE + t % SIZE] = total == 0.0f ? 0.0f : DIVIDE(result, total);
+if (t % SIZE == 0) log_masses[slot] = total == 0.0f ? -3e38f : highest + __logf(total);

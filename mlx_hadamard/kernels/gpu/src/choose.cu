@@ -1,13 +1,12 @@
 // Fills `chosen` and `chosen_weights` with the route of `routed_token`, as route.cu would.
-// Each warp works it out for itself, which is quicker than to wait for another.
 SHARED unsigned chosen[CHOSEN];
 SHARED float chosen_weights[CHOSEN];
-{
+if (warp == 0) {
   // A 16-bit logit leaves 13 bits of a float32 free. They hold its index, so keys are never equal.
   constexpr int HELD = (ROUTED + 31) / 32;
   constexpr unsigned INDEX = 0x1fff;
   auto logit_of = [](unsigned key) -> float { return BITS_FLOAT((key >> 31 ? key ^ 0x80000000u : ~key) & ~INDEX); };
-  unsigned keys[HELD], own = 0, below = ~0u;
+  unsigned keys[HELD], own = 0, below = 0;
   UNROLL for (int i = 0; i < HELD; i++) {
     const int index = 32 * i + lane;
     const unsigned bits = FLOAT_BITS(fmaxf((float)logits[routed_token * ROUTED + min(index, ROUTED - 1)], -3e38f) + 0.0f);
@@ -15,8 +14,8 @@ SHARED float chosen_weights[CHOSEN];
   }
   UNROLL for (int rank = 0; rank < CHOSEN; rank++) {
     unsigned best = 0;
-    UNROLL for (int i = 0; i < HELD; i++) best = max(best, keys[i] < below ? keys[i] : 0u);
-    below = __reduce_max_sync(0xffffffffu, best);
+    UNROLL for (int i = 0; i < HELD; i++) best = max(best, keys[i] - below);  // lower keys wrap round
+    below += __reduce_max_sync(0xffffffffu, best);
     if (lane == rank) own = below;
   }
   const unsigned index = INDEX - (own & INDEX);
@@ -28,5 +27,5 @@ SHARED float chosen_weights[CHOSEN];
   weight *= (float)expert_scales[lane < CHOSEN ? index : 0];
 #endif
   if (lane < CHOSEN) chosen[lane] = index, chosen_weights[lane] = weight;
-  __syncwarp();
 }
+BARRIER();

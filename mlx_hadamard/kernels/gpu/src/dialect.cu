@@ -11,7 +11,7 @@
 #define HALF(bits) float16_t::from_bits(bits)
 #define SHUFFLE(value, lane) __shfl_sync(0xffffffffu, value, lane)
 #define SHUFFLE_XOR(value, mask) __shfl_xor_sync(0xffffffffu, value, mask)
-#define EXP(x) __expf(x)
+#define EXP(x) exponential(x)
 #define DIVIDE(a, b) __fdividef(a, b)
 #define RSQRT(x) rsqrtf(x)
 #define COS(x) __cosf(within_a_turn(x))
@@ -64,18 +64,39 @@ struct alignas(16) Eight {
   T at[8];
 };
 
-// v[item] = the 8 values from source[at[item]]. No branch lies between the loads, so all of them
-// are in flight together.
+// Values that have been asked for. A thread waits for them only when it widens them.
 template <int MANY, typename T>
-FUNCTION void load8(const T* source, const unsigned* at, float (*v)[8]) {
+struct Held {
+  Eight<T> items[MANY];
+  FUNCTION void widen(int item, float* v) const {
+    UNROLL for (int i = 0; i < 8; i++) v[i] = (float)items[item].at[i];
+  }
+};
+
+// The 8 values from each source[at[item]]. No branch lies between the loads, so all of them are in
+// flight together.
+template <int MANY, typename T>
+FUNCTION Held<MANY, T> hold8(const T* source, const unsigned* at) {
+  constexpr int WORDS = 2 * sizeof(T);  // as such, no value is unpacked before the branches join
+  unsigned words[MANY][WORDS] = {};
   if ((unsigned long long)source % 16 == 0) {  // a slice of an array may start anywhere
-    UNROLL for (int item = 0; item < MANY; item++) {
-      Eight<T> e = *(const Eight<T>*)(source + at[item]);
-      UNROLL for (int i = 0; i < 8; i++) v[item][i] = (float)e.at[i];
+    UNROLL for (int i = 0; i < MANY * WORDS; i += 4) {
+      const uint4 four = ((const uint4*)(source + at[i / WORDS]))[i % WORDS / 4];
+      memcpy(words[i / WORDS] + i % WORDS, &four, 16);
     }
   } else {
-    UNROLL for (int i = 0; i < 8 * MANY; i++) v[i / 8][i % 8] = (float)source[at[i / 8] + i % 8];
+    UNROLL for (int i = 0; i < 2 * MANY * WORDS; i++)
+      words[i / 2 / WORDS][i / 2 % WORDS] |= (unsigned)((const uint16_t*)(source + at[i / 2 / WORDS]))[i % (2 * WORDS)] << i % 2 * 16;
   }
+  Held<MANY, T> held;
+  memcpy(&held, words, sizeof(held));
+  return held;
+}
+
+template <int MANY, typename T>
+FUNCTION void load8(const T* source, const unsigned* at, float (*v)[8]) {
+  const Held<MANY, T> held = hold8<MANY>(source, at);
+  UNROLL for (int item = 0; item < MANY; item++) held.widen(item, v[item]);
 }
 
 template <typename T>
@@ -92,7 +113,13 @@ FUNCTION void prefetch_all(const T* first, int count) {
   for (int at = threadIdx.x * (64 / sizeof(T)); at < count; at += blockDim.x * (64 / sizeof(T))) prefetch(first + at);
 }
 
-// In a megakernel: wait until the first `earlier` thread groups have written their results.
+// In a megakernel: how many thread groups are done, and how many write an instruction's inputs.
+struct Awaited {
+  const unsigned* done;
+  unsigned all, early;
+};
+
+// Wait until the first `earlier` thread groups have written their results.
 FUNCTION void await(const unsigned* done, unsigned earlier) {
   if (threadIdx.x == 0 && earlier)
     while (load_acquiring(done) < earlier) continue;

@@ -5,44 +5,47 @@
 // A group may start at once, but at AWAIT it waits until all groups of earlier waves are done.
 // Those have lower tickets, so they are running: it cannot wait forever, however few are resident.
 // No group ends before its AWAIT, so one count of those that are done says when a wave is.
+// AWAIT_EARLY waits only for the waves that write the inputs which a launch calls early.
 //
 // `program` has FIELDS entries for each instruction: its function, tickets and arguments. Each
 // is a number, plus the word of this kernel's own parameters that it names, if it names one.
 constexpr int DRAWN = 0, DONE = 32;  // a cache line apart
-constexpr int FUNCTION_FIELD = 0, FIRST_TICKET = 1, END_TICKET = 2, AWAITED = 3;
-SHARED unsigned drawn;
+constexpr int FUNCTION_FIELD = 0, FIRST_TICKET = 1, END_TICKET = 2, AWAITED = 3, AWAITED_EARLY = 4;
+SHARED int drawn, instruction, passed;  // the last: how many groups this one has awaited, or -1
 SHARED i64 fields[FIELDS];
+static_assert(FIELDS == 2 * 32);
 unsigned* const tallies = (unsigned*)counters;
 const int* const entries = (const int*)program;
 if (blockIdx.x == 0) prefetch_all(entries, 2 * FIELDS * count);
+if (threadIdx.x == 0) instruction = 0, fields[AWAITED] = -1;
+BARRIER();
 
-bool finished = false;
-for (int at = 0;; at++) {
-  const int t = thread_index();
-  BARRIER();
-  if (t == FIELDS && finished) count_releasing(tallies + DONE);
-  if (t == FIELDS + 32) drawn = atomicAdd(tallies + DRAWN, 1);
-  int ticket;
-  for (;;) {  // the guess is the next instruction, so that its fields load while the ticket does
-    if (t < FIELDS) {
-      const int word = entries[2 * (at * FIELDS + t)], number = entries[2 * (at * FIELDS + t) + 1];
-      fields[t] = number + (word < 0 ? 0 : parameter(program, word));
+for (;;) {
+  const int t = thread_index(), lane = t % 32;
+  // The last warp has the least to do at an instruction's end, so it draws while the others finish.
+  if (t / 32 == GROUP_THREADS / 32 - 1) {
+    int ticket = lane ? 0 : atomicAdd(tallies + DRAWN, 1), at = instruction;
+    const int known = (int)fields[AWAITED];
+    for (int behind = 32; behind == 32; at += behind) {
+      const int end = entries[2 * (min(at + lane, count) * FIELDS + END_TICKET) + 1];
+      ticket = SHUFFLE(ticket, 0);
+      behind = __popc(__ballot_sync(0xffffffffu, end <= ticket));
     }
-    BARRIER();
-    ticket = drawn;
-    const int move = ticket < (int)fields[FIRST_TICKET] ? -1 : ticket >= (int)fields[END_TICKET];
-    if (!move) break;
-    at += move;
-    BARRIER();
+    const uint4 two = ((const uint4*)entries)[at * (FIELDS / 2) + lane];
+    fields[2 * lane] = (int)two.y + ((int)two.x < 0 ? 0 : parameter(program, two.x));
+    fields[2 * lane + 1] = (int)two.w + ((int)two.z < 0 ? 0 : parameter(program, two.z));
+    if (lane == 0) drawn = ticket, instruction = at, passed = known;
   }
-  const int group = ticket - (int)fields[FIRST_TICKET], earlier = (int)fields[AWAITED];
-#define INSTRUCTION(index, ...)                             \
-  case index:                                               \
-    run##index(__VA_ARGS__, group, tallies + DONE, earlier); \
+  BARRIER();
+  if (t == GROUP_THREADS - 64 && passed >= 0) count_releasing(tallies + DONE);
+  const int group = drawn - (int)fields[FIRST_TICKET], early = (int)fields[AWAITED_EARLY];
+  const Awaited awaited = {tallies + DONE, (unsigned)fields[AWAITED], early > passed ? (unsigned)early : 0};
+#define INSTRUCTION(index, ...)              \
+  case index:                                \
+    run##index(__VA_ARGS__, group, awaited); \
     break;
   switch ((int)fields[FUNCTION_FIELD]) {
     CASES
     default: return;
   }
-  finished = true;
 }

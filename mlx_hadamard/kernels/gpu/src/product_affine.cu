@@ -1,6 +1,6 @@
-// Affine or MXFP4 codes for codec.cu, or with BITS of 16 dense weights. A unit has 16 rows, in blocks
-// of 128 columns, and then their scales and biases. In a block, a lane has 32 codes from each of 2 rows.
-constexpr int BLOCKS = COLUMNS / 128, BLOCK_BYTES = 256 * BITS + 64;  // spare bytes shift the banks
+// Affine or MXFP4 codes for codec.cu, or with BITS of 16 dense weights. A unit has 16 rows, and then
+// their scales and biases. In each block of 128 columns, a lane has 32 codes from each of 2 rows.
+constexpr int BLOCKS = COLUMNS / 128, UNIT_ROW = COLUMNS * BITS / 8, CODE_BYTES = 16 * UNIT_ROW;
 constexpr int ROW_BYTES = WIDTH * BITS / 8, PIECE = ROW_BYTES % 16 == 0 ? 16 : ROW_BYTES % 8 == 0 ? 8 : 4;
 // In bfloat16 the codes are read as subnormal numbers, and the weights come out 2^64 too small.
 constexpr bool SUBNORMAL = T::BFLOAT && BITS < 16;
@@ -8,6 +8,13 @@ constexpr float FACTOR = SUBNORMAL ? 0x1p64f : 1.0f;
 // The last tile is moved back to end with the matrix. One with FEW_ROWS repeats its last.
 auto first_row_of = [&](int tile) -> int { return FEW_ROWS ? 0 : min(place_of(tile) * TILE, outputs - TILE); };
 auto held = [&](unsigned row) -> unsigned { return FEW_ROWS ? min((int)row, outputs - 1) : row; };
+
+// Where a byte of a row lies in a slot. Lanes that read together find theirs in different banks.
+auto slot_byte = [](unsigned row, unsigned byte) -> unsigned {
+  const unsigned swapped = BITS == 16 ? row % 2 * 32 + byte / 128 % 2 * 16 : BITS == 8 ? row % 2 * 16
+                         : UNIT_ROW == 128 ? row % 2 * 64 : BITS == 2 && BLOCKS == 2 ? row / 2 % 2 * 32 : 0;
+  return row * UNIT_ROW + (byte ^ swapped);
+};
 
 const char* codes;
 constexpr int RANGES = WIDTH / GROUP_SIZE, UNIT_RANGES = COLUMNS / GROUP_SIZE;
@@ -33,19 +40,18 @@ auto aim_at = [&](int tile) {
 };
 
 auto fetch = [&](char* slot, int step) {
-  constexpr int PIECES = COLUMNS * BITS / 8 / PIECE;  // of a row
+  constexpr int PIECES = UNIT_ROW / PIECE;  // of a row
   UNROLL for (int round = 0; round < PIECES / 2; round++) {
     const unsigned own = 32 * round % PIECES + lane, row = 32 * round / PIECES + own / PIECES, byte = own % PIECES * PIECE;
     unsigned from = step * (PIECES * PIECE) + byte;
     if (WIDTH % COLUMNS) from = min(from, (unsigned)(ROW_BYTES - PIECE));
-    char* target = slot + byte / (16 * BITS) * BLOCK_BYTES + row * (16 * BITS) + byte % (16 * BITS);
-    start_copy<PIECE>(target, codes + from + (i64)held(row) * ROW_BYTES);
+    start_copy<PIECE>(slot + slot_byte(row, byte), codes + from + (i64)held(row) * ROW_BYTES);
   }
 #if MXFP4
   UNROLL for (int round = 0; round < (RANGE_WORDS + 1) / 2; round++) {
     const int i = 32 * round + lane, range = min(step * UNIT_RANGES + i % RANGE_WORDS * 4, RANGES - 1);
     const unsigned char* source = exponents + (held(i / RANGE_WORDS) * RANGES + range);
-    if (i < 16 * RANGE_WORDS) start_copy<4>(slot + BLOCKS * BLOCK_BYTES + 4 * i, source - ((i64)source & 3));
+    if (i < 16 * RANGE_WORDS) start_copy<4>(slot + CODE_BYTES + 4 * i, source - ((i64)source & 3));
   }
 #elif BITS < 16
   UNROLL for (int round = 0; round < RANGE_WORDS; round++) {
@@ -53,7 +59,7 @@ auto fetch = [&](char* slot, int step) {
     int range = step * UNIT_RANGES + i % RANGE_WORDS * 2;
     if (WIDTH % COLUMNS || ODD) range = min(range, RANGES - 2 + ODD);
     const T* source = (i / RANGE_WORDS < 16 ? ranges[0] : ranges[1]) + (held(row) * RANGES + range);
-    start_copy<4>(slot + BLOCKS * BLOCK_BYTES + 4 * i, source - ((i64)source / 2 & ODD));
+    start_copy<4>(slot + CODE_BYTES + 4 * i, source - ((i64)source / 2 & ODD));
   }
 #endif
 };
@@ -85,33 +91,35 @@ auto pair_of = [&](const unsigned* words, int quarter, int i, unsigned scale, un
 #endif
 };
 
-struct alignas(BITS % 4 == 0 ? 16 : BITS % 2 == 0 ? 8 : 4) Run {
-  unsigned words[BITS];
+constexpr int LOADED = BITS % 4 == 0 ? 4 : BITS % 2 == 0 ? 2 : 1;  // words in one load
+struct alignas(4 * LOADED) Words {
+  unsigned at[LOADED];
 };
 
 auto multiply = [&](const char* slot, int step, const uint4* values) {
   UNROLL for (int block = 0; block < BLOCKS; block++) {
-    Run runs[2];
+    Words runs[2][BITS / LOADED];
     unsigned range[2][2] = {};
     UNROLL for (int half = 0; half < 2; half++) {
-      runs[half] = ((const Run*)(slot + block * BLOCK_BYTES))[32 * half + lane];
       const int row = 8 * half + lane / 4;
+      UNROLL for (int i = 0; i < BITS / LOADED; i++)
+        runs[half][i] = *(const Words*)(slot + slot_byte(row, (4 * block + lane % 4) * 4 * BITS + 4 * LOADED * i));
       int index = (128 * block + lane % 4 * 32) / GROUP_SIZE;
       if (WIDTH % COLUMNS) index = min(index, RANGES - 1 - step * UNIT_RANGES);
 #if MXFP4
       const int lead = ((i64)scales + (entered_row + held(row)) * RANGES) & 3;
-      const int exponent = ((const unsigned char*)slot)[BLOCKS * BLOCK_BYTES + 4 * row * RANGE_WORDS + lead + index];
+      const int exponent = ((const unsigned char*)slot)[CODE_BYTES + 4 * row * RANGE_WORDS + lead + index];
       range[half][0] = SUBNORMAL ? min(exponent + 126 - 64, 254) << 7 : to_half(BITS_FLOAT((unsigned)exponent << 23));
 #elif BITS < 16
       UNROLL for (int kind = 0; kind < 2; kind++) {
         const int lead = ODD ? ((i64)(kind ? biases : scales) / 2 + (entered_row + held(row)) * RANGES + step * UNIT_RANGES) & 1 : 0;
-        range[half][kind] = ((const T*)(slot + BLOCKS * BLOCK_BYTES))[(16 * kind + row) * RANGE_WORDS * 2 + lead + index].bits;
+        range[half][kind] = ((const T*)(slot + CODE_BYTES))[(16 * kind + row) * RANGE_WORDS * 2 + lead + index].bits;
       }
 #endif
     }
     UNROLL for (int quarter = 0; quarter < 4; quarter++) {
       unsigned a[8];
-      UNROLL for (int i = 0; i < 8; i++) a[i] = pair_of(runs[i % 2].words, quarter, i / 2, range[i % 2][0], range[i % 2][1]);
+      UNROLL for (int i = 0; i < 8; i++) a[i] = pair_of((const unsigned*)runs[i % 2], quarter, i / 2, range[i % 2][0], range[i % 2][1]);
       UNROLL for (int n = 0; n < EIGHTS; n++) {
         const uint4 b = values[((4 * block + quarter) * TOKENS + (8 * n + lane / 4) % TOKENS) * 4 + lane % 4];
         mma<T::BFLOAT>(totals[n], a[0], a[1], a[2], a[3], b.x, b.y);

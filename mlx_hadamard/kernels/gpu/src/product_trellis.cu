@@ -1,7 +1,8 @@
 // Trellis codes for codec.cu. A unit has 32 rows and 128 columns: the words of their rings that
 // those rows read, and then the cells' scales. In each 32 columns, a lane has 4 rows of 8.
 // Both float16 halves of a hash meet the same value of x, so the tensor core adds them up.
-constexpr int WORD_BYTES = 4 * COLUMNS + 16, CELLS = WIDTH / GROUP_SIZE;  // spare bytes shift the banks
+// In every other word of the rings, neighbouring 16 bytes change places, which shifts the banks.
+constexpr int WORD_BYTES = 4 * COLUMNS, CELLS = WIDTH / GROUP_SIZE;
 
 // Each lane remembers the band of one tile.
 const int own_tile = min(lane, own_tiles - 1);
@@ -26,8 +27,8 @@ auto aim_at = [&](int tile) {
 auto fetch = [&](char* slot, int step) {
   const unsigned column = WIDTH % COLUMNS ? min(step * COLUMNS + 4 * lane, WIDTH - 4) : step * COLUMNS + 4 * lane;
   UNROLL for (int i = 0; i < WORDS; i++)
-    if (i < min(needed, wrapping)) start_copy<16>(slot + i * WORD_BYTES + 16 * lane, next_words + column + i * WIDTH);
-  if (wrapping < needed) start_copy<16>(slot + wrapping * WORD_BYTES + 16 * lane, wrapped_words + column);
+    if (i < min(needed, wrapping)) start_copy<16>(slot + i * WORD_BYTES + 16 * (lane ^ i % 2), next_words + column + i * WIDTH);
+  if (wrapping < needed) start_copy<16>(slot + wrapping * WORD_BYTES + 16 * (lane ^ wrapping & 1), wrapped_words + column);
   const T* scale = next_cells + (unsigned)min(step * COLUMNS / GROUP_SIZE + 2 * lane, CELLS - 1);
   if (lane < 3) start_copy<4>(slot + WORDS * WORD_BYTES + 4 * lane, scale - ((i64)scale / 2 & 1));
 };
@@ -46,8 +47,11 @@ auto multiply = [&](const char* slot, int step, const uint4* values) {
   UNROLL for (int cell = 0; cell < 4; cell++) {
     uint4 low[4 / SPAN][2], high[4 / SPAN][2], b[EIGHTS + 1];  // one funnel shift serves SPAN rows
     UNROLL for (int span = 0; span < 4 / SPAN; span++) {
-      const uint4* word = (const uint4*)(slot + (bit + span * words) / 32 * WORD_BYTES) + 8 * cell + lane % 4 * 2;
-      UNROLL for (int i = 0; i < 2; i++) low[span][i] = word[i], high[span][i] = word[WORD_BYTES / 16 + i];
+      const unsigned own = (bit + span * words) / 32;
+      UNROLL for (int i = 0; i < 2; i++) {
+        const uint4* const word = (const uint4*)(slot + own * WORD_BYTES) + lane % 4 * 2 + (i ^ own % 2) + 8 * cell;
+        low[span][i] = word[0], high[span][1 - i] = word[WORD_BYTES / 16];
+      }
     }
     UNROLL for (int n = 0; n < EIGHTS; n++) b[n] = values[(cell * TOKENS + (8 * n + lane / 4) % TOKENS) * 4 + lane % 4];
     if (TOKENS == 1) b[1] = values[16 + 4 * cell + lane % 4];

@@ -27,6 +27,12 @@ FUNCTION unsigned short to_bfloat(float x) {
   return bits;
 }
 
+// __expf, without its three instructions for results below 2^-126.
+FUNCTION float exponential(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+  return x;
+}
+
 // Unlike threadIdx.x, it keeps the compiler from hoisting addresses out of a megakernel's loop,
 // where they would spill.
 FUNCTION int thread_index() {
@@ -48,6 +54,7 @@ FUNCTION bool prefetch_span(const void* first, int bytes) {
 }
 
 // Copies into shared memory come in batches. A thread waits for all of its own but the latest few.
+// A line of 128 bytes should land in one such line, in any order: one that is split is read twice.
 template <int BYTES>
 FUNCTION void start_copy(void* target, const void* source) {
   const unsigned at = __cvta_generic_to_shared(target);
@@ -118,4 +125,4 @@ FUNCTION void mma(float* sums, unsigned a0, unsigned a1, unsigned a2, unsigned a
 #undef MMA
 }
 
-extern __shared__ uint4 dynamic_shared[];
+extern __shared__ __align__(128) uint4 dynamic_shared[];

@@ -14,7 +14,7 @@ _UNITS = 256, 128  # columns, by preference
 class Codes(NamedTuple):
     constants: Constants
     inputs: dict[str, mx.array]
-    slots: dict[int, int]  # the bytes of a unit, by its columns
+    slots: dict[int, int]  # the bytes of a unit, in whole lines of 128, by its columns
 
     @property
     def tile(self) -> int:
@@ -30,14 +30,10 @@ class Codes(NamedTuple):
         return shape | {"TRELLIS": self.constants["TRELLIS"]}
 
 
-def _code_bytes(columns: int, bits: int) -> int:
-    return columns // 128 * (256 * bits + 64)
-
-
 def _affine_slot(columns: int, bits: int, group_size: int, width: int) -> int:
     ranges = columns // group_size
     words = ranges // 2 + (ranges % 2 or width // group_size % 2) if bits < 16 else 0
-    return _code_bytes(columns, bits) + 128 * words
+    return 2 * columns * bits + 128 * words
 
 
 def _stored(matrix: Matrix, dtype: mx.Dtype) -> Codes | None:
@@ -48,9 +44,9 @@ def _stored(matrix: Matrix, dtype: mx.Dtype) -> Codes | None:
         constants, inputs = trellis.codes(matrix)
         read = max((15 * run.words + 16 * (run.words % 2)) // 32 + 2 for run in layout.runs)
         words = read + read % 2  # fewer variants
-        return Codes(constants | {"TRELLIS": True, "WORDS": words}, inputs, {128: words * 528 + 16})
+        return Codes(constants | {"TRELLIS": True, "WORDS": words}, inputs, {128: words * 512 + 128})
     if matrix.mode == "mxfp4":
-        slots = {n: _code_bytes(n, 4) + 64 * (n // 128 + 1) for n in _UNITS}
+        slots = {n: 9 * n for n in _UNITS}
         return Codes(
             {"TRELLIS": False, "BITS": 4, "GROUP_SIZE": 32, "MXFP4": True}, matrix.tensors, slots
         )

@@ -54,7 +54,7 @@ def _launches(order: Launch, x: mx.array, own: Projection, opened: Opened | None
         prepared[0]
         | codes.laying_out(_TOKENS)
         | constants
-        | {"PLACED": places.size // math.prod(x.shape[:-1])},
+        | {"SUMMED": 1, "PLACED": places.size // math.prod(x.shape[:-1])},
         prepared[1] | {"places": places},
         {"staged": (len(experts), steps * laid // 2)},
         dtype=x.dtype,

@@ -31,7 +31,7 @@ class Picking(NamedTuple):
 
 def _most_tiles(codes: Codes, tokens: int) -> int:
     """That a thread group takes."""
-    return 32 if tokens == 1 else 256 // codes.tile
+    return 32 if tokens == 1 else (512 if tokens < 8 else 256) // codes.tile
 
 
 def _sharing_memory(
@@ -66,18 +66,18 @@ def prepared_product(
     if (not picking and rows > MOST_TOKENS) or (residual is not None and residual.shape != shape):
         return None
     codes, count = codes_of(matrix, x.dtype), math.prod(shape[:-1])
-    together = 1 if picking or rows == 1 else 8 * ceil_div(rows, 8)
+    together = 1 if picking or rows == 1 else 1 << (rows - 1).bit_length()
     if not codes or not (sharing := _sharing_memory(codes, width, together, summed)):
         return None
 
     cut, shared_bytes = sharing
-    padded = int(cut["PHASES"] * cut["STEPS"] * cut["COLUMNS"])
+    steps, padded = int(cut["STEPS"]), int(cut["PHASES"] * cut["STEPS"] * cut["COLUMNS"])
     staged = together > 1 or cut["PHASES"] > 1 or width > _WIDEST_UNSTAGED
-    whole_row = prepared[0]["NORM"] or not (staged or summed > 1)
-    items = ceil_div(padded, 8 * THREADS) if whole_row else 1
+    whole_row = prepared[0]["NORM"] or not staged
+    items = ceil_div(summed * padded, 8 * THREADS) if whole_row else 1
     if items > MOST_ITEMS or (staged and summed > 1):
         return None
-    common = {"THREADS": THREADS} | codes.laying_out(together)
+    common = {"THREADS": THREADS, "SUMMED": summed} | codes.laying_out(together)
     constants, inputs = prepared[0] | common | {"ITEMS": items, "PADDED": padded}, prepared[1]
     launches = []
     if staged:
@@ -86,16 +86,21 @@ def prepared_product(
         launches.append(Launch("stage.cu", constants, inputs, {"staged": room}, x.dtype, groups))
         constants, inputs = common | {"WIDTH": width}, {"staged": launches[0].promised[0]}
     constants |= codes.constants | cut | {"STAGED": staged, "REUSED": count * summed // rows}
-    constants |= {"EXPERTS": bool(picking), "SUMMED": summed, "RESIDENT": 1}
+    constants |= {"EXPERTS": bool(picking), "WEIGHTED": False, "RESIDENT": 1}
     constants |= {"RESIDUAL": residual is not None} | (picking.constants if picking else {})
+    weighted = constants["WEIGHTED"]
+    constants["X_IS_EARLY"] = x_is_early = "ROUTED" in constants and not (weighted or staged)
+    early = [*inputs] if x_is_early else ["logits"] if weighted else []
     inputs = inputs | codes.inputs | (picking.inputs if picking else {})
     separate, tiles = count if together == 1 else 1, ceil_div(outputs, codes.tile)
 
     def over(multiprocessors: int) -> tuple[int, dict[str, int]]:
         resident, most = max(multiprocessors // separate, 1), _most_tiles(codes, together) // summed
         share = ceil_div(tiles, resident * ceil_div(tiles, most * resident))
-        scalars = {"outputs": outputs, "tokens": count, "share": share}
-        return separate * ceil_div(tiles, share), scalars
+        sharing, stretch = ceil_div(tiles, share), ceil_div(share * summed * steps, _WARPS)
+        scalars = {"outputs": outputs, "tokens": count, "share": share, "sharing": sharing}
+        scalars |= {"stretch": stretch, "inverse_stretch": ceil_div(1 << 24, stretch)}
+        return separate * sharing, scalars
 
     groups, scalars = over(cuda.multiprocessors())
     last = Launch(
@@ -108,6 +113,7 @@ def prepared_product(
         scalars=scalars,
         shared_bytes=shared_bytes,
         spread=Spread(separate * summed * tiles * padded * codes.slots[128], over),
+        early=early,
     )
     return [*launches, last]
 
