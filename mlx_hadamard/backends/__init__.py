@@ -29,6 +29,10 @@ def _lowering() -> RunLayers | None:
     return cpu.run_layers if backend is cpu_kernels else None
 
 
+def takes_pools() -> bool:
+    return _lowering() is cuda.run_layers
+
+
 def _lowers(call: LayerCall) -> bool:
     layer, cache = call.layer, (call.kv_source or call).cache
     if cache is None or not layer.traceable:
@@ -40,8 +44,10 @@ def _lowers(call: LayerCall) -> bool:
 
 def run_layers(calls: Sequence[LayerCall], x: mx.array) -> mx.array:
     """As the interpreter's, which runs all that the lowering does not take."""
-    if x.shape[1] > kernels.MOST_STEP_TOKENS or not x.size or (lowering := _lowering()) is None:
+    if not x.size or (lowering := _lowering()) is None:
         return interpreter.run_layers(calls, x)
+    if x.shape[1] > kernels.MOST_STEP_TOKENS:
+        return (cuda.read_prompt if jit.is_cuda() else interpreter.run_layers)(calls, x)
     for lowers, run in itertools.groupby(calls, _lowers):
         x = (lowering if lowers else interpreter.run_layers)(list(run), x)
     return x

@@ -25,19 +25,20 @@ _POSITIONS = {KVCache: "offset"} | dict.fromkeys(
 
 
 @dataclass(slots=True)
-class _Claim:
+class Claim:
     """Of the buffers that a kernel last wrote to."""
 
     free: int  # the position after its last
+    capacity: int
     buffers: tuple[mx.array, mx.array]
     writer: mx.array | None  # its result, if it may still be running
     values: mx.array  # as the cache got them
     identity: int | None  # of the keys that the cache got
     held: mx.array  # a copy of those, which keeps their identity from being used again
-    notes: Mapping[Hashable, Any] | None  # a back end's own, about the buffers
+    notes: Mapping[Hashable, Any]  # a back end's own, about the buffers
 
 
-_claims: weakref.WeakKeyDictionary[Any, _Claim] = weakref.WeakKeyDictionary()
+_claims: weakref.WeakKeyDictionary[Any, Claim] = weakref.WeakKeyDictionary()
 
 
 def longest(cache: Any) -> int:
@@ -63,7 +64,7 @@ def is_full_window(cache: Any) -> bool:
     return type(cache) is RotatingKVCache and cache.max_size == cache.keys.shape[2] <= cache.offset
 
 
-def _claim(cache: Any, position: int) -> _Claim | None:
+def _claim(cache: Any, position: int) -> Claim | None:
     """An append by other code changes the keys' identity, even if it is trimmed off again."""
     found = _claims.get(cache)
     if found is None or found.free != position or found.values is not cache.values:
@@ -119,22 +120,33 @@ def commit(
 
     Whatever reads them then waits for the kernel's result, the `writer`.
     """
-    buffers = cache.keys, cache.values
+    keys, values = buffers = cache.keys, cache.values
+    _claims[cache] = claim = Claim(
+        free, keys.shape[2], buffers, None, values, None, keys, notes or {}
+    )
+    advance(cache, claim, 0, writer)
+
+
+def advance(cache: Any, claim: Claim, count: int, writer: mx.array | None) -> None:
+    """`reserve` and `commit` at once, for a claim that has been `noted`."""
+    if count:
+        claim.free = cache.offset = claim.free + count
     if writer is not None:
-        cache.keys, cache.values = mx.depends(buffers[0], writer), mx.depends(buffers[1], writer)
-    held = cache.keys.__copy__()
-    identity = compat.array_identity(held)
-    _claims[cache] = _Claim(free, buffers, writer, cache.values, identity, held, notes)
+        keys, values = claim.buffers
+        cache.keys, cache.values = mx.depends(keys, writer), mx.depends(values, writer)
+    claim.writer, claim.values, claim.held = writer, cache.values, cache.keys.__copy__()
+    claim.identity = compat.array_identity(claim.held)
+
+
+def noted(cache: Any, count: int, key: Hashable) -> Claim | None:
+    """Of a `KVCache` that is as a commit with a note under `key` left it, and that has room."""
+    claim = _claim(cache, cache.offset) if type(cache) is KVCache else None
+    return claim if claim and key in claim.notes and claim.free + count <= claim.capacity else None
 
 
 def continued(cache: Any, count: int, key: Hashable) -> Any:
-    """`reserve` and `commit` at once, for a `KVCache` that is as the last commit left it.
-
-    Gives that one's note under `key`. Without such a note, or without room, it does nothing.
-    """
-    claim = _claim(cache, cache.offset) if type(cache) is KVCache else None
-    if not claim or not claim.notes or claim.free + count > claim.held.shape[2]:
+    """For a kernel that ends with its call. Advances if it is `noted`, and gives the note."""
+    if (claim := noted(cache, count, key)) is None:
         return None
-    if (note := claim.notes.get(key)) is not None:
-        claim.free = cache.offset = claim.free + count
-    return note
+    claim.free = cache.offset = claim.free + count
+    return claim.notes[key]

@@ -9,6 +9,7 @@ import functools
 import inspect
 import logging
 import operator
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
@@ -21,10 +22,11 @@ from ..model_file.corrections.attention import Windowed
 from ..model_file.corrections.long_rope import RereadsText
 from ..model_file.layers import combined, extend
 from ..program import interpreter, ops
+from ..program.pools import pooled
 from .baseline import Baseline
 from .builder import LayerBuilder, norm_of
 from .family import Family, Unsupported, assume
-from .layers import evaluate_derived_arrays, is_linear, is_unpatched, table_behind
+from .layers import arrays_within, evaluate_derived_arrays, is_linear, is_unpatched, table_behind
 from .stacking import Stacks
 
 _log = logging.getLogger(__name__)
@@ -80,9 +82,11 @@ class Compiled:
             builder = LayerBuilder(module, family, self._activation, self._stacks, self._mpsgraph)
             family.wire(builder)
             window = _window(family, body, index)
-            layers.append(
-                ops.Layer((*builder.instructions,), window, sources[index], index in sources)
-            )
+            layer = ops.Layer((*builder.instructions,), window, sources[index], index in sources)
+            if not self._stacks.closed and layer.traceable and backends.takes_pools():
+                layer = replace(layer, pool=pooled(arrays_within(layer.instructions)))
+            self._stacks.settle()
+            layers.append(layer)
         embedding, linear = family.embedding(body), model.get(family.head) or body.get(family.head)
         norm = body[family.final_norm]
         plain = type(norm) is self._last_norm and is_unpatched(type(norm))
@@ -101,6 +105,7 @@ class Compiled:
             self.program = self._program(model)
         except Unsupported as error:
             _log.info("mlx-lm's forward pass runs. %s", error)
+            self._stacks.settle()
         evaluate_derived_arrays(self.program, model)
         self._children, self._call = [*model.values()], _below_program(type(model)).__call__
         body, inside = model.model, _in_layers(model, self._family).values()

@@ -182,12 +182,8 @@ def remember_operands(model: nn.Module) -> None:
             layer.table()
 
 
-def evaluate_derived_arrays(owner: object, model: nn.Module) -> None:
-    """All that `owner` holds besides the model's parameters, such as RoPE's frequencies.
-
-    Only the thread that made a lazy array can compute it.
-    """
-    seen = {id(tensor) for _, tensor in tree_flatten(model.parameters())}
+def arrays_within(owner: object) -> list[mx.array]:
+    seen: set[int] = set()
     pending: list[Any] = [owner]
     arrays = []
     while pending:
@@ -200,7 +196,16 @@ def evaluate_derived_arrays(owner: object, model: nn.Module) -> None:
         elif isinstance(value, dict | list | tuple):
             pending += value.values() if isinstance(value, dict) else value
         pending += getattr(value, "__dict__", {}).values()
-    mx.eval(arrays)
+    return arrays
+
+
+def evaluate_derived_arrays(owner: object, model: nn.Module) -> None:
+    """All that `owner` holds besides the model's parameters, such as RoPE's frequencies.
+
+    Only the thread that made a lazy array can compute it.
+    """
+    stored = {id(tensor) for _, tensor in tree_flatten(model.parameters())}
+    mx.eval([x for x in arrays_within(owner) if id(x) not in stored])
 
 
 def _widen(layer: nn.Module, dtype: mx.Dtype) -> None:

@@ -19,19 +19,23 @@ def same_rotation(first: nn.Module, other: nn.Module) -> bool:
 
 
 def _stacked(layers: list[nn.Module]) -> Projection | None:
-    """None unless they are alike. Each layer keeps a view of its rows, so no memory is added."""
+    """None unless they are alike."""
     alike = all(same_rotation(layers[0], other) for other in layers[1:])
     if not alike or (matrix := stack(list(map(matrix_of, layers)))) is None:
         return None
+    return Projection(None, rotation_of(layers[0]), matrix)
+
+
+def _share(layers: list[nn.Module], stacked: Projection) -> None:
+    """Each layer keeps a view of its rows, so no memory is added."""
+    matrix, rotation = stacked.matrix, stacked.rotation
     arrays = matrix.tensors | ({} if matrix.bias is None else {"bias": matrix.bias})
-    for name, stacked in arrays.items():
+    for name, whole in arrays.items():
         start = 0
         for layer in layers:
             end = start + len(layer[name])
-            layer[name], start = stacked[start:end], end
-    rotation = rotation_of(layers[0])
+            layer[name], start = whole[start:end], end
     mx.eval(arrays, layers, rotation.multiplier if rotation else [])
-    return Projection(None, rotation, matrix)
 
 
 class _Stack(NamedTuple):
@@ -45,6 +49,7 @@ class Stacks:
 
     def __init__(self) -> None:
         self._made: list[_Stack] = []
+        self._new: list[tuple[list[nn.Module], Projection]] = []
         self.closed = False
 
     def of(self, layers: list[nn.Module]) -> Projection | None:
@@ -55,8 +60,14 @@ class Stacks:
                 return made.projection
         if self.closed or (projection := _stacked(layers)) is None:
             return None
-        self._made.append(_Stack(layers, projection, Baseline(layers)))
+        self._new.append((layers, projection))
         return projection
+
+    def settle(self) -> None:
+        """Make the new stacks. Until then, their arrays may be moved."""
+        while self._new:
+            _share(*(new := self._new.pop()))
+            self._made.append(_Stack(*new, Baseline(new[0])))
 
     def drop_changed(self) -> None:
         self._made = [made for made in self._made if made.baseline.same_arrays()]

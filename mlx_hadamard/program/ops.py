@@ -23,6 +23,7 @@ from ..kernels import (
     Prologue,
     Routing,
 )
+from .pools import Pool
 
 # The values that a layer starts with: an input that is left out, the residual stream, and what an
 # embedding of the layer's own gives.
@@ -136,6 +137,7 @@ class Layer(Operand):
     window: int | None = None  # of its attention
     kv_source: int | None = None  # the layer whose keys and values it reads, having none
     shares_kv: bool = False
+    pool: Pool | None = None
 
     @cached_property
     def mixer_at(self) -> int:

@@ -6,7 +6,7 @@ This runs for every layer of every token, and on a fast GPU it is what limits de
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -14,17 +14,19 @@ import mlx.core as mx
 from mlx_lm.models.cache import KVCache
 
 from ...cache import dense, recurrent
+from ...cache.dense import Claim
 from ...cache.packed import RotatedKVCache
 from ...kernels.gpu.attend import CacheAccess
 from ...kernels.gpu.launches import packed_inputs
 from ...kernels.operands import MOST_PRECISE, STEP, Attention, CachedTokens, affine_matrix
 from ...program.interpreter import HeadCall, LayerCall
-from ...program.ops import Recur
+from ...program.ops import Attend, Recur
 from .instructions import Form
 from .megakernel import Megakernel
 
 Arrays = Iterator[mx.array]
 _access = functools.cache(CacheAccess)
+PLAIN = CacheAccess(masked=False, offset_per_row=False, query_scaled=False, renewed=False)
 
 
 def _packs_now(cache: Any) -> bool:
@@ -44,6 +46,17 @@ def _packed_access(call: LayerCall, attention: Attention, x: Form) -> CacheAcces
     packing = keys.scheme.bits, values.scheme.bits, keys.scheme.group_size
     renewed = not cache.own_room() or _packs_now(cache)
     return _access(False, False, call.query_scale is not None, renewed, packing)
+
+
+def _layout(attention: Attention, x: Form) -> Hashable:
+    return x.shape[0], attention.heads.keys, attention.heads.size, x.dtype
+
+
+def claim_of(call: LayerCall, attention: Attention, x: Form) -> Claim | None:
+    """If the access is `PLAIN`, to the buffers of the step before. Most are, and need no checks."""
+    if call.query_scale is not None or isinstance(call.mask, mx.array) or call.layer.shares_kv:
+        return None
+    return dense.noted(call.cache, x.shape[1], _layout(attention, x))
 
 
 def access_of(call: LayerCall, attention: Attention, x: Form) -> CacheAccess | None:
@@ -84,7 +97,9 @@ class Bindings:
 
     def __init__(self, x: mx.array) -> None:
         self._given, self._count = [x], x.shape[1]  # new tokens of each sequence
+        self._form = Form(x.shape, x.dtype)
         self._scalars: list[int] = []
+        self._claimed: list[tuple[Any, Claim]] = []
         self._awaited: dict[int, mx.array] = {}
         # Each gets the layers' output, and takes its share of the kernel's other results.
         self._endings: list[Callable[[mx.array, Arrays], None]] = []
@@ -103,7 +118,16 @@ class Bindings:
             self._given.append(offset)
         self._scalars += written, length, capacity, offset if isinstance(offset, int) else 0, stride
 
+    def claimed(self, cache: Any, claim: Claim) -> None:
+        self._given += claim.buffers
+        self._scalars += claim.free, claim.free + self._count, claim.capacity, claim.free, 0
+        if (writer := claim.writer) is not None:
+            self._awaited[id(writer)] = writer
+        self._claimed.append((cache, claim))
+
     def dense(self, call: LayerCall, access: CacheAccess) -> None:
+        assert isinstance(call.layer.mixer, Attend)
+        notes = {_layout(call.layer.mixer.attention, self._form): None}
         cache, per_row = call.cache, access.offset_per_row
         offset = copy.copy(cache.offset) if per_row else cache.offset  # `+=` may change the array
         written, length = dense.reserve(cache, self._count, access.renewed, self._awaited)
@@ -116,7 +140,7 @@ class Bindings:
         def end(y: mx.array, made: Arrays) -> None:
             if access.renewed:
                 cache.keys, cache.values = next(made), next(made)
-            dense.commit(cache, free, None if access.renewed else y)
+            dense.commit(cache, free, None if access.renewed else y, notes)
             if per_row:
                 cache.offset = next(made)
             if call.layer.shares_kv:
@@ -191,4 +215,6 @@ class Bindings:
         mx.async_eval(y)
         for end in self._endings:
             end(y, made)
+        for cache, claim in self._claimed:
+            dense.advance(cache, claim, self._count, y)
         return y

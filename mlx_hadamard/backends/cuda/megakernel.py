@@ -19,12 +19,12 @@ from ...kernels.gpu import cuda
 from ...kernels.gpu.jit import MEGAKERNEL_THREADS as THREADS
 from ...kernels.gpu.jit import Launch
 from ...kernels.gpu.variant import read
+from ...program.pools import ALIGNMENT, Pool
 from .waves import in_waves
 
 VARYING = frozenset("written length capacity offset mask_stride packed room packing".split())  # noqa: SIM905
 MOST_PARAMETERS = 4000  # of 8 bytes at most. CUDA allows 32,764 bytes.
 _FIELDS, _FIRST_ARGUMENT = 64, 5
-_ALIGNMENT = 256
 _Entry = tuple[int, int]  # the word of a parameter or -1, and a number to add
 
 
@@ -76,13 +76,20 @@ class Megakernel:
         given: Sequence[mx.array],
         results: Sequence[mx.array],
         same: Mapping[int, mx.array],
+        pools: Sequence[Pool],
     ) -> None:
         promised = {id(x): x for launch in launches for x in launch.promised}
-        known = {*promised, *same, *map(id, given)}
+        places = {
+            id(x): (2 * index, start)
+            for index, pool in enumerate(pools, 2 + len(given))
+            for x, start in pool.members
+        }
+        known = {*promised, *same, *map(id, given), *places}
         inputs = (x for launch in launches for x in launch.inputs.values())
-        self._constants = list({id(x): x for x in inputs if id(x) not in known}.values())
+        self._constants = [pool.whole for pool in pools]
+        self._constants += {id(x): x for x in inputs if id(x) not in known}.values()
         arrays = *given, *self._constants
-        places = {id(x): (2 * index, 0) for index, x in enumerate(arrays, 2)}
+        places |= {id(x): (2 * index, 0) for index, x in enumerate(arrays, 2)}
         self._stacks, self._shapes, self._dtypes = _stacks(results), [], []
         for index, members in enumerate(self._stacks, len(arrays) + 2):
             first = results[members[0]]
@@ -93,7 +100,7 @@ class Megakernel:
         for key, x in promised.items():
             if key not in places:
                 places[key] = 2 * pointers + 2, room
-                room += x.nbytes + -x.nbytes % _ALIGNMENT
+                room += x.nbytes + -x.nbytes % ALIGNMENT
         self._shapes.append((room,))
         self._dtypes.append(mx.uint8)
         self._order = np.argsort([n for members in self._stacks for n in members]).tolist()
@@ -162,7 +169,7 @@ class Megakernel:
         def value(x: mx.array) -> mx.array:
             word, start = self._places[id(x)]
             if (index := word // 2 - 2) < len(inputs):
-                return inputs[index]
+                return given[index] if index < len(given) else x
             own = outputs[index - len(inputs)].flatten().view(mx.uint8)[start : start + x.nbytes]
             return own.view(x.dtype).reshape(x.shape)
 

@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from ...cache.dense import Claim
 from ...kernels.gpu.attend import CacheAccess
 from ...kernels.selfcheck import noise, trusted
 from ...program import ops
-from ...program.interpreter import HeadCall, LayerCall, after_mixer, before_mixer
+from ...program.interpreter import HeadCall, LayerCall, after_mixer, before_mixer, run_layer
 from .. import graphs
 from . import instructions
-from .bindings import Bindings, access_of
+from .bindings import PLAIN, Bindings, access_of, claim_of
 from .instructions import Form, Lowered
 from .megakernel import MOST_PARAMETERS, Megakernel
 
@@ -26,12 +27,14 @@ class _Ready(NamedTuple):
     call: LayerCall
     access: CacheAccess | None  # None for a recurrent layer
     lowered: Lowered
+    claim: Claim | None
 
 
 def _ready(call: LayerCall, form: Form, whole: bool = True) -> _Ready | None:
-    layer, access = call.layer, None
+    layer, access, claim = call.layer, None, None
     if isinstance(layer.mixer, ops.Attend):
-        if (access := access_of(call, layer.mixer.attention, form)) is None:
+        claim = claim_of(call, attention := layer.mixer.attention, form)
+        if (access := PLAIN if claim else access_of(call, attention, form)) is None:
             return None
     elif (call.cache[0].dtype, call.cache[1].dtype) != (form.dtype, mx.float32):
         return None
@@ -46,7 +49,7 @@ def _ready(call: LayerCall, form: Form, whole: bool = True) -> _Ready | None:
             lowered = layer.memo[key] = instructions.attending(layer, form, access, whole)
         else:
             lowered = layer.memo[key] = instructions.recurrent(layer, form, call.cache.cache)
-    return lowered and _Ready(call, access, lowered)
+    return lowered and _Ready(call, access, lowered, claim)
 
 
 def _head(call: HeadCall, form: Form) -> Lowered | None:
@@ -59,7 +62,7 @@ def _joined(run: Sequence[_Ready], head: Lowered | None) -> Megakernel | None:
     by_call = {each.call: each.lowered for each in run}
     given, results, y = [run[0].lowered.x], [run[-1].lowered.y], None
     same: dict[int, mx.array] = {}
-    for call, _, lowered in run:
+    for call, _, lowered, _ in run:
         if y is not None:
             same[id(lowered.x)] = y
         if call.kv_source:
@@ -70,14 +73,15 @@ def _joined(run: Sequence[_Ready], head: Lowered | None) -> Megakernel | None:
         results += lowered.results
         y = lowered.y
     launches = [launch for each in run for launch in each.lowered.launches]
+    pools = [each.call.layer.pool for each in run if each.call.layer.pool]
     if head:
         same[id(head.x)] = results[0]
         launches, results = launches + head.launches, results + head.results
-    kernel = Megakernel(launches, given, results, same)
+    kernel = Megakernel(launches, given, results, same, pools)
 
     def trial() -> tuple[list[mx.array], list[mx.array]]:
         arrays = [noise(given[0].shape, given[0].dtype)]
-        for call, _, lowered in run:
+        for call, _, lowered, _ in run:
             arrays += lowered.noisy()[2 if call.kv_source else 0 :]
         return kernel.beside_its_launches(arrays)
 
@@ -93,8 +97,10 @@ def _through_megakernel(run: Sequence[_Ready], x: mx.array, whole: bool = True) 
     if (kernel := found[1]) is None:
         return None
     bound = Bindings(x)
-    for call, access, lowered in run:
-        if access is None:
+    for call, access, lowered, claim in run:
+        if claim:
+            bound.claimed(call.cache, claim)
+        elif access is None:
             bound.recurrent(call, len(lowered.results))
         elif access.packed:
             bound.packed(call, access)
@@ -140,3 +146,11 @@ def run_layers(calls: Sequence[LayerCall], x: mx.array) -> mx.array:
             x = _through_graphs(call, end_run(x))
             form = Form(x.shape, x.dtype)
     return end_run(x)
+
+
+def read_prompt(calls: Sequence[LayerCall], x: mx.array) -> mx.array:
+    """The GPU runs each layer while Python builds the next, which can take as long."""
+    for call in calls:
+        mx.async_eval(x)
+        x = run_layer(call, x)
+    return x

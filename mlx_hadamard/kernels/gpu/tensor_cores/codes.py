@@ -44,7 +44,9 @@ def _stored(matrix: Matrix, dtype: mx.Dtype) -> Codes | None:
         constants, inputs = trellis.codes(matrix)
         read = max((15 * run.words + 16 * (run.words % 2)) // 32 + 2 for run in layout.runs)
         words = read + read % 2  # fewer variants
-        return Codes(constants | {"TRELLIS": True, "WORDS": words}, inputs, {128: words * 512 + 128})
+        return Codes(
+            constants | {"TRELLIS": True, "WORDS": words}, inputs, {128: words * 512 + 128}
+        )
     if matrix.mode == "mxfp4":
         slots = {n: 9 * n for n in _UNITS}
         return Codes(
