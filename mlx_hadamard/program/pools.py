@@ -35,4 +35,5 @@ def pooled(arrays: Sequence[mx.array]) -> Pool | None:
         if x.ndim > 1:
             x[...] = whole[start : start + x.nbytes].view(x.dtype).reshape(x.shape)
     mx.eval(whole, arrays)
+    mx.clear_cache()  # or it would come to hold a second copy of the model
     return Pool(whole, members)

@@ -52,8 +52,8 @@ def _mixture(
     gates, ups = (routed.spread_out(x, logits, routing, each) for each in (op.gate, op.up))
     if not gates or not ups:
         return None
-    gate, opened = gates[-1].promised[0], Opened(ups[-1].promised[0], op.function)
-    last = routed.summed_up(gate, opened, logits, routing, op.down, *rest)
+    opened = Opened(ups[-1].promised[0], op.function)
+    last = routed.summed_up(gates[-1].promised, opened, op.down, *rest)
     return last and [*gates, *ups, *last]
 
 

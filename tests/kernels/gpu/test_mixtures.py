@@ -99,7 +99,7 @@ def test_a_step_routes_and_sums_inside_its_products(codec, experts, dtype, funct
 
     gates, ups = (routed.spread_out(x, logits, routing, own) for own in (gate, up))
     opened = Opened(ups[-1].promised[0], function)
-    last = routed.summed_up(gates[-1].promised[0], opened, logits, routing, down, *others)
+    last = routed.summed_up(gates[-1].promised, opened, down, *others)
     assert len(launches := [*gates, *ups, *last]) == 3
     assert_close(one_by_one(launches)[0], wanted, 0.02 if dtype == mx.bfloat16 else 0.003)
 

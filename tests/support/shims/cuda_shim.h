@@ -31,7 +31,6 @@ inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline void __syncthreads() { shim::wait(shim::whole, shim::threads); }
 inline void __syncwarp() { shim::wait(shim::warps[shim::current / 32], 32); }
-inline int __popc(uint x) { return __builtin_popcount(x); }
 inline int __clz(uint x) { return x ? __builtin_clz(x) : 32; }
 inline uint atomicAdd(uint* at, uint n) { return (*at += n) - n; }
 inline uint __funnelshift_r(uint low, uint high, uint n) { return ((uint64_t)high << 32 | low) >> n % 32; }
@@ -46,13 +45,6 @@ inline uint __reduce_max_sync(uint, uint value) {
   const uint* lanes = shim::exchange(value);
   for (int lane = 0; lane < 32; lane++) value = max(value, lanes[lane]);
   return value;
-}
-
-inline uint __ballot_sync(uint, uint vote) {
-  const uint* lanes = shim::exchange(vote);
-  uint votes = 0;
-  for (int lane = 0; lane < 32; lane++) votes |= (lanes[lane] != 0) << lane;
-  return votes;
 }
 
 inline uint __byte_perm(uint low, uint high, uint selector) {

@@ -2,7 +2,7 @@
 // operands 16 bytes at a time. It takes SUMMED rows from `first_row`, and fills each with zeros up to
 // PADDED values. Of those it does ITEMS * THREADS chunks of 8, from `first_chunk`.
 //
-// Every load goes out before any is used. `await_x` runs between the vectors' and those of x.
+// Every load goes out before any is used. `await_x` runs before those of x, and `meanwhile` after.
 constexpr int CHUNKS = WIDTH / 8, ROW = PADDED / 8;
 constexpr int STORED = GATED == 1 ? 2 * WIDTH : WIDTH;  // a gate, and what it opens. With 2, that is `opened`
 unsigned column[ITEMS], at[ITEMS];
@@ -27,6 +27,7 @@ const auto held_up = hold8<ITEMS>(opened + first_row * STORED, at);
 #else
 const auto held_up = GATED ? hold8<ITEMS>(x + first_row * STORED + WIDTH, at) : held_x;
 #endif
+meanwhile();
 float v[ITEMS][8], up[ITEMS][8];
 UNROLL for (int item = 0; item < ITEMS; item++) held_x.widen(item, v[item]), held_up.widen(item, up[item]);
 #define VECTOR(name, item, values) held_##name.widen(item, values[0])

@@ -11,9 +11,10 @@
 // is a number, plus the word of this kernel's own parameters that it names, if it names one.
 constexpr int DRAWN = 0, DONE = 32;  // a cache line apart
 constexpr int FUNCTION_FIELD = 0, FIRST_TICKET = 1, END_TICKET = 2, AWAITED = 3, AWAITED_EARLY = 4;
+constexpr int GUESSES = 5;
 SHARED int drawn, instruction, passed;  // the last: how many groups this one has awaited, or -1
 SHARED i64 fields[FIELDS];
-static_assert(FIELDS == 2 * 32);
+static_assert(FIELDS == 2 * 32 && END_TICKET % 2 == 0);
 unsigned* const tallies = (unsigned*)counters;
 const int* const entries = (const int*)program;
 if (blockIdx.x == 0) prefetch_all(entries, 2 * FIELDS * count);
@@ -23,21 +24,33 @@ BARRIER();
 for (;;) {
   const int t = thread_index(), lane = t % 32;
   // The last warp has the least to do at an instruction's end, so it draws while the others finish.
-  if (t / 32 == GROUP_THREADS / 32 - 1) {
-    int ticket = lane ? 0 : atomicAdd(tallies + DRAWN, 1), at = instruction;
-    const int known = (int)fields[AWAITED];
-    for (int behind = 32; behind == 32; at += behind) {
-      const int end = entries[2 * (min(at + lane, count) * FIELDS + END_TICKET) + 1];
-      ticket = SHUFFLE(ticket, 0);
-      behind = __popc(__ballot_sync(0xffffffffu, end <= ticket));
+  const bool draws = t >= GROUP_THREADS - 32;
+  const int known = (int)fields[AWAITED];
+  int ticket = 0, at = instruction;
+  uint4 guesses[GUESSES] = {};  // two fields each of the instructions that the ticket may be for
+  auto guess = [&] {
+    UNROLL for (int i = 0; i < GUESSES; i++) guesses[i] = ((const uint4*)entries)[min(at + i, count) * (FIELDS / 2) + lane];
+  };
+  if (t == GROUP_THREADS - 32) ticket = atomicAdd(tallies + DRAWN, 1);
+  if (draws) guess();
+  BARRIER();
+  if (t == 0 && known >= 0) count_releasing(tallies + DONE);
+  if (draws) {
+    ticket = SHUFFLE(ticket, 0);
+    uint4 two = {};
+    for (;; guess()) {
+      int behind = 0;
+      UNROLL for (int i = GUESSES - 1; i >= 0; i--)
+        if ((int)SHUFFLE(guesses[i].y, END_TICKET / 2) > ticket) two = guesses[i];
+        else behind++;
+      at += behind;
+      if (behind < GUESSES) break;
     }
-    const uint4 two = ((const uint4*)entries)[at * (FIELDS / 2) + lane];
     fields[2 * lane] = (int)two.y + ((int)two.x < 0 ? 0 : parameter(program, two.x));
     fields[2 * lane + 1] = (int)two.w + ((int)two.z < 0 ? 0 : parameter(program, two.z));
     if (lane == 0) drawn = ticket, instruction = at, passed = known;
   }
   BARRIER();
-  if (t == GROUP_THREADS - 64 && passed >= 0) count_releasing(tallies + DONE);
   const int group = drawn - (int)fields[FIRST_TICKET], early = (int)fields[AWAITED_EARLY];
   const Awaited awaited = {tallies + DONE, (unsigned)fields[AWAITED], early > passed ? (unsigned)early : 0};
 #define INSTRUCTION(index, ...)              \

@@ -8,7 +8,7 @@
 // unless it is STAGED by stage.cu. A staged x is copied in PHASES, each of STEPS units' columns.
 //
 // EXPERTS are listed, or ROUTED from so many logits. A row of y is then that of one choice, or the
-// WEIGHTED sum of SUMMED choices and a shared expert's, with a row of x for each.
+// WEIGHTED sum of SUMMED listed choices and a shared expert's, with a row of x for each.
 constexpr int WARPS = THREADS / 32, TILE = TRELLIS ? 32 : 16, SUMS = TOKENS * TILE;
 constexpr int LAST_STEP = (WIDTH - 1) / COLUMNS, LAID = LAID_BYTES / 16;
 const int warp = SHUFFLE(t / 32, 0);  // so that the compiler knows a warp's branches to be alike
@@ -20,13 +20,20 @@ char* const ring = (char*)dynamic_shared + warp * (DEPTH * SLOT_BYTES);
 uint4* const laid = dynamic_shared + WARPS * DEPTH * SLOT_BYTES / 16;
 float* const sums = (float*)(laid + SUMMED * LAID);
 
-auto lay_out = [&](int phase, auto await_x) {
+// Filling the ring holds up the loads of x. So only EARLY slots are asked for before those.
+#if STAGED
+constexpr int EARLY = 1;
+#else
+constexpr int EARLY = NORM || EXPERTS ? 0 : 1;
+#endif
+auto lay_out = [&](int phase, auto await_x, auto meanwhile) {
 #if STAGED
   await_x();
   const uint4* source = (const uint4*)staged + ((i64)first_token / REUSED * PHASES + phase) * LAID;
   for (int i = t; i < LAID; i += THREADS) start_copy<16>(laid + i, source + i);
   end_copies();
-  await_copies<0>();
+  meanwhile();
+  await_copies<DEPTH - EARLY>();
 #else
   constexpr int token = 0, first_chunk = 0;
   const i64 first_row = first_token / REUSED * SUMMED;
@@ -34,19 +41,17 @@ auto lay_out = [&](int phase, auto await_x) {
 #endif
 };
 
-// Of a mixture's logits and its x, one is ready a wave before the other.
-#if X_IS_EARLY
-lay_out(0, [&] { AWAIT_EARLY(); });
+#if X_IS_EARLY  // by a wave, since the logits are made from it
+lay_out(0, [&] { AWAIT_EARLY(); }, [] {});
 #endif
-#if WEIGHTED
-AWAIT_EARLY();
-#elif EXPERTS
+#if EXPERTS
 AWAIT();
 #endif
 #if ROUTED
-const i64 routed_token = first_token * SUMMED / CHOSEN;
 #include "choose.cu"
-auto expert_of = [&](unsigned tile) -> i64 { return chosen[(first_token * SUMMED + tile % SUMMED) % CHOSEN]; };
+auto expert_of = [expert = (i64)chosen](int) -> i64 { return expert; };
+#elif WEIGHTED
+auto expert_of = [&](unsigned tile) -> i64 { return experts[first_token * SUMMED + tile % SUMMED]; };
 #elif EXPERTS
 auto expert_of = [expert = (i64)experts[first_token]](int) -> i64 { return expert; };
 #else
@@ -75,30 +80,28 @@ auto look_up = [&](int i) {
 #endif
 };
 
-#if STAGED || X_IS_EARLY
-constexpr int EARLY = DEPTH;
-#else  // Filling the ring holds up the loads of x, and only after attention is there time to spare.
-constexpr int EARLY = NORM || EXPERTS ? 1 : DEPTH;
-#endif
 ROLLED for (int phase = 0; phase < PHASES; phase++) {
   // A step past the last meets zeros of x, so it may read any weights.
   auto within_row = [&](int step) -> int { return PHASES * STEPS > LAST_STEP + 1 ? min(phase * STEPS + step, LAST_STEP) : phase * STEPS + step; };
   int unfetched = stop - start, next_tile = start / STEPS, next_step = start % STEPS;
-  aim_at(next_tile);
   auto refill = [&](int slot) {
     if (unfetched-- > 0) fetch(ring + slot * SLOT_BYTES, within_row(next_step));
     end_copies();
     if (++next_step == STEPS) next_step = 0, aim_at(++next_tile);
   };
-  auto meanwhile = [&] {
+  auto await_x = [&] {
+    if (EARLY) aim_at(next_tile);
     ROLLED for (int slot = 0; slot < EARLY; slot++) refill(slot);
     if (phase) BARRIER();
-    else if (!EXPERTS || WEIGHTED) AWAIT();
+    else if (!EXPERTS) AWAIT();
+  };
+  auto meanwhile = [&] {
     if (t < own_places * SUMS) look_up(t);
+    if (!EARLY) aim_at(next_tile);
+    ROLLED for (int slot = EARLY; slot < DEPTH; slot++) refill(slot);
   };
   if (X_IS_EARLY) meanwhile();
-  else lay_out(phase, meanwhile);
-  ROLLED for (int slot = EARLY; slot < DEPTH; slot++) refill(slot);
+  else lay_out(phase, await_x, meanwhile);
   if (!X_IS_EARLY) BARRIER();
 
   ROLLED for (int tile = start / STEPS, slot = 0; max(tile * STEPS, start) < stop; tile++) {
@@ -130,7 +133,7 @@ auto product_at = [&](int i, int row) -> float {
 #if WEIGHTED
 float* const weighted = (float*)dynamic_shared;
 ROLLED for (int i = t; i < own_tiles * TILE; i += THREADS)
-  weighted[i] = product_at(i, output_of(i / TILE, i % TILE).row) * chosen_weights[i / TILE % SUMMED];
+  weighted[i] = product_at(i, output_of(i / TILE, i % TILE).row) * weights[first_token * SUMMED + i / TILE % SUMMED];
 BARRIER();
 #endif
 ROLLED for (int i = t; i < own_places * SUMS; i += THREADS) {

@@ -97,6 +97,7 @@ struct alignas(4 * LOADED) Words {
 };
 
 auto multiply = [&](const char* slot, int step, const uint4* values) {
+  float others[EIGHTS][4] = {};  // with few tokens, one chain of sums would keep the tensor cores waiting
   UNROLL for (int block = 0; block < BLOCKS; block++) {
     Words runs[2][BITS / LOADED];
     unsigned range[2][2] = {};
@@ -123,9 +124,10 @@ auto multiply = [&](const char* slot, int step, const uint4* values) {
       UNROLL for (int n = 0; n < EIGHTS; n++) {
         const uint4 b = values[((4 * block + quarter) * TOKENS + (8 * n + lane / 4) % TOKENS) * 4 + lane % 4];
         mma<T::BFLOAT>(totals[n], a[0], a[1], a[2], a[3], b.x, b.y);
-        mma<T::BFLOAT>(totals[n], a[4], a[5], a[6], a[7], b.z, b.w);
+        mma<T::BFLOAT>(EIGHTS == 1 ? others[n] : totals[n], a[4], a[5], a[6], a[7], b.z, b.w);
       }
     }
   }
+  UNROLL for (int i = 0; i < 4 * (EIGHTS == 1); i++) totals[0][i] += others[0][i];
 };
 #define ROW_OF(i) (lane / 4 + 8 * (i))

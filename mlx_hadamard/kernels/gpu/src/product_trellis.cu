@@ -20,7 +20,7 @@ int needed, wrapping;  // how many words of its rings the tile reads, and which 
 auto aim_at = [&](int tile) {
   const unsigned words = SHUFFLE(own_rate, tile) & 255, half = place_of(tile) & 1, first = half * words / 2;
   needed = (16 * half + 15) * words / 32 + 2 - first, wrapping = words - first;
-  next_words = weight + (expert_of(tile) * weight_shape[1] + SHUFFLE(own_start, tile) + first) * WIDTH, next_cells = cells_of(tile);
+  next_words = weight + (expert_of(tile) * weight_shape[weight_ndim - 2] + SHUFFLE(own_start, tile) + first) * WIDTH, next_cells = cells_of(tile);
   wrapped_words = next_words - first * WIDTH;
 };
 

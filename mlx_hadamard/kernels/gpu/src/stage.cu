@@ -11,5 +11,6 @@ const int place = first_row;
 const int token = place % TOKENS, first_chunk = (int)group % PIECES * SPAN;
 uint4* const laid = (uint4*)staged + (i64)(place / TOKENS) * (PADDED / 128 * LAID_BLOCK);
 auto await_x = [&] { AWAIT(); };
+auto meanwhile = [] {};
 
 #include "lay_out.cu"

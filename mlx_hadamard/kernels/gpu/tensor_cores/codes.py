@@ -42,6 +42,8 @@ def _stored(matrix: Matrix, dtype: mx.Dtype) -> Codes | None:
         return None
     if (layout := matrix.trellis) and matrix.parts["cell_scales"].dtype == dtype:
         constants, inputs = trellis.codes(matrix)
+        # A pool knows the stored arrays, and not views of them.
+        inputs = inputs | {"weight": matrix.weight, "output_scales": matrix.parts["output_scales"]}
         read = max((15 * run.words + 16 * (run.words % 2)) // 32 + 2 for run in layout.runs)
         words = read + read % 2  # fewer variants
         return Codes(

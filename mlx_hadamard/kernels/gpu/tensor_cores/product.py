@@ -86,17 +86,20 @@ def prepared_product(
         launches.append(Launch("stage.cu", constants, inputs, {"staged": room}, x.dtype, groups))
         constants, inputs = common | {"WIDTH": width}, {"staged": launches[0].promised[0]}
     constants |= codes.constants | cut | {"STAGED": staged, "REUSED": count * summed // rows}
-    constants |= {"EXPERTS": bool(picking), "WEIGHTED": False, "RESIDENT": 1}
+    constants |= {"EXPERTS": bool(picking), "RESIDENT": 1}
     constants |= {"RESIDUAL": residual is not None} | (picking.constants if picking else {})
-    weighted = constants["WEIGHTED"]
-    constants["X_IS_EARLY"] = x_is_early = "ROUTED" in constants and not (weighted or staged)
-    early = [*inputs] if x_is_early else ["logits"] if weighted else []
+    route = {"indices": mx.uint32, "weights": mx.float32} if "ROUTED" in constants else {}
+    constants["X_IS_EARLY"] = x_is_early = bool(route) and not staged
+    early = [*inputs] if x_is_early else []
     inputs = inputs | codes.inputs | (picking.inputs if picking else {})
     separate, tiles = count if together == 1 else 1, ceil_div(outputs, codes.tile)
+    # Units for a group. A router leaves all the multiprocessors that it can to the wave after it.
+    least = _WARPS * (int(cut["DEPTH"]) if tiles <= _WARPS else 1)
 
     def over(multiprocessors: int) -> tuple[int, dict[str, int]]:
         resident, most = max(multiprocessors // separate, 1), _most_tiles(codes, together) // summed
         share = ceil_div(tiles, resident * ceil_div(tiles, most * resident))
+        share = max(share, min(least // (summed * steps), most, tiles))
         sharing, stretch = ceil_div(tiles, share), ceil_div(share * summed * steps, _WARPS)
         scalars = {"outputs": outputs, "tokens": count, "share": share, "sharing": sharing}
         scalars |= {"stretch": stretch, "inverse_stretch": ceil_div(1 << 24, stretch)}
@@ -107,9 +110,10 @@ def prepared_product(
         "product.cu",
         constants,
         inputs | ({} if residual is None else {"residual": residual}),
-        outputs={"y": shape},
+        outputs={"y": shape} | dict.fromkeys(route, shape[:-1]),
         dtype=x.dtype,
         groups=groups,
+        other_dtypes=route,
         scalars=scalars,
         shared_bytes=shared_bytes,
         spread=Spread(separate * summed * tiles * padded * codes.slots[128], over),
