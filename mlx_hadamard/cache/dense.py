@@ -6,6 +6,7 @@ written. So a step writes in place only at that position, and only for the cache
 wrote there. Any other step goes through MLX, which copies if it must.
 """
 
+import ctypes
 import weakref
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
@@ -32,8 +33,9 @@ class Claim:
     capacity: int
     buffers: tuple[mx.array, mx.array]
     writer: mx.array | None  # its result, if it may still be running
-    values: mx.array  # as the cache got them
-    identity: int | None  # of the keys that the cache got
+    given: tuple[mx.array, mx.array]  # the keys and values that the cache got
+    identity: int | None  # that those keys had
+    view: ctypes.c_size_t | None  # of the one that they have
     held: mx.array  # a copy of those, which keeps their identity from being used again
     notes: Mapping[Hashable, Any]  # a back end's own, about the buffers
 
@@ -67,9 +69,11 @@ def is_full_window(cache: Any) -> bool:
 def _claim(cache: Any, position: int) -> Claim | None:
     """An append by other code changes the keys' identity, even if it is trimmed off again."""
     found = _claims.get(cache)
-    if found is None or found.free != position or found.values is not cache.values:
+    if found is None or found.view is None or found.free != position:
         return None
-    return found if found.identity and found.identity == compat.array_identity(cache.keys) else None
+    keys, values = found.given
+    same = keys is cache.keys and values is cache.values and found.view.value == found.identity
+    return found if same else None
 
 
 def release(cache: Any) -> None:
@@ -120,9 +124,9 @@ def commit(
 
     Whatever reads them then waits for the kernel's result, the `writer`.
     """
-    keys, values = buffers = cache.keys, cache.values
-    _claims[cache] = claim = Claim(
-        free, keys.shape[2], buffers, None, values, None, keys, notes or {}
+    keys, _ = both = cache.keys, cache.values
+    claim = _claims[cache] = Claim(
+        free, keys.shape[2], both, None, both, None, None, keys, notes or {}
     )
     advance(cache, claim, 0, writer)
 
@@ -134,8 +138,11 @@ def advance(cache: Any, claim: Claim, count: int, writer: mx.array | None) -> No
     if writer is not None:
         keys, values = claim.buffers
         cache.keys, cache.values = mx.depends(keys, writer), mx.depends(values, writer)
-    claim.writer, claim.values, claim.held = writer, cache.values, cache.keys.__copy__()
-    claim.identity = compat.array_identity(claim.held)
+    keys = cache.keys
+    claim.writer, claim.given, claim.held = writer, (keys, cache.values), keys.__copy__()
+    if compat.knows_array_identity():
+        claim.view = view = compat.identity_view(keys)
+        claim.identity = view.value
 
 
 def noted(cache: Any, count: int, key: Hashable) -> Claim | None:

@@ -18,10 +18,10 @@ from ...cache.dense import Claim
 from ...cache.packed import RotatedKVCache
 from ...kernels.gpu.attend import CacheAccess
 from ...kernels.gpu.launches import packed_inputs
-from ...kernels.operands import MOST_PRECISE, STEP, Attention, CachedTokens, affine_matrix
+from ...kernels.operands import MOST_PRECISE, STEP, Attention, CachedTokens, Heads, affine_matrix
 from ...program.interpreter import HeadCall, LayerCall
 from ...program.ops import Attend, Recur
-from .instructions import Form
+from .instructions import Form, form_of
 from .megakernel import Megakernel
 
 Arrays = Iterator[mx.array]
@@ -48,15 +48,11 @@ def _packed_access(call: LayerCall, attention: Attention, x: Form) -> CacheAcces
     return _access(False, False, call.query_scale is not None, renewed, packing)
 
 
-def _layout(attention: Attention, x: Form) -> Hashable:
-    return x.shape[0], attention.heads.keys, attention.heads.size, x.dtype
-
-
-def claim_of(call: LayerCall, attention: Attention, x: Form) -> Claim | None:
+def claim_of(call: LayerCall, heads: Heads, x: Form) -> Claim | None:
     """If the access is `PLAIN`, to the buffers of the step before. Most are, and need no checks."""
     if call.query_scale is not None or isinstance(call.mask, mx.array) or call.layer.shares_kv:
         return None
-    return dense.noted(call.cache, x.shape[1], _layout(attention, x))
+    return dense.noted(call.cache, x.shape[1], (x, heads.keys, heads.size))
 
 
 def access_of(call: LayerCall, attention: Attention, x: Form) -> CacheAccess | None:
@@ -97,7 +93,7 @@ class Bindings:
 
     def __init__(self, x: mx.array) -> None:
         self._given, self._count = [x], x.shape[1]  # new tokens of each sequence
-        self._form = Form(x.shape, x.dtype)
+        self._form = form_of(x)
         self._scalars: list[int] = []
         self._claimed: list[tuple[Any, Claim]] = []
         self._awaited: dict[int, mx.array] = {}
@@ -127,7 +123,8 @@ class Bindings:
 
     def dense(self, call: LayerCall, access: CacheAccess) -> None:
         assert isinstance(call.layer.mixer, Attend)
-        notes = {_layout(call.layer.mixer.attention, self._form): None}
+        heads = call.layer.mixer.attention.heads
+        notes: dict[Hashable, None] = {(self._form, heads.keys, heads.size): None}
         cache, per_row = call.cache, access.offset_per_row
         offset = copy.copy(cache.offset) if per_row else cache.offset  # `+=` may change the array
         written, length = dense.reserve(cache, self._count, access.renewed, self._awaited)

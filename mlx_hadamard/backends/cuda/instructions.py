@@ -3,10 +3,11 @@
 Nothing is computed here. An array only stands for a value, and gives its shape and dtype.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import mlx.core as mx
 
@@ -20,12 +21,21 @@ from ...kernels.selfcheck import noise
 from ...program import ops
 
 
-class Form(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Form:
     """What a layer's launches depend on, besides the layer and its cache."""
 
     shape: tuple[int, ...]
     dtype: mx.Dtype
-    layer_input: tuple[int, ...] | None = None
+    layer_input: tuple[int, ...] | None
+
+
+_form = functools.cache(Form)
+
+
+def form_of(x: mx.array | Form, layer_input: mx.array | None = None) -> Form:
+    """Equal forms are one object, which is a quicker key than a dtype."""
+    return _form(x.shape, x.dtype, None if layer_input is None else layer_input.shape)
 
 
 @dataclass(frozen=True, eq=False)

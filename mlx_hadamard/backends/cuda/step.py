@@ -5,7 +5,7 @@ no instruction for runs as compiled graphs, around a megakernel of only its atte
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import mlx.core as mx
 
@@ -17,13 +17,14 @@ from ...program.interpreter import HeadCall, LayerCall, after_mixer, before_mixe
 from .. import graphs
 from . import instructions
 from .bindings import PLAIN, Bindings, access_of, claim_of
-from .instructions import Form, Lowered
+from .instructions import Form, Lowered, form_of
 from .megakernel import MOST_PARAMETERS, Megakernel
 
 _MOST_LAYERS = MOST_PARAMETERS // 64
 
 
-class _Ready(NamedTuple):
+@dataclass(slots=True)
+class _Ready:
     call: LayerCall
     access: CacheAccess | None  # None for a recurrent layer
     lowered: Lowered
@@ -33,7 +34,7 @@ class _Ready(NamedTuple):
 def _ready(call: LayerCall, form: Form, whole: bool = True) -> _Ready | None:
     layer, access, claim = call.layer, None, None
     if isinstance(layer.mixer, ops.Attend):
-        claim = claim_of(call, attention := layer.mixer.attention, form)
+        claim = claim_of(call, (attention := layer.mixer.attention).heads, form)
         if (access := PLAIN if claim else access_of(call, attention, form)) is None:
             return None
     elif (call.cache[0].dtype, call.cache[1].dtype) != (form.dtype, mx.float32):
@@ -41,7 +42,7 @@ def _ready(call: LayerCall, form: Form, whole: bool = True) -> _Ready | None:
     if (extra := call.layer_input) is not None:
         if extra.dtype != form.dtype:
             return None
-        form = Form(form.shape, form.dtype, extra.shape)
+        form = form_of(form, extra)
     try:
         lowered = layer.memo[key := (form, access, whole)]
     except KeyError:
@@ -62,7 +63,7 @@ def _joined(run: Sequence[_Ready], head: Lowered | None) -> Megakernel | None:
     by_call = {each.call: each.lowered for each in run}
     given, results, y = [run[0].lowered.x], [run[-1].lowered.y], None
     same: dict[int, mx.array] = {}
-    for call, _, lowered, _ in run:
+    for call, lowered in by_call.items():
         if y is not None:
             same[id(lowered.x)] = y
         if call.kv_source:
@@ -81,7 +82,7 @@ def _joined(run: Sequence[_Ready], head: Lowered | None) -> Megakernel | None:
 
     def trial() -> tuple[list[mx.array], list[mx.array]]:
         arrays = [noise(given[0].shape, given[0].dtype)]
-        for call, _, lowered, _ in run:
+        for call, lowered in by_call.items():
             arrays += lowered.noisy()[2 if call.kv_source else 0 :]
         return kernel.beside_its_launches(arrays)
 
@@ -90,18 +91,19 @@ def _joined(run: Sequence[_Ready], head: Lowered | None) -> Megakernel | None:
 
 def _through_megakernel(run: Sequence[_Ready], x: mx.array, whole: bool = True) -> mx.array | None:
     asked = run[-1].call.head if whole else None
-    head = _head(asked, Form(x.shape, x.dtype)) if asked else None
+    head = _head(asked, form_of(x)) if asked else None
     memo, key = run[0].call.layer.memo, (bool(head), *[each.lowered for each in run])
     if (found := memo.get(key)) is None or found[0] is not head:  # an old head's weights may go
         found = memo[key] = head, _joined(run, head)
     if (kernel := found[1]) is None:
         return None
     bound = Bindings(x)
-    for call, access, lowered, claim in run:
-        if claim:
-            bound.claimed(call.cache, claim)
+    for each in run:
+        call, access = each.call, each.access
+        if each.claim:
+            bound.claimed(call.cache, each.claim)
         elif access is None:
-            bound.recurrent(call, len(lowered.results))
+            bound.recurrent(call, len(each.lowered.results))
         elif access.packed:
             bound.packed(call, access)
         elif call.kv_source:
@@ -117,7 +119,7 @@ def _through_megakernel(run: Sequence[_Ready], x: mx.array, whole: bool = True) 
 
 def _through_graphs(call: LayerCall, x: mx.array) -> mx.array:
     layer, own = call.layer, isinstance(call.layer.mixer, ops.Attend) and not call.kv_source
-    if own and (alone := _ready(call, Form(x.shape, x.dtype), whole=False)):
+    if own and (alone := _ready(call, form_of(x), whole=False)):
         (qkv,) = graphs.graph(layer, before_mixer)(x)
         if (attended := _through_megakernel([alone], qkv, whole=False)) is not None:
             return graphs.graph(layer, after_mixer)(x, qkv, attended, call.layer_input)
@@ -126,7 +128,7 @@ def _through_graphs(call: LayerCall, x: mx.array) -> mx.array:
 
 def run_layers(calls: Sequence[LayerCall], x: mx.array) -> mx.array:
     run: list[_Ready] = []
-    form = Form(x.shape, x.dtype)
+    form = form_of(x)
 
     def end_run(x: mx.array) -> mx.array:
         if not run or (y := _through_megakernel(run, x)) is None:
@@ -144,7 +146,7 @@ def run_layers(calls: Sequence[LayerCall], x: mx.array) -> mx.array:
             run.append(ready)
         else:
             x = _through_graphs(call, end_run(x))
-            form = Form(x.shape, x.dtype)
+            form = form_of(x)
     return end_run(x)
 
 

@@ -74,7 +74,8 @@ struct Copies {
 } copies[shim::MOST_THREADS];
 
 template <int BYTES>
-void start_copy(void* target, const void* source) {
+void start_copy(void* target, const void* source, bool wanted = true) {
+  if (!wanted) return;
   Copies& own = copies[shim::current];
   // On a CPU, MLX aligns its arrays to 8 bytes only.
   if ((size_t)target % BYTES || (size_t)source % min(BYTES, 8) || own.started - own.finished == 256) abort();

@@ -20,11 +20,12 @@ char* const ring = (char*)dynamic_shared + warp * (DEPTH * SLOT_BYTES);
 uint4* const laid = dynamic_shared + WARPS * DEPTH * SLOT_BYTES / 16;
 float* const sums = (float*)(laid + SUMMED * LAID);
 
-// Filling the ring holds up the loads of x. So only EARLY slots are asked for before those.
+// Filling the ring holds up the loads of x. So only `early` slots are asked for before those,
+// unless the matrix is small. A norm or a route means that the wave before has left no time to spare.
 #if STAGED
-constexpr int EARLY = 1;
+constexpr int early = 1;
 #else
-constexpr int EARLY = NORM || EXPERTS ? 0 : 1;
+const int early = EXPERTS ? 0 : tiles <= WARPS ? DEPTH : NORM ? 0 : 1;
 #endif
 auto lay_out = [&](int phase, auto await_x, auto meanwhile) {
 #if STAGED
@@ -33,7 +34,7 @@ auto lay_out = [&](int phase, auto await_x, auto meanwhile) {
   for (int i = t; i < LAID; i += THREADS) start_copy<16>(laid + i, source + i);
   end_copies();
   meanwhile();
-  await_copies<DEPTH - EARLY>();
+  await_copies<DEPTH - early>();
 #else
   constexpr int token = 0, first_chunk = 0;
   const i64 first_row = first_token / REUSED * SUMMED;
@@ -43,6 +44,8 @@ auto lay_out = [&](int phase, auto await_x, auto meanwhile) {
 
 #if X_IS_EARLY  // by a wave, since the logits are made from it
 lay_out(0, [&] { AWAIT_EARLY(); }, [] {});
+#elif EXPERTS && BLOCK
+prefetch_all(multiplier, WIDTH);
 #endif
 #if EXPERTS
 AWAIT();
@@ -90,15 +93,15 @@ ROLLED for (int phase = 0; phase < PHASES; phase++) {
     if (++next_step == STEPS) next_step = 0, aim_at(++next_tile);
   };
   auto await_x = [&] {
-    if (EARLY) aim_at(next_tile);
-    ROLLED for (int slot = 0; slot < EARLY; slot++) refill(slot);
+    if (!EXPERTS || early) aim_at(next_tile);
+    ROLLED for (int slot = 0; slot < early; slot++) refill(slot);
     if (phase) BARRIER();
     else if (!EXPERTS) AWAIT();
   };
   auto meanwhile = [&] {
     if (t < own_places * SUMS) look_up(t);
-    if (!EARLY) aim_at(next_tile);
-    ROLLED for (int slot = EARLY; slot < DEPTH; slot++) refill(slot);
+    if (EXPERTS && !early) aim_at(next_tile);
+    ROLLED for (int slot = early; slot < DEPTH; slot++) refill(slot);
   };
   if (X_IS_EARLY) meanwhile();
   else lay_out(phase, await_x, meanwhile);

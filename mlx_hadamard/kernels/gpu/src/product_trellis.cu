@@ -14,23 +14,22 @@ constexpr float FACTOR = HASH_SCALE * (MIXED ? MIXING_SCALE : 1.0f);
 auto first_row_of = [&](int tile) -> int { return place_of(tile) * TILE; };
 auto cells_of = [&](int tile) -> const T* { return cell_scales + (expert_of(tile) * bands_shape[0] + place_of(tile) / 2) * CELLS; };
 
-const unsigned *next_words, *wrapped_words;
+const unsigned* next_ring;
 const T* next_cells;
-int needed, wrapping;  // how many words of its rings the tile reads, and which of them is their first
+unsigned needed, starts[WORDS];  // how many words of its rings the tile reads, and where each lies
 auto aim_at = [&](int tile) {
   const unsigned words = SHUFFLE(own_rate, tile) & 255, half = place_of(tile) & 1, first = half * words / 2;
-  needed = (16 * half + 15) * words / 32 + 2 - first, wrapping = words - first;
-  next_words = weight + (expert_of(tile) * weight_shape[weight_ndim - 2] + SHUFFLE(own_start, tile) + first) * WIDTH, next_cells = cells_of(tile);
-  wrapped_words = next_words - first * WIDTH;
+  needed = (16 * half + 15) * words / 32 + 2 - first;
+  UNROLL for (int i = 0; i < WORDS; i++) starts[i] = opaque(first + i < words ? (first + i) * WIDTH : 0);
+  next_ring = weight + (expert_of(tile) * weight_shape[weight_ndim - 2] + SHUFFLE(own_start, tile)) * WIDTH, next_cells = cells_of(tile);
 };
 
 auto fetch = [&](char* slot, int step) {
   const unsigned column = WIDTH % COLUMNS ? min(step * COLUMNS + 4 * lane, WIDTH - 4) : step * COLUMNS + 4 * lane;
   UNROLL for (int i = 0; i < WORDS; i++)
-    if (i < min(needed, wrapping)) start_copy<16>(slot + i * WORD_BYTES + 16 * (lane ^ i % 2), next_words + column + i * WIDTH);
-  if (wrapping < needed) start_copy<16>(slot + wrapping * WORD_BYTES + 16 * (lane ^ wrapping & 1), wrapped_words + column);
+    start_copy<16>(slot + i * WORD_BYTES + 16 * (lane ^ i % 2), next_ring + (column + starts[i]), i < 2 || i < needed);
   const T* scale = next_cells + (unsigned)min(step * COLUMNS / GROUP_SIZE + 2 * lane, CELLS - 1);
-  if (lane < 3) start_copy<4>(slot + WORDS * WORD_BYTES + 4 * lane, scale - ((i64)scale / 2 & 1));
+  start_copy<4>(slot + WORDS * WORD_BYTES + 4 * lane, (const void*)((i64)scale & ~3), lane < 3);
 };
 
 unsigned words, spare, bit, lifts[SPAN], odd_cell;

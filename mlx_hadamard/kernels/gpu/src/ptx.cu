@@ -56,10 +56,14 @@ FUNCTION bool prefetch_span(const void* first, int bytes) {
 // Copies into shared memory come in batches. A thread waits for all of its own but the latest few.
 // A line of 128 bytes should land in one such line, in any order: one that is split is read twice.
 template <int BYTES>
-FUNCTION void start_copy(void* target, const void* source) {
+FUNCTION void start_copy(void* target, const void* source, bool wanted = true) {
   const unsigned at = __cvta_generic_to_shared(target);
-  if (BYTES == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(at), "l"(source) : "memory");
-  else asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2;" ::"r"(at), "l"(source), "n"(BYTES) : "memory");
+#define COPY(kind)                                                                 \
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async." kind " [%0], [%1], %2;}" \
+               ::"r"(at), "l"(source), "n"(BYTES), "r"((unsigned)wanted) : "memory")
+  if (BYTES == 16) COPY("cg.shared.global");
+  else COPY("ca.shared.global");
+#undef COPY
 }
 
 FUNCTION void end_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
