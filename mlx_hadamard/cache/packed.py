@@ -139,7 +139,8 @@ def _arrays(tokens: CachedTokens) -> list[Any]:
 
 # The caches that have made their own packed buffers, and not gone back since. A copy is not one.
 _owners: weakref.WeakSet[Any] = weakref.WeakSet()
-_appenders: weakref.WeakSet[Any] = weakref.WeakSet()  # the same, of the room for precise tokens
+# The same, of the room for precise tokens. Each has the note of the back end that last appended.
+_appenders: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 class RotatedKVCache(compat.BaseCache):
@@ -169,10 +170,14 @@ class RotatedKVCache(compat.BaseCache):
         """Buffers for all the precise keys and values, if a kernel may append to them."""
         return self._room if self in _appenders else []
 
-    def appended(self, stored: list[CachedTokens], room: list[mx.array]) -> None:
+    def appended(self, stored: list[CachedTokens], room: list[mx.array], note: Any) -> None:
         """A kernel has put one more token into `room`."""
         self.stored, self._room, self.offset = stored, room, self.offset + 1
-        _appenders.add(self)
+        _appenders[self] = note
+
+    def last_note(self) -> Any:
+        """From `appended`, if nothing else has changed the cache since."""
+        return _appenders.get(self) if self._room else None
 
     def _extend(self, *new: mx.array) -> list[CachedTokens]:
         """The keys and values as the `new` tokens read them: those are all still precise."""

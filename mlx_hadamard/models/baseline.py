@@ -1,6 +1,7 @@
 """What was compiled from some modules is valid only while those are unchanged."""
 
 import copy
+import functools
 import itertools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
@@ -54,9 +55,15 @@ class Baseline:
         self._calls = [*map(_call, self._classes)]
         self.edits = Edits(self._values)
 
+    @functools.cached_property
+    def _views(self) -> list[Iterable[object]]:
+        return [*map(dict.values, self._modules), *self._lists, (...,)]  # the last shows growth
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name != "_views"}
+
     def _current(self) -> Iterator[object]:
-        values = itertools.chain.from_iterable(map(dict.values, self._modules))
-        return itertools.chain(values, *self._lists, (...,))  # the last shows a change of length
+        return itertools.chain.from_iterable(self._views)
 
     def same_arrays(self, edits: bool = True) -> bool:
         """A decoding step has no time to look for `edits`."""

@@ -14,6 +14,7 @@ from mlx_lm.models.cache import BatchKVCache, make_prompt_cache, trim_prompt_cac
 from mlx_hadamard import kernels, load
 from mlx_hadamard.backends.cuda import megakernel, step
 from mlx_hadamard.backends.cuda.bindings import Bindings
+from mlx_hadamard.backends.cuda.megakernel import Megakernel
 from mlx_hadamard.cache.packed import RotatedKVCache
 from mlx_hadamard.cache.rewinding import Snapshot
 from mlx_hadamard.kernels.gpu import cuda
@@ -21,6 +22,7 @@ from mlx_hadamard.kernels.gpu.jit import Launch
 from mlx_hadamard.kernels.gpu.tensor_cores import routed
 from mlx_hadamard.models import layers
 from mlx_hadamard.models.hooks import hooked
+from mlx_hadamard.program.pools import pooled
 from support import seeded
 from support.models import TOKENS, stock
 from support.oracle import distance
@@ -139,8 +141,12 @@ def test_a_long_context_in_parts_and_past_a_growth_of_the_cache(pair, launches, 
 @pytest.fixture
 def kernels_run(on_cuda, monkeypatch):
     """The files of the launches that run by themselves, and the waves of each new megakernel."""
-    files, waves, alone, ordered = [], [], Launch.__call__, megakernel.in_waves
-    monkeypatch.setattr(Launch, "__call__", lambda x: files.append(x.file) or alone(x))
+    files, waves, alone, ordered = [], [], Launch.kernel, megakernel.in_waves
+
+    def noting(launch):
+        return lambda **given: files.append(launch.file) or alone(launch)(**given)
+
+    monkeypatch.setattr(Launch, "kernel", noting)
     monkeypatch.setattr(megakernel, "in_waves", lambda *x: waves.append(ordered(*x)) or waves[-1])
     return files, waves
 
@@ -156,6 +162,36 @@ def test_a_step_is_the_embedding_and_one_launch_until_the_head_is_hooked(pair, r
     layer = model.get("lm_head") or model.model.embed_tokens
     with hooked([(layer, lambda call, x: -call(x))]):
         assert close(stepped(model, tokens[:, 9:], cache), -exact(tokens)[:, 9:])
+
+
+@pytest.mark.parametrize("bpw", [None, 4.0])
+def test_a_layers_weights_are_one_input_until_one_of_them_changes(pair, monkeypatch, bpw):
+    (model, exact), tokens, made = pair("qwen3_moe", bpw=bpw), TOKENS[:1, :8], []
+    monkeypatch.setattr(step, "Megakernel", lambda *x: made.append(Megakernel(*x)) or made[-1])
+
+    def inputs_of_a_right_step(model):
+        found = stepped(model, tokens[:, 7:], prompted(model, tokens[:, :7]))
+        assert close(found, exact(tokens)[:, 7:])
+        return len(made[-1]._constants)
+
+    few = inputs_of_a_right_step(model)
+    assert inputs_of_a_right_step(copy.deepcopy(model)) == few
+    for each in model, exact:
+        each.layers[0].input_layernorm.weight *= -1  # in place, and a pool has only a copy
+    assert inputs_of_a_right_step(model) >= few + 20 * len(model.layers)
+
+
+def test_pooled_matrices_share_the_pools_memory_and_keep_their_values():
+    def arrays():
+        words = mx.arange(3 << 18, dtype=mx.uint32).reshape(3, 4, -1)
+        return [mx.arange(5).astype(mx.float16), words, mx.arange(21.0).reshape(3, 7).T]
+
+    mx.eval(given := arrays())
+    before, pool = mx.get_active_memory(), pooled(given)
+    assert mx.get_active_memory() - before < 1 << 16
+    for (x, start), wanted in zip(pool.members, arrays(), strict=True):
+        stored = pool.whole[start : start + x.nbytes].view(x.dtype).reshape(x.shape)
+        assert start % 256 == 0 and mx.array_equal(x, wanted) and mx.array_equal(stored, wanted)
 
 
 def test_experts_that_one_thread_group_cannot_sum_run_in_turn(pair, launches, monkeypatch):

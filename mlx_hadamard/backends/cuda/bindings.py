@@ -7,7 +7,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
@@ -29,30 +29,51 @@ _access = functools.cache(CacheAccess)
 PLAIN = CacheAccess(masked=False, offset_per_row=False, query_scaled=False, renewed=False)
 
 
+@dataclass(slots=True)
+class _Appending:
+    """What a packed cache gives the kernel in all the steps between two that pack."""
+
+    layout: Hashable
+    access: CacheAccess
+    arrays: list[mx.array]
+    sizes: tuple[int, int, int]  # of the room for precise tokens, of the packed ones, and of theirs
+    writer: mx.array | None = None  # the result of the latest of those steps
+
+
+def _layout(heads: Heads, x: Form) -> Hashable:
+    """A cache's buffers that have served one step serve any with an equal layout."""
+    return x, heads.keys, heads.size
+
+
 def _packs_now(cache: Any) -> bool:
     """Whether this step's kernel is to pack the oldest precise tokens."""
     return cache.offset + 1 - cache.stored[0].length == MOST_PRECISE
 
 
 def _packed_access(call: LayerCall, attention: Attention, x: Form) -> CacheAccess | None:
-    cache = call.cache
+    cache, scaled = call.cache, call.query_scale is not None
     if not (sides := cache.stored) or not sides[0].length or call.mask is not None:
         return None
+    if call.layer.shares_kv:
+        return None
+    same = (last := cache.last_note()) and last.layout == _layout(attention.heads, x)
+    if same and last.access.query_scaled == scaled and not _packs_now(cache):
+        return last.access
     (keys, values), (batch, heads, _, size) = sides, sides[0].precise.shape
     if (batch, heads, size) != (x.shape[0], attention.heads.keys, attention.heads.size):
         return None
-    if call.layer.shares_kv or not x.dtype == keys.precise.dtype == values.precise.dtype:
+    if not x.dtype == keys.precise.dtype == values.precise.dtype:
         return None
     packing = keys.scheme.bits, values.scheme.bits, keys.scheme.group_size
     renewed = not cache.own_room() or _packs_now(cache)
-    return _access(False, False, call.query_scale is not None, renewed, packing)
+    return _access(False, False, scaled, renewed, packing)
 
 
 def claim_of(call: LayerCall, heads: Heads, x: Form) -> Claim | None:
     """If the access is `PLAIN`, to the buffers of the step before. Most are, and need no checks."""
     if call.query_scale is not None or isinstance(call.mask, mx.array) or call.layer.shares_kv:
         return None
-    return dense.noted(call.cache, x.shape[1], (x, heads.keys, heads.size))
+    return dense.noted(call.cache, x.shape[1], _layout(heads, x))
 
 
 def access_of(call: LayerCall, attention: Attention, x: Form) -> CacheAccess | None:
@@ -114,6 +135,10 @@ class Bindings:
             self._given.append(offset)
         self._scalars += written, length, capacity, offset if isinstance(offset, int) else 0, stride
 
+    def _layout(self, call: LayerCall) -> Hashable:
+        assert isinstance(call.layer.mixer, Attend)
+        return _layout(call.layer.mixer.attention.heads, self._form)
+
     def claimed(self, cache: Any, claim: Claim) -> None:
         self._given += claim.buffers
         self._scalars += claim.free, claim.free + self._count, claim.capacity, claim.free, 0
@@ -122,9 +147,7 @@ class Bindings:
         self._claimed.append((cache, claim))
 
     def dense(self, call: LayerCall, access: CacheAccess) -> None:
-        assert isinstance(call.layer.mixer, Attend)
-        heads = call.layer.mixer.attention.heads
-        notes: dict[Hashable, None] = {(self._form, heads.keys, heads.size): None}
+        notes = {self._layout(call): None}
         cache, per_row = call.cache, access.offset_per_row
         offset = copy.copy(cache.offset) if per_row else cache.offset  # `+=` may change the array
         written, length = dense.reserve(cache, self._count, access.renewed, self._awaited)
@@ -157,14 +180,34 @@ class Bindings:
 
     def packed(self, call: LayerCall, access: CacheAccess) -> None:
         """New arrays cost MLX more than the step does, so most steps append to earlier ones."""
+        (self._renewing if access.renewed else self._appending)(call, access)
+
+    def _appending(self, call: LayerCall, access: CacheAccess) -> None:
+        cache = call.cache
+        if (last := cache.last_note()) is None:
+            room, (keys, values) = cache.own_room(), cache.stored
+            arrays = [*room, *[*packed_inputs(keys, values).values()][2:]]
+            sizes = room[0].shape[2], keys.length, keys.packed.weight.shape[2]
+            last = _Appending(self._layout(call), access, arrays, sizes)
+        else:
+            self._awaited[id(last.writer)] = last.writer
+        capacity, far, most = last.sizes
+        self._given += last.arrays
+        self._read(call, near := cache.offset - far, near + 1, capacity, cache.offset)
+        self._scalars += far, most, 0
+
+        def end(y: mx.array, _: Arrays) -> None:
+            last.writer = y
+            cache.appended(cache.stored, [mx.depends(x, y) for x in last.arrays[:2]], last)
+
+        self._endings.append(end)
+
+    def _renewing(self, call: LayerCall, _: CacheAccess) -> None:
         if packing := STEP * _packs_now(cache := call.cache):
             cache.reserve_step()
-        sides = cache.sides if access.renewed else cache.stored
-        precise = [side.precise for side in sides] if access.renewed else cache.own_room()
-        capacity, far = precise[0].shape[2], sides[0].length
-        near = cache.offset - far
-        self._given += precise
-        self._given += [*packed_inputs(*sides).values()][2:]
+        far = (sides := cache.sides)[0].length
+        self._given += packed_inputs(*sides).values()
+        near, capacity = cache.offset - far, sides[0].precise.shape[2]
         self._read(call, near, near + 1, capacity, cache.offset)
         self._scalars += far, sides[0].packed.weight.shape[2], packing
 
@@ -174,8 +217,8 @@ class Bindings:
             return replace(side, packed=packed, offsets=offsets, length=far + packing)
 
         def end(y: mx.array, made: Arrays) -> None:
-            room = [next(made), next(made)] if access.renewed else mx.depends(precise, y)
-            cache.appended([longer(side, y) for side in sides] if packing else sides, room)
+            stored = [longer(side, y) for side in sides] if packing else sides
+            cache.appended(stored, [next(made), next(made)], None)
 
         self._endings.append(end)
 

@@ -133,7 +133,7 @@ combine = _launched(token_ops.combine)
 delta_rule = _launched(delta_net.delta_rule)
 chosen_linear = _launched(checked.chosen_linear)
 normed_sum = _launched(checked.normed_sum)
-embed = _launched(tables.embed)
+embed = tables.embedded
 unembed = _launched(tables.unembed)
 
 

@@ -91,19 +91,24 @@ class Launch:
             *self.scalars.values(),
         ]
 
-    def __call__(self) -> list[mx.array]:
+    def kernel(self) -> Callable[..., list[mx.array]]:
+        """It takes a list of `inputs`, which may be others of the same shapes and dtypes."""
         threads = self.constants["THREADS"]
-        arguments = {
-            "inputs": list(self.inputs.values()),
+        arguments: dict[str, Any] = {
             "grid": (self.groups * threads, 1, 1),
             "threadgroup": (threads, 1, 1),
             "output_shapes": list(self.outputs.values()),
             "output_dtypes": [dtype for _, dtype in self.variant.outputs],
         }
         if not is_cuda():
-            return _metal_kernel(self.variant)(template=[("T", self.dtype)], **arguments)
+            template = [("T", self.dtype)]
+            return functools.partial(_metal_kernel(self.variant), template=template, **arguments)
         function, integers = self.cuda_call()
-        return cuda.kernel_alone(function, self.shared_bytes)(scalars=integers, **arguments)
+        alone = cuda.kernel_alone(function, self.shared_bytes)
+        return functools.partial(alone, scalars=integers, **arguments)
+
+    def __call__(self) -> list[mx.array]:
+        return self.kernel()(inputs=list(self.inputs.values()))
 
 
 def one_by_one(launches: Sequence[Launch]) -> list[mx.array]:

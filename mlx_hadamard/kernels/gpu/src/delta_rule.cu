@@ -69,7 +69,7 @@ UNROLL for (int n = 0; n < WRITTEN; n++) {
   const int token = (n * THREADS + t) / VALUE_SIZE;
   const float* const own = read[min(token, LENGTH - 1)];
   float squares = 0.0f;
-  for (int i = lane; i < VALUE_SIZE; i += 32) squares += own[i] * own[i];
+  UNROLL for (int i = lane; i - lane < VALUE_SIZE; i += 32) squares += i < VALUE_SIZE ? own[i] * own[i] : 0.0f;
   const float normed = own[t % VALUE_SIZE] * RSQRT(warp_sum(squares) / VALUE_SIZE + EPS) * own_gain;
   if (token < LENGTH) y[((first_token + token) * VALUE_HEADS + head) * VALUE_SIZE + t % VALUE_SIZE] = (T)(normed * activate<SILU>(z[n]));
 }

@@ -9,7 +9,7 @@ float4* const staged = (float4*)dynamic_shared;
 
 auto refill = [&](int first) {
   float4* const slot = staged + first % (2 * RUN) * TOKEN;
-  for (int i = t; i < RUN * TOKEN && first + i / TOKEN < length; i += THREADS) {
+  ROLLED for (int i = t; i < RUN * TOKEN && first + i / TOKEN < length; i += THREADS) {
     const i64 token = first_token + first + i / TOKEN;
     const int part = min(i % TOKEN / KEY, 2), within = 4 * (i % TOKEN - part * KEY);
     const int start = part * KEY_HEADS * KEY_SIZE + (part < 2 ? key_head * KEY_SIZE : head * VALUE_SIZE + first_row);

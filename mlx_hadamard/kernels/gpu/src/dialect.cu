@@ -4,6 +4,8 @@
 #define SHARED __shared__
 #define SHARED_POINTER
 #define UNROLL _Pragma("unroll")
+// Also for each loop that some lanes of a warp run once more than others. If CUDA 13.0 unrolls one, it
+// may leave them apart, and the next barrier counts that warp twice.
 #define ROLLED _Pragma("unroll 1")
 #define BARRIER() __syncthreads()
 #define DEVICE_BARRIER() __syncthreads()
@@ -110,7 +112,7 @@ FUNCTION void store8(T* target, const float* v) {
 template <typename T>
 FUNCTION void prefetch_all(const T* first, int count) {
   if (prefetch_span(first, count * (int)sizeof(T))) return;
-  for (int at = threadIdx.x * (64 / sizeof(T)); at < count; at += blockDim.x * (64 / sizeof(T))) prefetch(first + at);
+  ROLLED for (int at = threadIdx.x * (64 / sizeof(T)); at < count; at += blockDim.x * (64 / sizeof(T))) prefetch(first + at);
 }
 
 // In a megakernel: how many thread groups are done, and how many write an instruction's inputs.

@@ -12,7 +12,7 @@ SHARED int slot;
 #if HOT_BITS
 if (t == 0) slot = -1;
 BARRIER();
-for (int i = t; i < hot_rows_shape[0]; i += THREADS)
+ROLLED for (int i = t; i < hot_rows_shape[0]; i += THREADS)
   if (hot_rows[i] == token) slot = i;
 BARRIER();
 #endif

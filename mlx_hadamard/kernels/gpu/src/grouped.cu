@@ -18,8 +18,8 @@ const uint4* const source = (const uint4*)staged + (i64)own_block * STEPS * LAID
 auto refill = [&](int step) {
   uint4* const slot = dynamic_shared + step % DEPTH * SLOT;
   if (step < STEPS && works) fetch((char*)(slot + LAID) + warp * SLOT_BYTES, step);
-  UNROLL for (int round = 0; round < (LAID + THREADS - 1) / THREADS; round++)
-    if (const int i = round * THREADS + t; step < STEPS && i < LAID) start_copy<16>(slot + i, source + step * LAID + i);
+  UNROLL for (int first = 0; first < LAID; first += THREADS)
+    start_copy<16>(slot + first + t, source + step * LAID + first + t, step < STEPS && first + t < LAID);
   end_copies();
 };
 if (works) aim_at(warp), enter(warp);

@@ -5,7 +5,7 @@ auto consider = [&](float x, unsigned index) {
   const unsigned bits = FLOAT_BITS(x + 0.0f), key = x != x ? ~0u : bits >> 31 ? ~bits : bits | 0x80000000u;
   best = max(best, (unsigned long long)key << 32 | ~index);
 };
-for (int first = t; first < count / 8; first += AT_ONCE * THREADS) {
+ROLLED for (int first = t; first < count / 8; first += AT_ONCE * THREADS) {
   unsigned at[AT_ONCE];
   float v[AT_ONCE][8];
   UNROLL for (int n = 0; n < AT_ONCE; n++) at[n] = 8 * min(first + n * THREADS, count / 8 - 1);

@@ -13,7 +13,7 @@ const int first_output = (group % sharing * (THREADS / 32) + t / 32) * ROWS;
 const int stride = sharing * (THREADS / 32) * ROWS;
 
 // Start the first weights on their way while x is prepared.
-for (int at = lane * 32; at < ROWS * WORDS; at += 32 * 32)
+ROLLED for (int at = lane * 32; at < ROWS * WORDS; at += 32 * 32)
   if ((i64)first_output * WORDS + at < (i64)outputs * WORDS)
     prefetch(weight + (i64)first_output * WORDS + at);
 

@@ -31,7 +31,7 @@ auto lay_out = [&](int phase, auto await_x, auto meanwhile) {
 #if STAGED
   await_x();
   const uint4* source = (const uint4*)staged + ((i64)first_token / REUSED * PHASES + phase) * LAID;
-  for (int i = t; i < LAID; i += THREADS) start_copy<16>(laid + i, source + i);
+  UNROLL for (int first = 0; first < LAID; first += THREADS) start_copy<16>(laid + first + t, source + first + t, first + t < LAID);
   end_copies();
   meanwhile();
   await_copies<DEPTH - early>();

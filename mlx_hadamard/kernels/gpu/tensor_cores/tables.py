@@ -12,7 +12,7 @@ from ..checked import Launches, checked, in_float32, sample_of
 from ..jit import MEGAKERNEL_THREADS as THREADS
 from ..jit import Launch, is_cuda
 from ..launches import MOST_ITEMS, Constants, Prepared, ceil_div, prepare
-from .product import product
+from .product import MOST_TOKENS, product
 
 _TRIED_HOT_ROWS = 20
 _STATIC_BYTES = 17 << 10
@@ -59,17 +59,21 @@ def _embedding(table: Table) -> Prepared | None:
     return constants, inputs
 
 
+def _as_read(tokens: mx.array) -> mx.array:
+    return tokens if tokens.dtype in (mx.int32, mx.uint32) else tokens.astype(mx.int32)
+
+
 def embed(tokens: mx.array, table: Table, dtype: mx.Dtype) -> Launches | None:
     def launch(tokens: mx.array, table: Table) -> Launch | None:
         if "embedding" not in table.memo:
             table.memo["embedding"] = _embedding(table)
         if (found := table.memo["embedding"]) is None:
             return None
-        (vocabulary, width), usual = table.matrix.shape, tokens.dtype in (mx.int32, mx.uint32)
+        vocabulary, width = table.matrix.shape
         return Launch(
             "embed.cu",
             found[0],
-            found[1] | {"tokens": tokens if usual else tokens.astype(mx.int32)},
+            found[1] | {"tokens": _as_read(tokens)},
             {"y": (*tokens.shape, width)},
             dtype=dtype,
             groups=tokens.size,
@@ -84,6 +88,18 @@ def embed(tokens: mx.array, table: Table, dtype: mx.Dtype) -> Launches | None:
 
     fits = is_cuda() and 0 < tokens.size < 2**31 // THREADS
     return checked(launch(tokens, table), trial) if fits else None
+
+
+def embedded(tokens: mx.array, table: Table, dtype: mx.Dtype) -> mx.array | None:
+    """It keeps the kernel for a step's tokens, since building that takes a twentieth of a step."""
+    if (found := table.memo.get(key := (tokens.shape, tokens.dtype, dtype))) is None:
+        if not (launches := embed(tokens, table, dtype)):
+            return None
+        found = launches[0].kernel(), [*launches[0].inputs.values()][:-1]
+        if tokens.size <= MOST_TOKENS:
+            table.memo[key] = found
+    kernel, inputs = found
+    return kernel(inputs=[*inputs, _as_read(tokens)])[0]
 
 
 def _derived(table: Table, dtype: mx.Dtype) -> tuple[dict[str, mx.array], Matrix | None]:
