@@ -166,17 +166,13 @@ class RotatedKVCache(compat.BaseCache):
         self.stored = sides  # while there is room, their precise tokens are not the latest
         self._room: list[mx.array] = []
 
-    def own_room(self) -> list[mx.array]:
-        """Buffers for all the precise keys and values, if a kernel may append to them."""
-        return self._room if self in _appenders else []
-
     def appended(self, stored: list[CachedTokens], room: list[mx.array], note: Any) -> None:
         """A kernel has put one more token into `room`."""
         self.stored, self._room, self.offset = stored, room, self.offset + 1
         _appenders[self] = note
 
     def last_note(self) -> Any:
-        """From `appended`, if nothing else has changed the cache since."""
+        """From `appended`, if nothing else has changed the cache since. It then owns its room."""
         return _appenders.get(self) if self._room else None
 
     def _extend(self, *new: mx.array) -> list[CachedTokens]:
@@ -204,7 +200,7 @@ class RotatedKVCache(compat.BaseCache):
         """Make room for a kernel to append a step of packed tokens, where no other cache reads."""
         full = self.stored[0].length == self.stored[0].packed.weight.shape[2]
         if full or self not in _owners:
-            self.stored = [_moved(side, _GROWTH * full) for side in self.stored]
+            self.sides = [_moved(side, _GROWTH * full) for side in self.sides]
             _owners.add(self)
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, ...]:

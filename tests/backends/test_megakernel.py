@@ -254,6 +254,18 @@ def test_a_packed_cache_takes_its_tokens_in_place(pair, launches, prompt):
         assert distance(*new) < 0.02 and distance(ours.precise, theirs.precise) < 0.005
 
 
+def test_a_packed_cache_packs_twice_in_the_same_buffers(pair):
+    (model, _), tokens = pair("qwen3", num_hidden_layers=1), mx.tile(TOKENS[:1], (1, 5))[:, :113]
+    cache = prompted(model, tokens[:, :78], [RotatedKVCache(8, 4)])
+    other = copy.deepcopy(cache)
+    with kernels.reference_only():
+        wanted = stepped(model, tokens[:, 78:], other)
+    assert close(stepped(model, tokens[:, 78:], cache), wanted)
+    for ours, theirs in zip(cache[0].sides, other[0].sides, strict=True):
+        assert ours.length == theirs.length == 96
+        assert distance(*(kernels.unpack_tokens(side, 32, 96) for side in (ours, theirs))) < 0.02
+
+
 def test_in_float32_only_attention_is_a_megakernel(source, launches, request):
     exact, tokens = stock(source("gemma4_text")), TOKENS[:1, :11]
     request.getfixturevalue("on_cuda")

@@ -7,7 +7,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
@@ -31,13 +31,14 @@ PLAIN = CacheAccess(masked=False, offset_per_row=False, query_scaled=False, rene
 
 @dataclass(slots=True)
 class _Appending:
-    """What a packed cache gives the kernel in all the steps between two that pack."""
+    """What a packed cache gives the kernel, for as long as nothing else changes the cache."""
 
     layout: Hashable
-    access: CacheAccess
-    arrays: list[mx.array]
-    sizes: tuple[int, int, int]  # of the room for precise tokens, of the packed ones, and of theirs
-    writer: mx.array | None = None  # the result of the latest of those steps
+    access: CacheAccess  # of a step that does not pack
+    inputs: list[mx.array]  # unlike the cache's own arrays, these do not wait for the `writer`
+    sides: list[CachedTokens]  # that hold the packed ones of those
+    sizes: tuple[int, int, int]  # the room for precise tokens, the packed ones, and their room
+    writer: mx.array | None = None  # the result of the latest step
 
 
 def _layout(heads: Heads, x: Form) -> Hashable:
@@ -56,16 +57,16 @@ def _packed_access(call: LayerCall, attention: Attention, x: Form) -> CacheAcces
         return None
     if call.layer.shares_kv:
         return None
-    same = (last := cache.last_note()) and last.layout == _layout(attention.heads, x)
-    if same and last.access.query_scaled == scaled and not _packs_now(cache):
-        return last.access
+    last = cache.last_note()
+    if last and last.layout == _layout(attention.heads, x) and last.access.query_scaled == scaled:
+        return last.access._replace(renewed=True) if _packs_now(cache) else last.access
     (keys, values), (batch, heads, _, size) = sides, sides[0].precise.shape
     if (batch, heads, size) != (x.shape[0], attention.heads.keys, attention.heads.size):
         return None
     if not x.dtype == keys.precise.dtype == values.precise.dtype:
         return None
     packing = keys.scheme.bits, values.scheme.bits, keys.scheme.group_size
-    renewed = not cache.own_room() or _packs_now(cache)
+    renewed = last is None or _packs_now(cache)
     return _access(False, False, scaled, renewed, packing)
 
 
@@ -180,45 +181,35 @@ class Bindings:
 
     def packed(self, call: LayerCall, access: CacheAccess) -> None:
         """New arrays cost MLX more than the step does, so most steps append to earlier ones."""
-        (self._renewing if access.renewed else self._appending)(call, access)
-
-    def _appending(self, call: LayerCall, access: CacheAccess) -> None:
-        cache = call.cache
-        if (last := cache.last_note()) is None:
-            room, (keys, values) = cache.own_room(), cache.stored
-            arrays = [*room, *[*packed_inputs(keys, values).values()][2:]]
-            sizes = room[0].shape[2], keys.length, keys.packed.weight.shape[2]
-            last = _Appending(self._layout(call), access, arrays, sizes)
-        else:
-            self._awaited[id(last.writer)] = last.writer
-        capacity, far, most = last.sizes
-        self._given += last.arrays
-        self._read(call, near := cache.offset - far, near + 1, capacity, cache.offset)
-        self._scalars += far, most, 0
-
-        def end(y: mx.array, _: Arrays) -> None:
-            last.writer = y
-            cache.appended(cache.stored, [mx.depends(x, y) for x in last.arrays[:2]], last)
-
-        self._endings.append(end)
-
-    def _renewing(self, call: LayerCall, _: CacheAccess) -> None:
         if packing := STEP * _packs_now(cache := call.cache):
             cache.reserve_step()
-        far = (sides := cache.sides)[0].length
-        self._given += packed_inputs(*sides).values()
-        near, capacity = cache.offset - far, sides[0].precise.shape[2]
-        self._read(call, near, near + 1, capacity, cache.offset)
-        self._scalars += far, sides[0].packed.weight.shape[2], packing
+        if (own := cache.last_note()) is None:
+            sides = cache.sides
+            inputs = [*packed_inputs(*sides).values()]
+            sizes = sides[0].precise.shape[2], sides[0].length, sides[0].packed.weight.shape[2]
+            own = _Appending(
+                self._layout(call), access._replace(renewed=False), inputs, sides, sizes
+            )
+        else:
+            self._awaited[id(own.writer)] = own.writer
+        capacity, far, most = own.sizes
+        self._given += own.inputs
+        self._read(call, near := cache.offset - far, near + 1, capacity, cache.offset)
+        self._scalars += far, most, packing
 
         def longer(side: CachedTokens, y: mx.array) -> CachedTokens:
             offsets, *arrays = mx.depends([side.offsets, *side.packed.tensors.values()], y)
             packed = affine_matrix(side.scheme, *arrays)
-            return replace(side, packed=packed, offsets=offsets, length=far + packing)
+            return CachedTokens(side.precise, packed, offsets, side.multiplier, far + packing)
 
         def end(y: mx.array, made: Arrays) -> None:
-            stored = [longer(side, y) for side in sides] if packing else sides
-            cache.appended(stored, [next(made), next(made)], None)
+            if access.renewed:
+                own.inputs[:2] = next(made), next(made)
+                own.sizes = MOST_PRECISE, far + packing, most
+            own.writer, room = y, [mx.depends(own.inputs[0], y), mx.depends(own.inputs[1], y)]
+            cache.appended(
+                [longer(x, y) for x in own.sides] if packing else cache.stored, room, own
+            )
 
         self._endings.append(end)
 

@@ -108,6 +108,8 @@ class Megakernel:
         self._launches = launches
         self._varying = [(x, name) for x in launches for name in x.scalars if name in VARYING]
         self._program, functions = self._written_out(same, first_integer=2 * pointers + 4)
+        # MLX gives each launch a contiguous copy of its own, at less cost than new zeros.
+        self._counters = mx.broadcast_to(mx.array(0, mx.uint32), (64,))
         self.code = Code(functions, pointers, len(self._varying))
 
     def _written_out(
@@ -147,9 +149,8 @@ class Megakernel:
         )
 
     def _outputs(self, given: Sequence[mx.array], varying: Sequence[int]) -> list[mx.array]:
-        counters = mx.contiguous(mx.zeros(64, mx.uint32))
         return self._run(
-            inputs=[self._program, counters, *given, *self._constants],
+            inputs=[self._program, self._counters, *given, *self._constants],
             scalars=[*varying, len(self._launches)],
         )
 

@@ -87,8 +87,12 @@ FUNCTION Held<MANY, T> hold8(const T* source, const unsigned* at) {
       memcpy(words[i / WORDS] + i % WORDS, &four, 16);
     }
   } else {
-    UNROLL for (int i = 0; i < 2 * MANY * WORDS; i++)
-      words[i / 2 / WORDS][i / 2 % WORDS] |= (unsigned)((const uint16_t*)(source + at[i / 2 / WORDS]))[i % (2 * WORDS)] << i % 2 * 16;
+    ROLLED for (int half = 0; half < 2 * WORDS; half++) {  // unrolled, it would lengthen the usual path
+      UNROLL for (int i = 0; i < MANY * WORDS; i++) {
+        unsigned* const own = words[i / WORDS] + i % WORDS;
+        *own = FUNNEL(*own, i % WORDS + 1 < WORDS ? own[1] : ((const uint16_t*)(source + at[i / WORDS]))[half], 16);
+      }
+    }
   }
   Held<MANY, T> held;
   memcpy(&held, words, sizeof(held));

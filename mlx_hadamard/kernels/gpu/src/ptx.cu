@@ -55,6 +55,7 @@ FUNCTION bool prefetch_span(const void* first, int bytes) {
 
 // Copies into shared memory come in batches. A thread waits for all of its own but the latest few.
 // A line of 128 bytes should land in one such line, in any order: one that is split is read twice.
+// They have no hint to evict, for which CUDA 13.0 can write an illegal instruction.
 template <int BYTES>
 FUNCTION void start_copy(void* target, const void* source, bool wanted = true) {
   const unsigned at = __cvta_generic_to_shared(target);
