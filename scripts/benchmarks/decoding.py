@@ -148,7 +148,8 @@ def caches() -> Iterator[Row]:
         for layer, full in zip(cache, precise, strict=True):
             layer.update_and_fetch(*full.keys_and_values())
         mx.eval([layer.state for layer in cache])
-        return decode_rate(model, tokens[-1:], STEPS, cache)
+        mx.clear_cache()  # as mlx-lm does after a prompt
+        return decode_rate(model, tokens[-1:], 2 * STEPS, cache)  # so as to free a growth's buffers
 
     kinds = {"rotated 4-bit": partial(RotatedKVCache, 4, 4), "16-bit": KVCache}
     kinds["mlx-lm 4-bit"] = partial(PeerCache, 64, 4)

@@ -275,14 +275,16 @@ def test_in_float32_only_attention_is_a_megakernel(source, launches, request):
     assert launches == ["attention"] * 8
 
 
-@pytest.mark.parametrize(("kind", "changes"), [KINDS[5], KINDS[-1]])
-def test_prefill_of_few_and_of_sorted_tokens_on_the_kernels(pair, monkeypatch, kind, changes):
+@pytest.mark.parametrize(("kind", "changes", "row"), [(*KINDS[5], 0), (*KINDS[-1], 1)])
+def test_prefill_of_few_and_of_sorted_tokens_on_the_kernels(pair, monkeypatch, kind, changes, row):
+    """In Gemma's other row, two experts tie for one token within float16's rounding."""
+
     def in_float32(x, w, gather=mx.gather_mm, **chosen):
         return gather(x.astype(mx.float32), w.astype(mx.float32), **chosen).astype(x.dtype)
 
     if kernels.on_cpu():  # where MLX has it for no other dtype
         monkeypatch.setattr(mx, "gather_mm", in_float32)
-    (model, exact), tokens = pair(kind, **changes), mx.tile(TOKENS[:1], (1, 2))[:, :38]
+    (model, exact), tokens = pair(kind, **changes), mx.tile(TOKENS[row], (1, 2))[:, :38]
     cache = make_prompt_cache(model)
     found = mx.concatenate([model(x, cache=cache) for x in mx.split(tokens, [5], axis=1)], axis=1)
     assert distance(found, exact(tokens)) < 0.02

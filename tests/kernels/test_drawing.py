@@ -11,6 +11,8 @@ from support.oracle import log_softmax, normal, wide
 def draw(request):
     if request.param == "reference":
         return drawing.draw
+    if kernels.on_cuda():
+        return kernels.draw  # its kernel takes only the likeliest token
     return getattr(kernels.backend(), "draw", None) or pytest.skip("this back end has no draw")
 
 

@@ -27,7 +27,8 @@ def assert_same_gradients(run, *inputs, tuned=gradients):
 
     with kernels.differentiating(ranges=True):
         found = mx.grad(lambda arrays: loss(tuned, arrays))(inputs)
-    wanted = mx.grad(lambda arrays: loss(kernels.reference, arrays))(inputs)
+    with mx.stream(mx.cpu):  # on CUDA, MLX cannot launch the gradient of a stack's weights
+        wanted = mx.grad(lambda arrays: loss(kernels.reference, arrays))(inputs)
     for ours, theirs in zip(found, wanted, strict=True):
         assert_close(ours, theirs, 5e-5)
 
