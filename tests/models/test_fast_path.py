@@ -4,13 +4,16 @@ import weakref
 
 import mlx.core as mx
 import mlx_lm
+import numpy as np
 import pytest
+from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
 
 from mlx_hadamard import kernels, load
 from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.kernels import selfcheck
 from mlx_hadamard.models.compiling import program_of
+from mlx_hadamard.program import ops
 from support import seeded
 from support.models import TOKENS, cached_logits, stock
 from support.oracle import assert_close, distance
@@ -116,6 +119,17 @@ def test_a_batch_of_unequal_prompts_matches_one_at_a_time(source, converted, kin
     together = mlx_lm.batch_generate(model, tokenizer, prompts, max_tokens=6).texts
     alone = [mlx_lm.generate(model, tokenizer, prompt, max_tokens=6) for prompt in prompts]
     assert [text.strip() for text in together] == [text.strip() for text in alone]
+
+
+@pytest.mark.skipif(not kernels.on_cpu(), reason="NumPy sees only a CPU's addresses")
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5_moe"])
+def test_a_program_holds_no_second_copy_of_a_matrix(source, converted, kind):
+    model = Checkpoint.open(converted(source(kind))).model()
+    stored = [np.asarray(x) for _, x in tree_flatten(model.parameters()) if x.dtype == mx.uint32]
+    used = [op for layer in program_of(model).layers for op, _ in layer.instructions]
+    codes = [op.projection.matrix.weight for op in used if isinstance(op, ops.Linear)]
+    codes = [np.asarray(x) for x in codes if x.dtype == mx.uint32]
+    assert codes and all(any(np.shares_memory(x, y) for y in stored) for x in codes)
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5_moe"])
