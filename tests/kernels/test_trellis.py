@@ -50,6 +50,15 @@ def test_every_rate_with_several_tokens_and_tiles_of_columns(backend, first):
     assert_close(backend.linear(x, matrix), wide(x) @ oracle.unpack_trellis(matrix).T)
 
 
+@pytest.mark.skipif(not kernels.on_cpu(), reason="a GPU would compile each case")
+@pytest.mark.parametrize("width", [32, 544])
+def test_every_rate_in_each_of_the_cpus_tuned_loops(width):
+    for first, tokens in itertools.product(range(2, 17, 3), (1, 2, 3, 8)):
+        runs = tuple(Run(1, words, min(words // 2 + 10, 16)) for words in range(first, first + 3))
+        matrix, x = coded(runs, width), normal(tokens, width)
+        assert_close(kernels.linear(x, matrix), wide(x) @ oracle.unpack_trellis(matrix).T)
+
+
 def test_looking_rows_up(backend):
     matrix, rows = coded(HIGH, mixed=False), np.arange(170).reshape(2, -1)[:, ::-3].copy()
     found = backend.look_up(matrix, mx.array(rows), mx.float32)

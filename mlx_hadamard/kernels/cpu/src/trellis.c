@@ -65,83 +65,116 @@ INLINE quad quad_of(const matrix *w, band b, int row) {
   return (quad){{place_of(w, b, row), place_of(w, b, row + 2)}, next + row * b.words / BAND * w->columns};
 }
 
-// Hashes go to a tile that stays in the nearest cache, and another loop reads them. In one loop,
-// each weight's long chain of instructions would fill the processor's queues.
-#define TILE_COLUMNS 256
-
 // One funnel shift serves `span` rows, whose windows must then lie within 32 bits.
-INLINE void hash_spans(quad q, band b, i64 start, i64 vectors, wide_bits (*tile)[QUAD], const int span) {
+INLINE bool spans_quad(band b) { return (uint64_t)b.mask << 3 * b.words / 2 >> 32 == 0; }
+
+// The hashes of row `i` of a quad. `bits` holds what the row before it read.
+INLINE wide_bits next_hash(quad q, band b, i64 column, int i, wide_bits *bits, const int span) {
+  *bits = i % span ? shifted(*bits, (b.words + (i + 1) % 2) / 2) : bits_at(q.places[i / span], column);
+  return hashed(*bits, b);
+}
+
+INLINE void hash_tile(quad q, band b, i64 start, i64 vectors, wide_bits (*tile)[QUAD], const int span) {
   for (i64 v = 0, column = start; v < vectors; v++, column += LANES) {
     __builtin_prefetch(q.ahead + column, 0, 2);
     wide_bits bits;
 #pragma GCC unroll 4
-    for (int i = 0; i < QUAD; i++) {
-      bits = i % span ? shifted(bits, i * b.words / 2 - (i - 1) * b.words / 2) : bits_at(q.places[i / span], column);
-      tile[v][i] = hashed(bits, b);
-    }
+    for (int i = 0; i < QUAD; i++) tile[v][i] = next_hash(q, b, column, i, &bits, span);
   }
 }
 
-INLINE void hash_tile(quad q, band b, i64 start, i64 vectors, wide_bits (*tile)[QUAD]) {
-  if ((uint64_t)b.mask << 3 * b.words / 2 >> 32) hash_spans(q, b, start, vectors, tile, 2);
-  else hash_spans(q, b, start, vectors, tile, QUAD);
-}
+// For one or two rows of x, each value meets both halves of a hash, so they need no adding up.
+// Hashing runs `LEAD` columns ahead of the products, through memory: a weight's whole chain of
+// instructions would fill the processor's queues, and float16 is widened fastest as it is loaded.
+#define LEAD 32
+#define HALVING_ROWS 2
 
-INLINE void quad_dots(const matrix *w, band b, int row, const float *x, float *sums) {
-  const quad q = quad_of(w, b, row);
-  wide first[QUAD] = {0}, second[QUAD] = {0};
-  __attribute__((aligned(64))) wide_bits tile[TILE_COLUMNS / LANES][QUAD];
-  for (i64 start = 0; start < w->columns; start += TILE_COLUMNS) {
-    const i64 vectors = MIN(TILE_COLUMNS, w->columns - start) / LANES;
-    hash_tile(q, b, start, vectors, tile);
-    for (i64 v = 0; v < vectors; v++, x += 2 * LANES)
-#pragma GCC unroll 4
-      for (int i = 0; i < QUAD; i++) {
+INLINE wide half_of(const wide_bits *h, int half) {
 #ifdef __F16C__
-        first[i] += from_halves((const uint16_t *)(tile[v] + i)) * *(const wide *)x;
-        second[i] += from_halves((const uint16_t *)(tile[v] + i) + LANES) * *(const wide *)(x + LANES);
+  return from_halves((const uint16_t *)h + half * LANES);
 #else
-        first[i] += upper_half(tile[v][i]) * *(const wide *)x;
-        second[i] += upper_half(tile[v][i] << 16) * *(const wide *)(x + LANES);
+  return upper_half(*h << 16 * half);
 #endif
-      }
-  }
-#pragma GCC unroll 4
-  for (int i = 0; i < QUAD; i++) sums[row + i] = wide_sum(first[i] + second[i]) * HASH_SCALE;
 }
 
-static void dots_of_one_row(const matrix *w, i64 index, const float *x, float *sums) {
+// Multiplies the tile by `x`, which is (vectors, tokens, halves), and refills it from `start` on.
+INLINE void turn_tile(quad q, band b, i64 start, const wide *x, wide_bits (*tile)[QUAD], wide (*sums)[QUAD],
+                      const int span, const int tokens) {
+#pragma GCC unroll 8
+  for (int v = 0; v < LEAD / LANES; v++, x += 2 * tokens) {
+    const i64 column = start + v * LANES;
+    if (v * LANES % 16 == 0) {
+      __builtin_prefetch(q.ahead + column, 0, 2);
+      __builtin_prefetch(q.places[0].low + column + 2 * LEAD);
+      __builtin_prefetch(q.places[0].high + column + 2 * LEAD);
+    }
+    wide_bits bits;
+#pragma GCC unroll 4
+    for (int i = 0; i < QUAD; i++) {
+#pragma GCC unroll 4
+      for (int at = 0; at < 2 * tokens; at++)
+        sums[at % tokens][i] += half_of(tile[v] + i, at / tokens) * x[at % tokens * 2 + at / tokens];
+      tile[v][i] = next_hash(q, b, column, i, &bits, span);
+    }
+    __asm__ volatile("" : : "r"(tile) : "memory");  // or the compiler would keep it in registers
+  }
+}
+
+INLINE void dots_by_halves(const matrix *w, band b, const wide *twice, float *y, i64 stride, const int span,
+                           const int tokens) {
+  __attribute__((aligned(64))) wide_bits tile[LEAD / LANES][QUAD];
+  quad q = quad_of(w, b, 0);
+  hash_tile(q, b, 0, LEAD / LANES, tile, span);
+  for (int row = 0; row < BAND; row += QUAD) {
+    wide sums[HALVING_ROWS][QUAD] = {0};
+    const wide *x = twice;
+    for (i64 start = LEAD, end = w->columns; start < end; start += LEAD, x += LEAD / LANES * 2 * tokens)
+      turn_tile(q, b, start, x, tile, sums, span, tokens);
+    q = quad_of(w, b, (row + QUAD) % BAND);
+    turn_tile(q, b, 0, x, tile, sums, span, tokens);
+#pragma GCC unroll 8
+    for (int at = 0; at < tokens * QUAD; at++)
+      y[at / QUAD * stride + row + at % QUAD] = wide_sum(sums[at / QUAD][at % QUAD]) * HASH_SCALE;
+  }
+}
+
+INLINE void few_dots(const matrix *w, i64 index, const float *x, float *y, i64 stride, const int tokens) {
   const band b = w->trellis->bands[index];
-  const float *scales = cell_scales(w, index, 2 * w->columns);
-  float *twice = (float *)scales - 2 * w->columns;  // each value of x meets both halves of a hash
+  const i64 columns = w->columns, group = w->group;
+  const float *scales = cell_scales(w, index, 2 * tokens * columns);
+  wide *twice = (wide *)(scales - 2 * tokens * columns), *to = twice;
   wide_bits pairs;
   for (int i = 0; i < LANES; i++) pairs[i] = i / 2;
-  for (i64 start = 0; start < w->columns; start += w->group, scales++)
-    for (i64 column = start; column < start + w->group; column += LANES) {
-      wide scaled = *(const wide *)(x + column) * *scales, *to = (wide *)(twice + 2 * column);
+  for (i64 start = 0; start < columns; start += group, scales++)
+    for (i64 column = start; column < start + group; column += LANES)
+      for (int t = 0; t < tokens; t++, to += 2) {
+        wide scaled = *(const wide *)(x + t * columns + column) * *scales;
 #ifdef __F16C__
-      to[0] = permuted(scaled, pairs), to[1] = permuted(scaled, pairs + LANES / 2);
+        to[0] = permuted(scaled, pairs), to[1] = permuted(scaled, pairs + LANES / 2);
 #else
-      to[0] = to[1] = scaled;
+        to[0] = to[1] = scaled;
 #endif
-    }
-  for (int row = 0; row < BAND; row += QUAD) quad_dots(w, b, row, twice, sums);
+      }
+  if (spans_quad(b)) dots_by_halves(w, b, twice, y, stride, QUAD, tokens);
+  else dots_by_halves(w, b, twice, y, stride, 2, tokens);
 }
 
-// Several rows of x share one unpacking. Values take the place of the hashes in a tile, with the
-// columns of each vector in the order that is cheapest to make.
+// More rows of x share the sums of the halves. Those take the place of the hashes in a tile that
+// stays in the nearest cache, with the columns of each vector in the order that is cheapest to make.
+#define TILE_COLUMNS 256
 #define TILE_TOKENS 3
 
 INLINE wide values_of(const wide_bits *h) {
 #ifdef __F16C__
-  return pair_sums(from_halves((const uint16_t *)h), from_halves((const uint16_t *)h + LANES));
+  return pair_sums(half_of(h, 0), half_of(h, 1));
 #else
-  return upper_half(*h) + upper_half(*h << 16);
+  return half_of(h, 0) + half_of(h, 1);
 #endif
 }
 
 INLINE void fill_tile(quad q, band b, i64 start, i64 vectors, wide (*tile)[QUAD]) {
-  hash_tile(q, b, start, vectors, (void *)tile);
+  if (spans_quad(b)) hash_tile(q, b, start, vectors, (void *)tile, QUAD);
+  else hash_tile(q, b, start, vectors, (void *)tile, 2);
   for (i64 v = 0; v < vectors; v++)
 #pragma GCC unroll 4
     for (int i = 0; i < QUAD; i++) tile[v][i] = values_of((const wide_bits *)(tile[v] + i));
@@ -160,8 +193,17 @@ INLINE void tile_dots(wide (*tile)[QUAD], i64 vectors, const wide *x, i64 rows, 
   for (int at = 0; at < tokens * QUAD; at++) totals[at / QUAD][at % QUAD] = sums[at / QUAD][at % QUAD];
 }
 
+// It takes every register of AVX2, so it must not share them with its caller.
+__attribute__((noinline)) static void most_tile_dots(wide (*tile)[QUAD], i64 vectors, const wide *x, i64 rows,
+                                                     wide (*totals)[QUAD]) {
+  tile_dots(tile, vectors, x, rows, totals, TILE_TOKENS);
+}
+
 void band_dots(const matrix *w, i64 index, const float *x, i64 rows, float *sums, i64 stride) {
-  if (rows == 1) return dots_of_one_row(w, index, x, sums);
+  if (rows == 1) return few_dots(w, index, x, sums, stride, 1);
+#ifdef __F16C__
+  if (rows == HALVING_ROWS) return few_dots(w, index, x, sums, stride, HALVING_ROWS);
+#endif
   const band b = w->trellis->bands[index];
   const i64 spare = rows * (w->columns + BAND * LANES) + QUAD * TILE_COLUMNS;
   const float *scales = cell_scales(w, index, spare);
@@ -185,7 +227,7 @@ void band_dots(const matrix *w, i64 index, const float *x, i64 rows, float *sums
         const wide *from = laid + start / LANES * rows + t;
         wide(*own)[QUAD] = totals + row / QUAD * rows + t;
         if (rows - t == 2 || rows - t == 4) tile_dots(tile, vectors, from, rows, own, 2), t += 2;
-        else tile_dots(tile, vectors, from, rows, own, TILE_TOKENS), t += TILE_TOKENS;
+        else most_tile_dots(tile, vectors, from, rows, own), t += TILE_TOKENS;
       }
     }
   }
