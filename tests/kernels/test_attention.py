@@ -39,12 +39,24 @@ def test_split_heads(backend, keys, interleaved, normed, dims, offsets):
         assert_close(part, wanted, 2e-5)
 
 
-@pytest.mark.parametrize(("length", "total"), [(1, 50), (7, 7), (130, 200)])
+@pytest.mark.parametrize(
+    ("length", "total", "sizes"),
+    [
+        (1, 50, (32, 32)),
+        (7, 7, (32, 32)),
+        (130, 200, (32, 32)),
+        (5, 514, (24, 48)),  # on the CPU, three tokens see nothing of the last span
+        (2, 8300, (16, 16)),  # the spans grow
+        (1, 9, (20, 20)),
+    ],
+)
 @pytest.mark.parametrize("mask", ["none", "causal", "window"])
 @pytest.mark.parametrize("softcap", [0.0, 2.0])
-def test_attention(backend, length, total, mask, softcap):
-    q = normal(2, 6, length, 32)
-    k, v = (normal(2, 2, 256, 32, seed=i)[:, :, :total] for i in (1, 2))  # as a cache gives them
+def test_attention(backend, length, total, sizes, mask, softcap):
+    q = normal(2, 6, length, sizes[0])
+    k, v = (  # as a cache gives them
+        normal(2, 2, total + 56, size, seed=i)[:, :, :total] for i, size in enumerate(sizes, 1)
+    )
     age = np.arange(total - length, total)[:, None] - np.arange(total)
     allowed = {"none": age > -999, "causal": age >= 0, "window": (age >= 0) & (age < 5)}[mask]
     given = {"none": None, "causal": "causal", "window": mx.array(allowed)}[mask]

@@ -1,8 +1,7 @@
 // Splitting q/k/v into heads with their norms and RoPE, and attention over a strided cache.
-#include <float.h>
 #include <math.h>
 
-#include "kernels.h"
+#include "attention.h"
 
 typedef struct {
   const heads *h;
@@ -52,31 +51,6 @@ EXPORT void mh_split_heads(const float *qkv, float *q, float *k, float *v, i64 b
 }
 
 #define QUERY_TILE 96
-#define FEW_TOKENS 3  // up to this many attend one by one
-
-INLINE const void *at(view v, i64 batch, i64 head, i64 row) {
-  return v.data + batch * v.batch + head * v.head + row * v.row;
-}
-
-INLINE i64 visible(const attention_job *a, i64 row) {
-  return a->causal ? a->total - a->length + row + 1 : a->total;
-}
-
-// Turns one query's scores into weights that are not yet normalized, and returns their sum.
-static float exponentiate(const attention_job *a, float *scores, i64 batch, i64 head, i64 row) {
-  i64 n = visible(a, row);
-  float cap = a->softcap, sum = 0;
-  if (cap)
-    for (i64 i = 0; i < n; i++) scores[i] = cap - 2 * cap / (1 + fast_exp(2 / cap * scores[i]));
-  if (a->mask.data) {
-    const uint8_t *allowed = at(a->mask, batch, head, row);
-    for (i64 i = 0; i < n; i++) scores[i] = allowed[i] ? scores[i] : -FLT_MAX;
-  }
-  float top = row_max(scores, n);
-#pragma omp simd reduction(+ : sum)
-  for (i64 i = 0; i < n; i++) sum += scores[i] = fast_exp(scores[i] - top);
-  return sum;
-}
 
 static void attend_tile(const void *job, i64 index) {
   const attention_job *a = job;
@@ -89,7 +63,7 @@ static void attend_tile(const void *job, i64 index) {
        at(a->k, batch, key_head, 0), a->k.row / 4, 0, scores, n);
   for (i64 r = 0; r < rows; r++) {
     i64 seen = visible(a, first + r);
-    sums[r] = exponentiate(a, scores + r * n, batch, head, first + r);
+    sums[r] = exponentiate(a, scores + r * n, batch, head, first + r, 0, seen).sum;
     memset(scores + r * n + seen, 0, (n - seen) * sizeof(float));
   }
   float *y = a->y + (batch * a->length + first) * stride + head * a->value_size;
@@ -99,39 +73,8 @@ static void attend_tile(const void *job, i64 index) {
     for (i64 i = 0; i < a->value_size; i++) y[r * stride + i] *= 1 / sums[r];
 }
 
-// Decoding: the query heads that share a key head go together. BLAS would spend longer packing.
-static void attend_one_token(const void *job, i64 index) {
-  const attention_job *a = job;
-  i64 row = index % a->length, batch = index / a->length / a->keys, key_head = index / a->length % a->keys;
-  i64 n = visible(a, row), size = a->value_size, sharing = a->queries / a->keys, head = key_head * sharing;
-  float *scores = scratch(TASK_SLOT, sharing * n), *y = a->y + ((batch * a->length + row) * a->queries + head) * size;
-  for (i64 i = 0; i < n; i++) {
-    const float *key = at(a->k, batch, key_head, i), *value = at(a->v, batch, key_head, i);
-    for (i64 c = 0; c < size; c += 16) __builtin_prefetch(value + c, 0, 2);
-    for (i64 r = 0; r < sharing; r++)
-      scores[r * n + i] = a->scale * dot(at(a->q, batch, head + r, row), key, a->size);
-  }
-  for (i64 r = 0; r < sharing; r++) {
-    float share = 1 / exponentiate(a, scores + r * n, batch, head + r, row);
-    for (i64 i = 0; i < n; i++) scores[r * n + i] *= share;
-  }
-  memset(y, 0, sharing * size * sizeof(float));
-  for (i64 i = 0; i < n; i += 4) {
-    const float *v[4];
-    for (int j = 0; j < 4; j++) v[j] = at(a->v, batch, key_head, MIN(i + j, n - 1));
-    for (i64 r = 0; r < sharing; r++) {
-      float w[4];
-      for (int j = 0; j < 4; j++) w[j] = i + j < n ? scores[r * n + i + j] : 0;
-#pragma omp simd
-      for (i64 c = 0; c < size; c++)
-        y[r * size + c] += (w[0] * v[0][c] + w[1] * v[1][c]) + (w[2] * v[2][c] + w[3] * v[3][c]);
-    }
-  }
-}
-
 EXPORT void mh_attention(const attention_job *a) {
-  if (a->length <= FEW_TOKENS) parallel(a->batch * a->keys * a->length, attend_one_token, a);
-  else parallel(a->batch * a->queries * ceil_div(a->length, QUERY_TILE), attend_tile, a);
+  if (!attend_by_spans(a)) parallel(a->batch * a->queries * ceil_div(a->length, QUERY_TILE), attend_tile, a);
 }
 
 typedef struct {
@@ -156,8 +99,8 @@ static void head_gradients(const void *job, i64 index) {
     gemm(false, true, rows, n, a->value_size, 1, dy, stride, v, a->v.row / 4, 0, d_scores, n);
     for (i64 r = 0; r < rows; r++) {
       float *p = weights + r * n, *d = d_scores + r * n;
-      float share = 1 / exponentiate(a, p, batch, head, first + r);
       i64 seen = visible(a, first + r);
+      float share = 1 / exponentiate(a, p, batch, head, first + r, 0, seen).sum;
       // Subnormal products are slow, and so small a weight adds nothing.
       for (i64 i = 0; i < n; i++) p[i] = i < seen && p[i] > 1e-15f ? p[i] * share : 0;
       float mean = dot(p, d, n);

@@ -78,6 +78,12 @@ INLINE float dot(const float *a, const float *b, i64 n) {
   return sum;
 }
 
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (i32x8){__VA_ARGS__})
+#endif
+
 INLINE float lane_sum(const f32x8 *lanes) {
   typedef float f32x4 __attribute__((vector_size(16), aligned(4), may_alias));
   f32x4 v = ((const f32x4 *)lanes)[0] + ((const f32x4 *)lanes)[1];

@@ -3,12 +3,6 @@
 
 #include "kernels.h"
 
-#ifdef __clang__
-#define SHUFFLE(v, ...) __builtin_shufflevector(v, v, __VA_ARGS__)
-#else
-#define SHUFFLE(v, ...) __builtin_shuffle(v, (i32x8){__VA_ARGS__})
-#endif
-
 void normalize(const norm *n, const float *x, float *y, i64 width) {
   float mean = 0, squares = 0;
   if (n->centred) {
@@ -64,9 +58,9 @@ void hadamard(float *x, i64 width, i64 block) {
   f32x8 *v = (f32x8 *)x;
   for (i64 i = 0; i < width / 8; i++) {
     f32x8 a = v[i];
-    a = a * (f32x8){1, -1, 1, -1, 1, -1, 1, -1} + SHUFFLE(a, 1, 0, 3, 2, 5, 4, 7, 6);
-    a = a * (f32x8){1, 1, -1, -1, 1, 1, -1, -1} + SHUFFLE(a, 2, 3, 0, 1, 6, 7, 4, 5);
-    a = a * (f32x8){1, 1, 1, 1, -1, -1, -1, -1} + SHUFFLE(a, 4, 5, 6, 7, 0, 1, 2, 3);
+    a = a * (f32x8){1, -1, 1, -1, 1, -1, 1, -1} + SHUFFLE(a, a, 1, 0, 3, 2, 5, 4, 7, 6);
+    a = a * (f32x8){1, 1, -1, -1, 1, 1, -1, -1} + SHUFFLE(a, a, 2, 3, 0, 1, 6, 7, 4, 5);
+    a = a * (f32x8){1, 1, 1, 1, -1, -1, -1, -1} + SHUFFLE(a, a, 4, 5, 6, 7, 0, 1, 2, 3);
     v[i] = a * scale;
   }
   for (i64 gap = 1; gap < block / 8; gap *= 2)
