@@ -137,12 +137,14 @@ def dense_weights(config: Config, dtype: mx.Dtype = mx.bfloat16) -> Weights:
     return weights
 
 
-def packed_weights(config: Config, dtype: mx.Dtype = mx.bfloat16, bits: int = 4) -> Weights:
-    """Random codes in groups of 64, in the layout of `mlx_lm.convert -q`."""
+def packed_weights(
+    config: Config, dtype: mx.Dtype = mx.bfloat16, bits: int = 4, group_size: int = 64
+) -> Weights:
+    """Random codes, in the layout of `mlx_lm.convert -q`."""
     weights = dense_weights(config, dtype)
     for path in _matrices(weights):
         *rows, width = weights[f"{path}.weight"].shape
-        step, groups = 3.5 / 2**bits / width**0.5, (*rows, width // 64)
+        step, groups = 3.5 / 2**bits / width**0.5, (*rows, width // group_size)
         scales = mx.random.uniform(0.8 * step, 1.2 * step, groups, dtype)
         parts = {"weight": _random_words(*rows, width * bits // 32), "scales": scales}
         parts["biases"] = scales * ((1 - 2**bits) / 2)
@@ -184,6 +186,7 @@ def rotated(
 ) -> tuple[nn.Module, Config]:
     """A plain model with a transform wherever `convert` puts one, and its config."""
     weights, modules = dict(weights), []
+    dense = dict(tree_flatten(empty_model(config).parameters()))
     inside_values = family_of(config).values == "untouched"
     for path in _matrices(weights):
         parent, _, leaf = path.rpartition(".")
@@ -192,8 +195,7 @@ def rotated(
         elif leaf != "o_proj" or not inside_values:
             by_token = leaf.startswith(("embed_tokens", "lm_head"))
             modules.append({"path": path, "block": 64, "centred": by_token})
-            width = weights[f"{path}.weight"].shape[-1]
-            width = width if trellis else 64 * weights[f"{path}.scales"].shape[-1]
+            width = dense[f"{path}.weight"].shape[-1]
             weights[f"{path}.signs"] = mx.where(mx.random.bernoulli(shape=(width,)), 1.0, -1.0)
             weights[f"{path}.input_scales"] = mx.random.uniform(0.8, 1.2, (width,), mx.float16)
             if by_token:

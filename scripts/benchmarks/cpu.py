@@ -57,6 +57,7 @@ def decoding(name: str) -> Iterator[Row]:
         trials["in mlx-lm's loop"] = partial(decode_rate, trials["4 bits"].args[0], PROMPT, count)
         for bits in 3, 5, 6:
             trials[f"{bits} bits"] = ours(shapes.packed_weights(config, bits=bits))
+        trials["groups of 32"] = ours(shapes.packed_weights(config, group_size=32))
         trials["trellis, 3 bits"] = ours(*shapes.trellis_weights(config, 6))
         rates = medians(trials, 11)
     ratio = rates["4 bits"] / rates["llama.cpp"]

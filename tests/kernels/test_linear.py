@@ -8,7 +8,7 @@ from mlx_hadamard import kernels
 from mlx_hadamard.kernels import Activation, Matrix, Norm, Rotation, Scheme, affine_matrix
 from mlx_hadamard.kernels.gpu import backend as gpu
 from support import oracle
-from support.matrices import packed
+from support.matrices import in_mxfp4, packed
 from support.oracle import assert_close, normal, wide
 
 # Each count takes another path on the CPU.
@@ -57,14 +57,23 @@ def test_very_small_and_very_large_inputs(linear, size):
     "scheme", [Scheme(4, 32, "mxfp4"), Scheme(4, 16, "nvfp4"), Scheme(8, 32, "mxfp8")]
 )
 def test_floating_point_modes(linear, scheme):
-    weight, scales = mx.quantize(normal(71, 192), mode=scheme.mode)
+    weight, scales = mx.quantize(normal(71, 160), mode=scheme.mode)
     dense = mx.dequantize(weight, scales, mode=scheme.mode, dtype=mx.float32)
     for rows in ROWS:
-        x = normal(rows, 192)
+        x = normal(rows, 160)
         assert_close(
             linear(x, Matrix(weight, scheme=scheme, parts={"scales": scales})),
             wide(x) @ wide(dense).T,
         )
+
+
+@pytest.mark.skipif(not kernels.on_cpu(), reason="a GPU leaves float32 to MLX")
+@pytest.mark.parametrize("inputs", [64, 192, 2880])
+def test_mxfp4_in_whole_vectors_is_read_in_place(linear, inputs):
+    matrix, dense = in_mxfp4(71, inputs)
+    for rows in 1, 2, 7, 8:
+        x = normal(rows, inputs)
+        assert_close(linear(x, matrix), wide(x) @ dense.T, PACKED)
 
 
 def test_a_wrong_width_is_an_error_and_not_a_stray_read():

@@ -1,5 +1,6 @@
 """llama.cpp's decoding rate on seeded weights, for benchmarks/cpu.py."""
 
+import logging
 from pathlib import Path
 
 import gguf
@@ -54,6 +55,7 @@ class Peer:
     """llama.cpp's own decoding call and greedy sampler, with nothing else of its Python package."""
 
     def __init__(self, path: Path) -> None:
+        logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
         llama_cpp.llama_backend_init()
         settings = llama_cpp.llama_context_default_params()
         settings.n_ctx, settings.n_threads = 256, thread_count()

@@ -74,7 +74,7 @@ void band_dots(const matrix *w, i64 index, const float *x, i64 rows, float *sums
 // The whole matrix, with all of those applied.
 void unpack_trellis(const matrix *w, float *dense);
 
-// affine.c: a few rows of x times affine weights that are never unpacked.
+// affine.c: a few rows of x times affine or MXFP4 weights that are never unpacked.
 i64 most_packed_rows(const matrix *w);
 void lay_out_for_packed(const matrix *w, const float *x, i64 rows, float *laid);  // at most 5/4 the size
 // y[row * w->rows + i] += the product with row `first + i` of W, for each i below `count`.

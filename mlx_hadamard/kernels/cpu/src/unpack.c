@@ -46,14 +46,23 @@ INLINE void unpack_groups(const uint8_t *codes, const float *scales, const float
     }
 }
 
+// Eight codes of a sign, two bits of exponent and one of mantissa.
+INLINE f32x8 four_bit_levels(const uint8_t *codes) {
+  uint32_t word;
+  memcpy(&word, codes, sizeof word);
+  const u32x8 q = ((u32x8){0} + word) >> (u32x8){0, 4, 8, 12, 16, 20, 24, 28}, size = q & 7;
+  const u32x8 half = (u32x8)(size == 1) & to_bits(0.5f), normal = (size << 22) + to_bits(0.5f);
+  return (f32x8)(((u32x8)(size > 1) & normal) | half | (q & 8) << 28);
+}
+
 static void unpack_minifloats(const matrix *w, i64 first_group, i64 groups, float *restrict y) {
   const uint8_t *codes = w->weight + first_group * w->group * w->bits / 8;
   for (i64 g = first_group; g < first_group + groups; g++) {
-    float scale = w->scale_values[w->scales[g]];
-    for (i64 i = 0; i < w->group * w->bits / 8; i++, codes++) {
-      if (w->bits == 4) *y++ = scale * w->levels[*codes & 15];
-      *y++ = scale * w->levels[w->bits == 4 ? *codes >> 4 : *codes];
-    }
+    const float scale = w->scale_values[w->scales[g]];
+    if (w->bits == 4)
+      for (i64 i = 0; i < w->group; i += 8, codes += 4, y += 8) *(f32x8 *)y = scale * four_bit_levels(codes);
+    else
+      for (i64 i = 0; i < w->group; i++) *y++ = scale * w->levels[*codes++];
   }
 }
 
