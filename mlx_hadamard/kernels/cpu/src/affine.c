@@ -117,7 +117,8 @@ INLINE void add_dots(const matrix *w, i64 first, i64 count, const float *laid, i
   }
 }
 
-void add_packed_dots(const matrix *w, i64 first, i64 count, const float *laid, i64 rows, float *y) {
+void add_packed_dots(const matrix *shared, i64 first, i64 count, const float *laid, i64 rows, float *y) {
+  const matrix copy = *shared, *w = &copy;  // no store can reach it, so its sizes are worked out once
   switch (w->levels ? MXFP4 : in_bytes(w) ? X_IN_BYTES : w->bits) {
 #define CASE(kind)                                                                             \
   case kind:                                                                                   \
