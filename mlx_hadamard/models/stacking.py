@@ -55,7 +55,7 @@ class Stacks:
     def of(self, layers: list[nn.Module]) -> Projection | None:
         if len(layers) == 1:
             return Projection(None, rotation_of(layers[0]), matrix_of(layers[0]))
-        for known, found, *_ in (*self._new, *self._made):
+        for known, found in (*self._new, *(made[:2] for made in self._made)):
             if known[0] is layers[0] and [*map(id, known)] == [*map(id, layers)]:
                 return found
         if self.closed or (projection := _stacked(layers)) is None:
