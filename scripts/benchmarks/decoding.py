@@ -1,4 +1,7 @@
-"""Whole models on a GPU, each figure beside its peer's from the same run. Weights are seeded."""
+"""Whole models on a GPU, each figure beside its peer's from the same run. Weights are seeded.
+
+Each part has a process of its own, so that none inherits the buffers and CUDA graphs of another.
+"""
 
 import argparse
 import copy
@@ -7,8 +10,9 @@ import itertools
 import multiprocessing
 import statistics
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -29,6 +33,13 @@ LLAMA = shapes.LLAMA_3_8B | {"max_position_embeddings": 16384}
 PROMPT = 512
 STEPS = 256  # in so many, mlx-lm grows its cache once, and frees its spare buffers once
 REPEATS = 3
+
+Result = TypeVar("Result")
+
+
+def in_a_new_process(work: Callable[[], Result]) -> Result:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(work).result()
 
 
 def some_tokens(count: int) -> mx.array:
@@ -164,9 +175,13 @@ def _until_the_first_token() -> float:
 
 def starting() -> Iterator[Row]:
     """From loaded weights. The first process finds only what earlier parts have compiled."""
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        times = {f"{n} process": pool.apply(_until_the_first_token) for n in ("first", "second")}
+    times = {f"{n} process": in_a_new_process(_until_the_first_token) for n in ("first", "second")}
     yield {"what": "seconds to the first token", **times}
+
+
+def _rows_of(part: Callable[[], Iterator[Row]]) -> list[Row]:
+    rows = list(part())
+    return rows + [{"failed self-check": failure} for failure in selfcheck.failures]
 
 
 def main() -> None:
@@ -182,10 +197,7 @@ def main() -> None:
     def rows() -> Iterator[Row]:
         yield {"device": device_name(), "mlx": mx.__version__}
         for name in args.only:
-            yield from parts[name]()
-            gc.collect()
-            mx.clear_cache()
-        yield {"failed self-checks": selfcheck.failures}
+            yield from in_a_new_process(partial(_rows_of, parts[name]))
 
     report(rows(), args.json)
 
