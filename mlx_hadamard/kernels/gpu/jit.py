@@ -117,11 +117,7 @@ def one_by_one(launches: Sequence[Launch]) -> list[mx.array]:
     results: dict[int, mx.array] = {}
 
     def run(launch: Launch) -> list[mx.array]:
-        if not results:
-            return launch()
-        return replace(
-            launch, inputs={k: results.get(id(x), x) for k, x in launch.inputs.items()}
-        )()
+        return launch.kernel()(inputs=[results.get(id(x), x) for x in launch.inputs.values()])
 
     for launch in earlier:
         results |= zip(map(id, launch.promised), run(launch), strict=True)

@@ -75,12 +75,12 @@ def test_the_kernels_compile(cuda_compiler, monkeypatch, architecture):
         if launch.file not in files:
             assert cuda_compiler.machine_code(cuda.source_alone(launch.cuda_call()[0]))
         files.add(launch.file)
-        return launch.promised
+        return lambda inputs: launch.promised
 
     monkeypatch.setattr(cuda_compiler, "architecture", lambda: architecture)
     monkeypatch.setattr(cuda, "multiprocessors", lambda: 132)
     monkeypatch.setattr(cuda, "shared_memory", lambda: 227 << 10)
-    monkeypatch.setattr(jit.Launch, "__call__", compile_only)
+    monkeypatch.setattr(jit.Launch, "kernel", compile_only)
     monkeypatch.setattr(checked, "trusted", lambda *_: True)
     for module in checked, trellis:
         monkeypatch.setattr(module, "is_cuda", lambda: True)
