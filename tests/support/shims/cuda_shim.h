@@ -61,6 +61,8 @@ inline int thread_index() { return shim::current; }
 inline void prefetch(const void*) {}
 inline bool prefetch_span(const void*, int) { return true; }
 inline uint opaque(uint x) { return x; }
+inline uint pinned(uint x) { return x; }
+inline char* pinned_address(void* at) { return (char*)at; }
 inline int64_t parameter(const void*, int word) { return *(int64_t*)((uint*)shim::buffers[PARAMETERS] + word); }
 template <typename Pointer> Pointer in_global_memory(int64_t address) { return (Pointer)address; }
 inline uint load_acquiring(const uint* at) { return shim::pause(), *at; }

@@ -16,8 +16,8 @@ const int lane = t % 32, tiles = (outputs + TILE - 1) / TILE;
 const int first_token = EXPERTS ? (int)group / sharing : 0, first_tile = ((int)group - first_token * sharing) * share;
 const int own_places = min(share, tiles - first_tile), own_tiles = own_places * SUMMED;
 const int start = warp * stretch, stop = min(start + stretch, own_tiles * STEPS);
-char* const ring = (char*)dynamic_shared + warp * (DEPTH * SLOT_BYTES);
-uint4* const laid = dynamic_shared + WARPS * DEPTH * SLOT_BYTES / 16;
+char* const ring = pinned_address((char*)dynamic_shared + warp * (DEPTH * SLOT_BYTES));
+uint4* const laid = (uint4*)pinned_address(dynamic_shared + WARPS * DEPTH * SLOT_BYTES / 16);
 float* const sums = (float*)(laid + SUMMED * LAID);
 
 // Filling the ring holds up the loads of x. So only `early` slots are asked for before those,

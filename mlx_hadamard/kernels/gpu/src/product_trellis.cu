@@ -24,19 +24,26 @@ auto aim_at = [&](int tile) {
   next_ring = weight + (expert_of(tile) * weight_shape[weight_ndim - 2] + SHUFFLE(own_start, tile)) * WIDTH, next_cells = cells_of(tile);
 };
 
+const unsigned copied[] = {pinned(16 * lane), pinned(16 * (lane ^ 1)), pinned(WORDS * WORD_BYTES + 4 * lane)};
+const unsigned own_column = pinned(4 * lane), own_cell = pinned(2 * min(lane, 2));
+
 auto fetch = [&](char* slot, int step) {
-  const unsigned column = WIDTH % COLUMNS ? min(step * COLUMNS + 4 * lane, WIDTH - 4) : step * COLUMNS + 4 * lane;
+  const unsigned column = WIDTH % COLUMNS ? min(step * COLUMNS + own_column, WIDTH - 4u) : step * COLUMNS + own_column;
   UNROLL for (int i = 0; i < WORDS; i++)
-    start_copy<16>(slot + i * WORD_BYTES + 16 * (lane ^ i % 2), next_ring + (column + starts[i]), i < 2 || i < needed);
-  const T* scale = next_cells + (unsigned)min(step * COLUMNS / GROUP_SIZE + 2 * lane, CELLS - 1);
-  start_copy<4>(slot + WORDS * WORD_BYTES + 4 * lane, (const void*)((i64)scale & ~3), lane < 3);
+    start_copy<16>(slot + copied[i % 2] + i * WORD_BYTES, next_ring + (column + starts[i]), i < 2 || i < needed);
+  const T* scale = next_cells + min(step * COLUMNS / GROUP_SIZE + own_cell, CELLS - 1u);
+  start_copy<4>(slot + copied[2], (const void*)((i64)scale & ~3));  // by every lane, which saves a branch
 };
 
-unsigned words, spare, bit, lifts[SPAN], odd_cell;
+unsigned words, spare, mask, bit, lifts[SPAN], odd_cell, read[4 / SPAN][2];
 auto enter = [&](int tile) {
   const unsigned rate = SHUFFLE(own_rate, tile);
-  words = rate & 255, spare = rate >> 8, odd_cell = (i64)cells_of(tile) / 2;
+  words = rate & 255, spare = pinned(rate >> 8), mask = pinned(~0u >> spare), odd_cell = (i64)cells_of(tile) / 2;
   bit = (place_of(tile) & 1) * words % 2 * 16 + lane / 4 * 2 * words;
+  UNROLL for (int span = 0; span < 4 / SPAN; span++) {
+    const unsigned own = (bit + span * words) / 32;
+    UNROLL for (int i = 0; i < 2; i++) read[span][i] = pinned(own * WORD_BYTES + 16 * (lane % 4 * 2 + (i ^ own % 2)));
+  }
   // A product drops the bits above a window. It has a pipeline of its own, which a mask has not.
   UNROLL for (int row = 1; row < SPAN; row++) lifts[row] = opaque(1u << (spare - row * words / 2));
 };
@@ -46,9 +53,8 @@ auto multiply = [&](const char* slot, int step, const uint4* values) {
   UNROLL for (int cell = 0; cell < 4; cell++) {
     uint4 low[4 / SPAN][2], high[4 / SPAN][2], b[EIGHTS + 1];  // one funnel shift serves SPAN rows
     UNROLL for (int span = 0; span < 4 / SPAN; span++) {
-      const unsigned own = (bit + span * words) / 32;
       UNROLL for (int i = 0; i < 2; i++) {
-        const uint4* const word = (const uint4*)(slot + own * WORD_BYTES) + lane % 4 * 2 + (i ^ own % 2) + 8 * cell;
+        const uint4* const word = (const uint4*)(slot + read[span][i]) + 8 * cell;
         low[span][i] = word[0], high[span][1 - i] = word[WORD_BYTES / 16];
       }
     }
@@ -60,7 +66,7 @@ auto multiply = [&](const char* slot, int step, const uint4* values) {
       UNROLL for (int i = 0; i < 8; i++) {
         const int row = i / 2, span = row / SPAN, column = 2 * pair + i % 2;
         const unsigned bits = FUNNEL(((const unsigned*)low[span])[column], ((const unsigned*)high[span])[column], bit + span * words);
-        hashes[row][i % 2] = window_hash(row % SPAN ? bits * lifts[row % SPAN] >> spare : bits & ~0u >> spare);
+        hashes[row][i % 2] = window_hash(row % SPAN ? bits * lifts[row % SPAN] >> spare : bits & mask);
       }
       UNROLL for (int n = 0; n < EIGHTS; n++) {
         const unsigned two = ((const unsigned*)(b + n))[pair];

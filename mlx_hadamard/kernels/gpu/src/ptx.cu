@@ -77,6 +77,14 @@ FUNCTION unsigned opaque(unsigned x) {
   return x;
 }
 
+// The compiler would work a value out again in each round of a loop, but cannot see through a shuffle.
+FUNCTION unsigned pinned(unsigned x) { return __shfl_sync(0xffffffffu, x, threadIdx.x); }
+
+// The same for a warp's address in shared memory, whose base is in a register that is slow to read.
+FUNCTION char* pinned_address(void* at) {
+  return (char*)__cvta_shared_to_generic(__shfl_sync(0xffffffffu, (unsigned)__cvta_generic_to_shared(at), 0));
+}
+
 // A kernel's parameters lie one after another. These are the 8 bytes from their 4-byte `word`.
 FUNCTION i64 parameter(const void* const& first, int word) {
   const unsigned* words = (const unsigned*)&first;
