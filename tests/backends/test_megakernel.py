@@ -290,6 +290,16 @@ def test_prefill_of_few_and_of_sorted_tokens_on_the_kernels(pair, monkeypatch, k
     assert distance(found, exact(tokens)) < 0.02
 
 
+def test_a_prompt_starts_no_layer_that_only_its_logits_need(pair, monkeypatch):
+    (model, _), streams, started = pair("gemma4_text"), [], []
+    cache, run = make_prompt_cache(model), step.run_layer
+    monkeypatch.setattr(step, "run_layer", lambda call, x: streams.append(x) or run(call, x))
+    monkeypatch.setattr(mx, "async_eval", started.append)
+    model(TOKENS[:1, :9], cache=cache)
+    assert len(streams) == len(model.layers) > len(cache)
+    assert [*map(id, started)] == [*map(id, streams[: len(cache)])]
+
+
 def test_experts_that_stay_in_mxfp4_join_the_launch(pair, launches):
     model, exact = pair("gpt_oss", rotation="none")
     assert model.layers[0].mlp.experts.up_proj.mode == "mxfp4"

@@ -151,8 +151,12 @@ def run_layers(calls: Sequence[LayerCall], x: mx.array) -> mx.array:
 
 
 def read_prompt(calls: Sequence[LayerCall], x: mx.array) -> mx.array:
-    """The GPU runs each layer while Python builds the next, which can take as long."""
+    """The GPU runs each layer while Python builds the next, which can take as long.
+
+    Layers that write no cache stay lazy, since most of a prompt's logits are never asked for.
+    """
     for call in calls:
-        mx.async_eval(x)
+        if not call.kv_source:
+            mx.async_eval(x)
         x = run_layer(call, x)
     return x
