@@ -5,6 +5,8 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from typing import Any
 
 import mlx.core as mx
@@ -22,6 +24,12 @@ def seconds(run: Callable[[], Any]) -> float:
     began = time.perf_counter()
     run()
     return time.perf_counter() - began
+
+
+def in_a_new_process(function: Callable[..., Any], *arguments: Any, **settings: Any) -> Any:
+    """A child's peak memory starts at its parent's, so the parent should do no work itself."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments, **settings).result()
 
 
 def medians(

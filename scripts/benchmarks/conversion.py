@@ -9,14 +9,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from multiprocessing import get_context
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import mlx.core as mx
 
 from scripts import shapes
-from scripts.measuring import Row, report
+from scripts.measuring import Row, in_a_new_process, report
 from tests.support import seeded
 
 COMMAND = [sys.executable, "-m", "mlx_hadamard"]
@@ -37,8 +36,7 @@ def model(scratch: Path, blocks: int, sizes: shapes.Config, vocabulary: int = 20
     folder = scratch / f"source-{blocks}-{sizes['hidden_size']}"
     config = shapes.LLAMA_3_8B | sizes | {"num_hidden_layers": blocks, "vocab_size": vocabulary}
     if not folder.exists():  # in another process: a child's peak memory starts at its parent's
-        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            pool.submit(_write, folder, config).result()
+        in_a_new_process(_write, folder, config)
     return folder
 
 

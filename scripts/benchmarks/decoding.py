@@ -7,12 +7,10 @@ import argparse
 import copy
 import gc
 import itertools
-import multiprocessing
 import statistics
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -27,19 +25,12 @@ from mlx_hadamard.doctor.installation import device_name
 from mlx_hadamard.kernels import selfcheck
 from mlx_hadamard.models.acceleration import accelerate
 from scripts import shapes
-from scripts.measuring import Row, decode_rate, medians, report, seconds
+from scripts.measuring import Row, decode_rate, in_a_new_process, medians, report, seconds
 
 LLAMA = shapes.LLAMA_3_8B | {"max_position_embeddings": 16384}
 PROMPT = 512
 STEPS = 256  # in so many, mlx-lm grows its cache once, and frees its spare buffers once
 REPEATS = 3
-
-Result = TypeVar("Result")
-
-
-def in_a_new_process(work: Callable[[], Result]) -> Result:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(work).result()
 
 
 def some_tokens(count: int) -> mx.array:
@@ -197,7 +188,7 @@ def main() -> None:
     def rows() -> Iterator[Row]:
         yield {"device": device_name(), "mlx": mx.__version__}
         for name in args.only:
-            yield from in_a_new_process(partial(_rows_of, parts[name]))
+            yield from in_a_new_process(_rows_of, parts[name])
 
     report(rows(), args.json)
 

@@ -7,10 +7,7 @@ import argparse
 import resource
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -21,7 +18,7 @@ from mlx_hadamard.cache.installing import cache_bits
 from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.engine.generation import Generator
 from mlx_hadamard.engine.sampling import Sampling
-from scripts.measuring import Row, report
+from scripts.measuring import Row, in_a_new_process, report
 from tests.support import seeded
 
 _SIZES = dict(vocab_size=32768, hidden_size=512, num_attention_heads=8, head_dim=64)
@@ -50,12 +47,6 @@ def _peak(folder: Path, context: int, kv_bits: int | None) -> int:
     return resident if kernels.on_cpu() else mx.get_peak_memory()
 
 
-def _alone(function: Any, *arguments: Any, **settings: Any) -> Any:
-    """A child starts with its parent's peak, so this process does no work of its own."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(function, *arguments, **settings).result()
-
-
 def _write(folder: Path, name: str) -> Path:
     kind, sizes = SHAPES[name]
     return seeded.write_model(folder, seeded.family_config(kind, **_SIZES | sizes), mx.bfloat16)
@@ -65,14 +56,19 @@ def trials(args: argparse.Namespace) -> Iterator[Row]:
     use = dict(context=args.context, kv_bits=args.kv_bits)
     for name in args.only or SHAPES:
         with tempfile.TemporaryDirectory() as scratch:
-            source, output = _alone(_write, Path(scratch, "in"), name), Path(scratch, "out")
-            plan = _alone(mlx_hadamard.convert, source, output, dry_run=True, bits=5, **use)
+            source, output = (
+                in_a_new_process(_write, Path(scratch, "in"), name),
+                Path(scratch, "out"),
+            )
+            plan = in_a_new_process(
+                mlx_hadamard.convert, source, output, dry_run=True, bits=5, **use
+            )
             fit = int(1.05 * plan.run_memory_bytes)
             quick = dict(
                 effort="fast", calibration=[seeded.CHAT_TEMPLATE * 9], calibration_tokens=128
             )
-            made = _alone(mlx_hadamard.convert, source, output, fit=fit, **use, **quick)
-            peak = _alone(_peak, output, *use.values())
+            made = in_a_new_process(mlx_hadamard.convert, source, output, fit=fit, **use, **quick)
+            peak = in_a_new_process(_peak, output, *use.values())
         sizes = {"fit_mb": fit / 1e6, "weights_mb": made.bytes / 1e6, "peak_mb": peak / 1e6}
         yield {"shape": name, "bpw": made.bits_per_weight, **sizes, "share": peak / fit}
 

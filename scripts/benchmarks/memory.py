@@ -15,8 +15,6 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -34,7 +32,7 @@ from mlx_hadamard.conversion.solve import stages
 from mlx_hadamard.progress import Expected
 from scripts import shapes
 from scripts.large_sources import write_source
-from scripts.measuring import Row, decode_rate, report
+from scripts.measuring import Row, decode_rate, in_a_new_process, report
 
 _ONE_LAYER = shapes.LLAMA_3_8B | dict(num_hidden_layers=1, head_dim=64, num_attention_heads=8)
 SHAPES = {
@@ -172,30 +170,25 @@ def _scoring(source: Path, text: Path, model: Path) -> list[Row]:
     return [{"step": "scoring", "beyond_models_mb": round(beyond / 1e6)}]
 
 
-def _in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
 def _rows(name: str, scratch: Path, args: argparse.Namespace) -> Iterator[Row]:
     source, output, text = scratch / "source", scratch / "output", scratch / "text.txt"
     text.write_bytes(bytes(np.random.default_rng(0).integers(32, 127, 1 << 17).tolist()))
     if name in _SHAPES:
         config = {k: v // args.narrower if k in _WIDTHS else v for k, v in _SHAPES[name].items()}
         config = shapes.shortened(config, args.layers) if args.layers else config
-        _in_new_process(write_source, source, config, args.dry_run)
+        in_a_new_process(write_source, source, config, args.dry_run)
     else:
         source = Path(name)
     if args.scoring:
-        yield from _in_new_process(_scoring, source, text, source)
+        yield from in_a_new_process(_scoring, source, text, source)
         return
     settings = json.loads(args.settings) | ({} if args.sample else {"calibration": text})
     if args.dry_run:
-        yield from _in_new_process(_planning, source, output, settings)
+        yield from in_a_new_process(_planning, source, output, settings)
         return
-    yield from _in_new_process(_converting, source, output, settings)
+    yield from in_a_new_process(_converting, source, output, settings)
     if args.generate:
-        yield from _in_new_process(_generating, output)
+        yield from in_a_new_process(_generating, output)
 
 
 def main() -> None:

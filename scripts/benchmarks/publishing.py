@@ -10,13 +10,11 @@ import resource
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,7 +24,7 @@ import mlx_hadamard
 from mlx_hadamard.checkpoint.loading import Checkpoint
 from mlx_hadamard.engine.generation import Generator, Sampling
 from mlx_hadamard.progress import Countdown, Expected
-from scripts.measuring import Row, report
+from scripts.measuring import Row, in_a_new_process, report
 
 CONTEXT = 1024
 
@@ -71,11 +69,6 @@ def _running(folder: str) -> int:
     return _peak()
 
 
-def _alone(function: Callable[..., Any], *arguments: Any, **settings: Any) -> Any:
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(function, *arguments, **settings).result()
-
-
 @dataclass(frozen=True)
 class Trial:
     args: argparse.Namespace
@@ -83,7 +76,7 @@ class Trial:
 
     def convert(self, name: str, **settings: Any) -> Measured:
         settings |= self.args.settings
-        return _alone(_converting, self.args.model, self.work / name, **settings)
+        return in_a_new_process(_converting, self.args.model, self.work / name, **settings)
 
     @cached_property
     def one(self) -> Measured:
@@ -98,7 +91,7 @@ def dry_run(trial: Trial) -> Iterator[Row]:
     for what, estimate, real in (
         ("bytes", plan.bytes, made.bytes),
         ("memory to convert", plan.convert_memory_bytes, peak),
-        ("memory to run", plan.run_memory_bytes, _alone(_running, made.path)),
+        ("memory to run", plan.run_memory_bytes, in_a_new_process(_running, made.path)),
         ("seconds", plan.seconds, made.seconds),
     ):
         yield {"what": what, "estimate": estimate, "real": real, "ratio": estimate / real}
