@@ -1,5 +1,6 @@
 """OpenBLAS is checked before anything is pointed at it."""
 
+import os
 import subprocess
 import sys
 
@@ -45,6 +46,31 @@ def test_a_wrong_routine_is_given_to_nothing(monkeypatch, name, skipped, said):
     assert not redirected
 
 
+@pytest.mark.parametrize("chosen", [None, "Haswell"])
+def test_only_code_that_the_user_did_not_choose_is_replaced(monkeypatch, chosen):
+    """The variable is a stand-in, since some machines need the real one as it is."""
+    variable, cores = "STAND_IN_CORETYPE", []
+    faulty, real = Faulty("cblas_sgemm", lambda _: True), openblas.load()
+
+    def opened(_):
+        cores.append(os.environ.get(variable))
+        return faulty if len(cores) == 1 else real
+
+    monkeypatch.setattr(openblas, "_CORE_VARIABLE", variable)
+    monkeypatch.setattr(openblas, "_opened", opened)
+    monkeypatch.setattr(openblas._ctypes, "dlclose", lambda _: None)
+    if chosen:
+        monkeypatch.setenv(variable, chosen)
+        with pytest.raises(OSError, match="sgemm is wrong"):
+            openblas.load()
+        assert cores == [chosen]
+    else:
+        assert openblas.load() is real
+        assert cores in ([None, "NEHALEM"], [None, "ARMV8"])
+    assert os.environ.get(variable) == chosen
+
+
+@pytest.mark.skipif("OPENBLAS_CORETYPE" in os.environ, reason="a chosen core is never replaced")
 def test_wrong_code_for_this_processor_gives_way_to_the_plainest():
     script = f"""
 import ctypes, os, runpy
